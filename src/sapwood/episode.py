@@ -1,0 +1,94 @@
+"""What flows through the loop. Frozen, typed, and free of torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One row of data."""
+
+    place: str  # where the row came from, such as "train.jsonl line 12"; names it in every message
+    prompt: str | list[Message]
+    answer: Any = None
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, as it was read
+    seed: int = 0  # for an environment's own randomness; the attempts of one group share it
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+
+class Stop(StrEnum):
+    """Why an episode ended."""
+
+    STOP = "stop"  # the policy or the environment finished it
+    LENGTH = "length"  # one reply reached its token cap
+    MAX_TURNS = "max_turns"
+    CONTEXT = "context"  # no room was left for another reply
+    TOOL_OUTPUT = "tool_output"  # an observation was longer than allowed
+    ERROR = "error"  # the environment or the sampler failed, so the episode is unscored
+
+
+def _empty() -> np.ndarray:
+    return np.zeros(0)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Turn:
+    """An observation, and the decisions that the policy made after seeing it."""
+
+    observation: Any  # for a language model, the list of messages that came since its last reply
+    action: Any  # for a language model, its reply as a message: a view of `decisions`
+    decisions: np.ndarray = field(default_factory=_empty)  # for a language model, the sampled ids
+    logprobs: np.ndarray = field(default_factory=_empty)  # the sampler's own, one for each decision
+    versions: np.ndarray = field(default_factory=_empty)  # of the weights, one for each decision
+    payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # read only by the policy
+    reward: float = 0.0  # what the environment paid for this turn
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Episode:
+    """One attempt at a task."""
+
+    task: Task
+    turns: tuple[Turn, ...]
+    stop: Stop = Stop.STOP
+    last_observation: Any = None  # what came after the last action, which the policy never saw
+    reward: float | None = None  # None is unscored, which is not the same as wrong
+    parts: Mapping[str, float | None] = field(default_factory=dict)  # by name, before weighting
+    notes: Mapping[str, str] = field(default_factory=dict)  # by part: a verdict's reason, or an error
+    env: Any = None  # the environment that was played, for rewards that ask for it; dropped once scored
+
+    @property
+    def length(self) -> int:
+        return sum(len(turn.logprobs) for turn in self.turns)
+
+    @property
+    def reply(self) -> str:
+        """The text of the policy's last message. Never the prompt, and never a tool's output."""
+        return self.turns[-1].action["content"] if self.turns else ""
+
+    @property
+    def completion(self) -> list[Message]:
+        """Every message after the prompt."""
+        messages = [message for turn in self.turns for message in (*turn.observation, turn.action)]
+        prompt_length = len(self.turns[0].observation) if self.turns else 0
+        return messages[prompt_length:] + list(self.last_observation or ())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Group:
+    """The attempts at one draw of a task, which are compared with each other and with no others."""
+
+    episodes: tuple[Episode, ...]
+
+    @property
+    def has_signal(self) -> bool:
+        return len({episode.reward for episode in self.episodes} - {None}) > 1

@@ -1,0 +1,79 @@
+"""Writes that survive a kill or a full disk, and reads that forgive a torn last line."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from sapwood.errors import BadInput
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: a number that is not finite becomes null."""
+    return json.dumps(_plain(value), indent=indent, default=str, allow_nan=False)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_whole(path, "".join(to_json(record) + "\n" for record in records))
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("ab", buffering=0) as file:
+        line, end = (to_json(record) + "\n").encode(), file.tell()
+        if file.write(line) != len(line):
+            file.truncate(end)
+            raise OSError(f"{path}: the disk is full")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A last line without its newline is being written, or was torn by a crash: it is left out."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n"):
+                try:
+                    yield json.loads(line)
+                except ValueError as error:
+                    raise BadInput(f"{path} line {number}: damaged: {error}") from None
+
+
+def drop_torn_line(path: Path) -> None:
+    if path.exists():
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path}: cannot be read: {error}") from None
