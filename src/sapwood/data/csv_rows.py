@@ -1,0 +1,93 @@
+"""Reads CSV and TSV as spreadsheets save them. Cells stay strings, but for those that hold JSON."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any
+
+from sapwood.data.columns import ANSWERS, FIXED, PROMPTS, fold
+from sapwood.data.json_rows import DECODER, explain
+from sapwood.errors import BadInput
+
+_HEADER_WITHIN_LINES = 30
+_ALWAYS, _LIST_OR_OBJECT = re.compile(r"\s*\S"), re.compile(r"\s*[\[{]")
+# What the start of a cell must look like to be read as JSON. A prompt may well begin "[Note]".
+_JSON_CELLS = {
+    **dict.fromkeys(("messages", "tests", "test_list", "triples", "tools"), _ALWAYS),
+    **dict.fromkeys(("answers", "golden_answers", "reward_model", "extra_info"), _LIST_OR_OBJECT),
+    **dict.fromkeys(("prompt", "completion"), re.compile(r"\s*\[\s*\{\s*[\"'](role|content)\b")),
+}
+
+
+def csv_rows(text: str, name: str, wanted: Collection[str], tabs: bool) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text, newline="")
+    skipped, separator = _find_header(list(islice(lines, _HEADER_WITHIN_LINES)), wanted, tabs)
+    lines.seek(0)
+    records = _records(islice(lines, skipped, None), separator, name, skipped)
+    place, header = next(records, (name, []))
+    header = [cell.strip() for cell in header]
+    for column in filter(None, header):
+        if header.count(column) > 1:
+            raise BadInput(f"{place}: two columns are called `{column}`")
+    width = max((number for number, column in enumerate(header, 1) if column), default=0)
+    structured = [(column, _JSON_CELLS[fold(column)]) for column in header if fold(column) in _JSON_CELLS]
+    for place, cells in records:
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise BadInput(
+                f"{place}: {len(cells)} cells, but the header has {width} ({', '.join(header[:width])}). "
+                f"A cell that holds {separator!r} or a line break must be in double quotes"
+            )
+        if cells == header:  # files that were joined end to end
+            continue
+        row: dict[str, Any] = dict(zip(header, cells, strict=False))
+        row.pop("", None)  # an index, or an empty column
+        for column, start in structured:
+            if start.match(row[column]):
+                row[column] = _parse_cell(row[column], f"{place}: the `{column}` cell")
+        yield place, row
+
+
+def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple[int, str]:
+    """The first line that names a known column, or else the first with text; and its separator."""
+    known = {fold(path) for path in (*PROMPTS, *ANSWERS, *FIXED, *wanted)}
+    known |= {re.split(r"[.\[]", path)[0] for path in known}
+    splits = [
+        {mark: next(csv.reader([line], delimiter=mark), []) for mark in ("\t,;|" if tabs else ",;\t|")}
+        for line in lines
+    ]
+    for is_name in (lambda cell: fold(cell) in known, str.strip):
+        for number, split in enumerate(splits):
+            marks = [mark for mark, cells in split.items() if any(map(is_name, cells))]
+            if marks:
+                return number, max(marks, key=lambda mark: len(split[mark]))
+    return 0, ","
+
+
+def _records(lines: Iterator[str], separator: str, name: str, above: int) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    line = above + 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield f"{name} line {line}", cells
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise BadInput(
+            f"{name} line {line}: a quoted cell is not closed properly ({error}). "
+            'Inside a quoted cell, write each " as ""'
+        ) from None
+
+
+def _parse_cell(cell: str, what: str) -> Any:
+    try:
+        value = DECODER.decode(cell)
+    except (ValueError, RecursionError) as error:
+        problem = explain(error)
+    else:
+        if isinstance(value, list | dict):
+            return value
+        problem = "it is a single value"
+    raise BadInput(f'{what} must be a JSON list or object, such as ["a", "b"]: {problem} (got {cell!r:.60})')

@@ -1,0 +1,91 @@
+"""Short answers: exact match and token F1, against any of several gold answers."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sapwood.config import Config
+from sapwood.data.columns import is_blank
+from sapwood.data.prompts import as_text
+from sapwood.episode import Episode, Task
+from sapwood.errors import BadInput
+from sapwood.rewards.base import Reward, Verdict
+from sapwood.rewards.replies import after_reasoning, no_answer, tagged_answer
+
+# Punctuation goes, except where it changes a number: -5 is not 5, and 1.5 is not 15.
+_PUNCTUATION = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./:-](?=\d)|(?<![\w.])\.(?=\d))|[^\w\s]|_")
+_IDEOGRAPH = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
+_ARTICLES = {"a", "an", "the"}
+
+
+def _drop(match: re.Match[str]) -> str:
+    is_vowel_sign = unicodedata.category(match[0]).startswith("M")
+    return match[0] if match[1] or is_vowel_sign else ""
+
+
+def normalise(text: str) -> str:
+    """Without letter case, punctuation and articles, unless the text is nothing else ("A", "+")."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2013", "-").replace("\u2212", "-")
+    words = _IDEOGRAPH.sub(r" \g<0> ", _PUNCTUATION.sub(_drop, text)).split()
+    return " ".join([word for word in words if word not in _ARTICLES] or words or text.split())
+
+
+def token_f1(guess: str, gold: str) -> float:
+    guessed, wanted = Counter(normalise(guess).split()), Counter(normalise(gold).split())
+    shared = (guessed & wanted).total()
+    return 2 * shared / (guessed.total() + wanted.total()) if shared else 0.0
+
+
+def gold_answers(answer: Any) -> list[str]:
+    """From one value, a list, SQuAD's {"text": [...]} or Search-R1's {"target": [...]}."""
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    if isinstance(answer, Mapping):
+        return gold_answers([answer.get("text"), answer.get("target")])
+    if isinstance(answer, list | tuple):
+        return [gold for member in answer for gold in gold_answers(member)]
+    return [] if is_blank(answer) else [as_text(answer)]
+
+
+class QAConfig(Config):
+    pass
+
+
+class Exact(Reward):
+    name = "exact"
+
+    def __init__(self, config: QAConfig) -> None:
+        pass
+
+    def compare(self, guess: str, gold: str) -> float:
+        return float(normalise(guess) == normalise(gold))
+
+    def check_task(self, task: Task) -> None:
+        if is_blank(task.answer):
+            raise no_answer(task, self.name)
+        if not gold_answers(task.answer):
+            raise BadInput(
+                f"{task.place}: the reward `{self.name}` finds no answer text in {task.answer!r:.60}"
+            )
+
+    def reference_reply(self, task: Task) -> str | None:
+        return next(iter(gold_answers(task.answer)), None)
+
+    async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        return [self._score(episode) for episode in episodes]
+
+    def _score(self, episode: Episode) -> Verdict:
+        golds = gold_answers(episode.task.answer)
+        if not golds:
+            return Verdict(None, note="the row has no answer")
+        text = after_reasoning(episode.reply)
+        guess = text if (tagged := tagged_answer(text)) is None else tagged
+        return Verdict(max(self.compare(guess, tagged_answer(gold) or gold) for gold in golds))
+
+
+class F1(Exact):
+    name = "f1"
+
+    def compare(self, guess: str, gold: str) -> float:
+        return token_f1(guess, gold)

@@ -1,0 +1,22 @@
+"""Finds the part of a reply that holds its answer."""
+
+from sapwood.episode import Task
+from sapwood.errors import BadInput
+
+
+def after_reasoning(reply: str) -> str:
+    """Reasoning is not an answer, so a reply that ends inside <think> has none."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def tagged_answer(text: str) -> str | None:
+    """The content of the last closed <answer> tag."""
+    _, opened, content = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return content.strip() if opened else None
+
+
+def no_answer(task: Task, reward: str) -> BadInput:
+    return BadInput(
+        f"{task.place}: the reward `{reward}` needs an answer, and this row has none. "
+        f"data.answer names the column; the row has: {', '.join(map(str, task.columns)):.200}"
+    )

@@ -1,0 +1,77 @@
+"""Rewards for the shape of a reply, whatever it says: its format and its length."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from sapwood.config import Config
+from sapwood.episode import Episode
+from sapwood.rewards.base import Reward, Verdict
+
+
+class FormatConfig(Config):
+    tags: list[str] = Field(["think", "answer"], min_length=1)
+    pattern: re.Pattern[str] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pattern is not None and self.tags != FormatConfig().tags:
+            raise ValueError("give `tags` or `pattern`, not both")
+        if not all(re.fullmatch(r"[\w-]+", tag) for tag in self.tags):
+            raise ValueError('`tags` are bare names, such as ["think", "answer"]')
+        return self
+
+
+class Format(Reward):
+    def __init__(self, config: FormatConfig) -> None:
+        self._tags = config.tags
+        self._pattern = config.pattern and re.compile(
+            config.pattern.pattern, config.pattern.flags | re.DOTALL
+        )
+        self._marks = re.compile(f"(</?(?:{'|'.join(config.tags)})>)")
+
+    async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        return [Verdict(float(self._fits(episode.reply))) for episode in episodes]
+
+    def _fits(self, reply: str) -> bool:
+        if self._pattern:
+            return self._pattern.search(reply) is not None
+        # Reasoning models' templates end the prompt with <think>, so their replies only close it.
+        if self._tags[0] == "think" and "<think>" not in reply:
+            reply = "<think>" + reply
+        pieces = self._marks.split(reply)
+        if pieces[1::2] != [mark for tag in self._tags for mark in (f"<{tag}>", f"</{tag}>")]:
+            return False
+        inside, outside = pieces[2::4], pieces[0::4]
+        if self._tags[-1] == "think":  # the answer is then what follows
+            inside.append(outside.pop())
+        return all(text.strip() for text in inside) and not "".join(outside).strip()
+
+
+class LengthConfig(Config):
+    max_tokens: PositiveInt = 1024
+    free_tokens: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.free_tokens >= self.max_tokens:
+            raise ValueError(f"`free_tokens` must be less than `max_tokens` ({self.max_tokens})")
+        return self
+
+
+class Length(Reward):
+    """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens`."""
+
+    def __init__(self, config: LengthConfig) -> None:
+        self._free, self._span = config.free_tokens, config.max_tokens - config.free_tokens
+
+    async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        return [self._score(episode) for episode in episodes]
+
+    def _score(self, episode: Episode) -> Verdict:
+        tokens = sum(len(turn.decisions) for turn in episode.turns)
+        if episode.turns and not tokens and episode.reply:
+            return Verdict(None, note="the reply came as text, without the tokens that `length` counts")
+        return Verdict(max(-1.0, min(0.0, (self._free - tokens) / self._span)))
