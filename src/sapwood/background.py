@@ -23,6 +23,9 @@ def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
             future.set_result(call())
         except SystemExit as error:  # would end the event loop itself
             future.set_exception(RuntimeError(f"the function called sys.exit({error.code!r})"))
+        except KeyboardInterrupt:
+            future.set_exception(asyncio.CancelledError())
+            raise
         except BaseException as error:
             future.set_exception(error)
 

@@ -1,0 +1,109 @@
+"""The run folder: plain files, which one process at a time may write."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from sapwood.errors import BadInput
+from sapwood.runs import files
+
+FORMAT = 1
+_LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl")
+_LOCK = ".lock"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    manifest = files.read_json(path / "manifest.json") if (path / "manifest.json").is_file() else None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise BadInput(f"{path}: not a run folder (it has no manifest.json from Sapwood)")
+    if manifest["format"] > FORMAT:
+        raise BadInput(f"{path}: has format {manifest['format']}, newer than {FORMAT}; upgrade Sapwood")
+    return manifest
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_live(path: Path) -> bool:
+    """Whether some process is training in the folder."""
+    if not (path / _LOCK).exists():
+        return False
+    with (path / _LOCK).open() as lock:
+        return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: int | None = None
+
+    def look(self) -> dict[str, Any] | None:
+        """The manifest of the run that is here, or None where a new one may start. Writes nothing."""
+        if (self.path / "manifest.json").exists():
+            if self._lock is None and is_live(self.path):
+                raise self._in_use()
+            return read_manifest(self.path)
+        if self.path.exists() and not self.path.is_dir():
+            raise BadInput(f"out: {self.path} is a file, not a folder")
+        if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            raise BadInput(f"out: {self.path} holds files that are not a run; choose another folder")
+        return None
+
+    def lock(self) -> None:
+        """The system frees the lock when the process dies, however it dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o644)
+        except OSError as error:
+            raise BadInput(f"out: cannot write to {self.path}: {error.strerror}") from None
+        for _ in range(10):  # a viewer holds the lock for an instant when it looks
+            if _try_lock(descriptor, fcntl.LOCK_EX):
+                self._lock = descriptor
+                return
+            time.sleep(0.02)
+        os.close(descriptor)
+        raise self._in_use()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _in_use(self) -> BadInput:
+        return BadInput(f"out: another process is using {self.path}; wait for it, or choose another folder")
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        return list(files.read_lines(self.path / name))
+
+    def append(self, name: str, record: Mapping[str, Any]) -> None:
+        files.append_line(self.path / name, record)
+
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        files.write_whole(self.path / name, files.to_json(value, indent=2) + "\n")
+
+    def write_episodes(self, step: int, held_out: str | None, records: Iterable[Mapping[str, Any]]) -> None:
+        name = f"eval-{step:06d}-{held_out}" if held_out else f"train-{step:06d}"
+        (self.path / "episodes").mkdir(exist_ok=True)
+        files.write_lines(self.path / "episodes" / f"{name}.jsonl", records)
+
+    def flush(self) -> None:
+        """A checkpoint must not reach the disk before the lines that led to it."""
+        for name in (*_LOGS, "ledger.jsonl"):
+            if (self.path / name).exists():
+                files.sync(self.path / name)
+
+    def rewind(self, step: int) -> None:
+        """Forgets what happened after `step`, which is about to be done again. The ledger stays."""
+        for name in _LOGS:
+            files.write_lines(self.path / name, [line for line in self.lines(name) if line["step"] <= step])
+        for file in self.path.glob("episodes/*-[0-9]*.jsonl"):
+            if int(file.stem.split("-")[1]) > step:
+                file.unlink()
