@@ -90,7 +90,7 @@ def _parquet_rows(content: bytes, name: str) -> Rows:
 
 
 def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each object in a column the fields of all the others, as nulls. A prompt would show them."""
+    """Arrow pads each object in a column with the others' fields, as nulls. A prompt would show them."""
 
     def strip(value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,20 +1,13 @@
-"""Builds prompts: fills templates, checks messages, and adds the system message and examples."""
+"""Builds prompts: checks messages, and adds the system message and examples."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from sapwood.config import nearest
-from sapwood.data.columns import MISSING, is_blank, lookup
+from sapwood.data.columns import is_blank, lookup
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
-_PATH = r"[^\W\d][\w -]*+(?:\.\w++|\[[\w'\"]++\])*+"
-_PIECE = re.compile(
-    rf"(?P<command>\\[A-Za-z]+|[\^_}}])?(?:\{{\{{(?P<escaped>[^{{}}]*)\}}\}}|\{{(?P<path>{_PATH})\}})"
-)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -24,65 +17,6 @@ class WrappedText(list[Message]):
 
 def own_prompt(task: Task) -> str | list[Message]:
     return task.prompt[-1]["content"] if isinstance(task.prompt, WrappedText) else task.prompt
-
-
-@lru_cache(maxsize=64)
-def _pieces(template: str) -> list[tuple[str, str | None, bool]]:
-    """Literal text, the field that follows it, and whether that field may be LaTeX's own argument."""
-    pieces: list[tuple[str, str | None, bool]] = []
-    end = 0
-    for match in _PIECE.finditer(template):
-        before = template[end : match.start()] + (match["command"] or "")
-        if match["path"] is None:
-            pieces.append((f"{before}{{{match['escaped']}}}", None, False))
-        else:
-            pieces.append((before, match["path"], bool(match["command"])))
-        end = match.end()
-    return [*pieces, (template[end:], None, False)]
-
-
-def fields(template: str) -> list[str]:
-    return [path for _, path, _ in _pieces(template) if path]
-
-
-def fill(template: str, row: Mapping[str, Any], place: str) -> str:
-    text = []
-    for literal, path, after_command in _pieces(template):
-        text.append(literal)
-        if path is None:
-            continue
-        # \boxed{answer} is an instruction to the model. Filling it in would give the answer away.
-        if after_command and not literal.endswith(("}", "_", "\\n")):
-            text.append(f"{{{path}}}")
-            continue
-        value = lookup(row, path)
-        if value is MISSING and after_command and literal.endswith(("}", "_")):  # \frac{a}{b}, x_{n}
-            text.append(f"{{{path}}}")
-        elif value is MISSING:
-            raise BadInput(
-                f"{place}: data.prompt uses {{{path}}}, but the row has no such column; "
-                f"{nearest(path, map(str, row))} (for literal braces, write {{{{{path}}}}})"
-            )
-        elif value is None or (isinstance(value, float) and is_blank(value)):
-            raise BadInput(f"{place}: data.prompt uses {{{path}}}, which has no value in this row")
-        else:
-            text.append(as_text(value))
-    return "".join(text)
-
-
-def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON in which numbers keep their spelling."""
-    if isinstance(value, bool) or value is None:
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_quoted(key)}: {_quoted(member)}" for key, member in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_quoted, value)) + "]"
-    return str(value)
-
-
-def _quoted(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
 
 
 def checked_messages(values: Sequence[Any], place: str) -> list[Message]:

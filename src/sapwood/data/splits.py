@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from sapwood.config import nearest
 from sapwood.data.columns import MISSING, is_blank, lookup
-from sapwood.data.prompts import as_text, own_prompt
+from sapwood.data.prompts import own_prompt
+from sapwood.data.templates import as_text
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 

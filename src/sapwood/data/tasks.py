@@ -15,7 +15,8 @@ from sapwood.config import Config, nearest
 from sapwood.data import splits
 from sapwood.data.columns import ANSWERS, MISSING, PROMPTS, first_of, is_blank, lookup
 from sapwood.data.files import read_rows
-from sapwood.data.prompts import checked_messages, fields, fill, wrap
+from sapwood.data.prompts import checked_messages, wrap
+from sapwood.data.templates import fields, fill, unfilled
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
@@ -78,7 +79,7 @@ def load_tasks(config: DataConfig) -> TaskSets:
         for name, source in config.extra_eval.items():
             held_out[name] = _load(source, f"data.extra_eval.{name}", config, "test")
     held_out = {name: splits.sample(tasks, config.eval_limit) for name, tasks in held_out.items()}
-    warnings = _unused_companions(train[0], config) + splits.overlaps(train, held_out, config.split_by)
+    warnings = _unseen_columns(train[0], config) + splits.overlaps(train, held_out, config.split_by)
     return TaskSets(train, held_out, warnings)
 
 
@@ -147,9 +148,15 @@ def _no_column(place: str, row: Mapping[str, Any], key: str, path: str) -> BadIn
     return BadInput(f"{place}: no column `{path}` ({key}); {nearest(path, [*map(str, row), *nested])}")
 
 
-def _unused_companions(task: Task, config: DataConfig) -> list[str]:
+def _unseen_columns(task: Task, config: DataConfig) -> list[str]:
+    if config.prompt is not None:
+        return [
+            f"data.prompt: {{{name}}} follows a LaTeX command, so it stays as written. "
+            f"To fill in the column, write {{{{{{{name}}}}}}}"
+            for name in unfilled(config.prompt, task.columns)
+        ]
     column, value = first_of(task.columns, PROMPTS)
-    if config.prompt is not None or not isinstance(value, str):
+    if not isinstance(value, str):
         return []
     return [
         f"{task.place}: the prompt is `{column}` alone, so the model does not see `{name}`. "

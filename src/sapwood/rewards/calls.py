@@ -130,22 +130,19 @@ class Caller:
                 return result
         return Failure(None, note="it uses signals (math-verify does), which work only on the main thread")
 
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, BudgetReached):
+            raise error
+        return self._late if isinstance(error, _Abort) else Failure.of(error)
+
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
-        except BudgetReached:
-            raise
-        except _Abort:
-            return self._late
-        except (Exception, SystemExit) as error:
-            return Failure.of(error)
+        except (Exception, SystemExit, _Abort) as error:
+            return self._failure(error)
 
     async def _awaited(self, result: Any) -> Any:
         try:
             return await result
-        except BudgetReached:
-            raise
-        except _Abort:
-            return self._late
-        except (Exception, SystemExit) as error:
-            return Failure.of(error)
+        except (Exception, SystemExit, _Abort) as error:
+            return self._failure(error)

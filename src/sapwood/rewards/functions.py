@@ -111,7 +111,8 @@ class FunctionReward(Reward):
         for name in self._required if tasks else ():
             if name in ("answer", "ground_truth") and not has_answer and name not in self._columns:
                 raise BadInput(
-                    f"{tasks[0].place}: the reward `{self._name}` takes `{name}`, but no row has an answer; set data.answer"
+                    f"{tasks[0].place}: the reward `{self._name}` takes `{name}`, "
+                    f"but no row has an answer; set data.answer"
                 )
             if fold(name) not in map(fold, offered):
                 raise BadInput(
@@ -169,7 +170,7 @@ class FunctionReward(Reward):
             return [results] * len(episodes)
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(episodes):
-            note = f"it must return a list of {len(episodes)} rewards, one for each completion (got {results!r:.60})"
+            note = f"it must return a list of {len(episodes)} rewards (got {results!r:.60})"
             return [Failure(None, note=note)] * len(episodes)
         return [
             _with_extras(

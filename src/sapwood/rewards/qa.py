@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood.config import Config
 from sapwood.data.columns import is_blank
-from sapwood.data.prompts import as_text
+from sapwood.data.templates import as_text
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
