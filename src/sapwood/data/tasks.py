@@ -30,16 +30,16 @@ class Example(Config):
 
 
 class DataConfig(Config):
-    train: Any = Field(None, repr=False)  # sources are Any, so that pydantic leaves Python rows alone
-    eval: Any = Field(None, repr=False)
-    extra_eval: dict[str, Any] = Field({}, repr=False)
-    eval_fraction: float = Field(0.1, ge=0, lt=1)
+    train: Any = Field(default=None, repr=False)  # sources are Any, so that pydantic leaves Python rows alone
+    eval: Any = Field(default=None, repr=False)
+    extra_eval: dict[str, Any] = Field(default={}, repr=False)
+    eval_fraction: float = Field(default=0.1, ge=0, lt=1)
     eval_limit: PositiveInt = 256
     split_by: str | None = None
     prompt: str | None = None
     answer: str | None = None
     system: str | None = None
-    examples: list[Example] = Field([])
+    examples: list[Example] = Field(default=[])
     chat: bool = True
 
     @model_validator(mode="after")

@@ -66,7 +66,8 @@ def _text(field: Field, row: Mapping[str, Any], place: str) -> str:
     if value is MISSING and field.optional:
         return written
     if value is MISSING:
-        problem = f"but the row has no such column; {nearest(field.path, map(str, row))} (for braces, write {{{written}}})"
+        hint = nearest(field.path, map(str, row))
+        problem = f"but the row has no such column; {hint} (for braces, write {{{written}}})"
     elif value is None or (isinstance(value, float) and is_blank(value)):
         problem = "which has no value in this row"
     else:

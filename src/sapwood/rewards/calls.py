@@ -1,6 +1,6 @@
 """Calls a user's function with a deadline: in a thread, or on the main thread if it uses signals."""
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import asyncio
 import contextlib
 import functools

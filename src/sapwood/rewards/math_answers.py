@@ -28,7 +28,8 @@ _MATH_WORDS = "|".join(["sqrt", "pi", "sin", "cos", "tan", "log", "ln", "exp", "
 _PROSE = re.compile(
     r"(?P<latex>\\[A-Za-z]+(?:\{[^{}]*\})?|\\[^\n]|(?<=\d)[a-z]{2}(?= ?[-+=^]))"
     rf"|(?!(?:{_MATH_WORDS})\b)[^\W\d_]{{2,}}+(?:['\u2019]s|\^\{{?\d\}}?|/[a-z]+)?[\u00b2\u00b3]?"
-    rf"|(?P<word>{_MATH_WORDS})|\b[aI] (?=[$\w])|[\u2e80-\uffff]|[\n?\"`#]|[.:!](?=\s|$)|(?<=[\d%]) (?=\()|\s[\u2013\u2014]\s"
+    rf"|(?P<word>{_MATH_WORDS})|\b[aI] (?=[$\w])|[\u2e80-\uffff]"
+    r"|[\n?\"`#]|[.:!](?=\s|$)|(?<=[\d%]) (?=\()|\s[\u2013\u2014]\s"
 )
 _NUMBER = re.compile(
     r"(?P<sign>[-+]?) ?[$\u20ac\u00a3\u00a5]? ?(?P<inner_sign>-?)"

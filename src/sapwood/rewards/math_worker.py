@@ -57,13 +57,10 @@ def equal(answer: Any, reference: Any, rounded: bool) -> bool:
     if _is_number(answer) and _is_number(reference):
         # math-verify takes any two very small numbers for equal.
         given, wanted = answer.evalf(_DIGITS), reference.evalf(_DIGITS)
-        if given.is_finite and wanted.is_finite:
-            with contextlib.suppress(TypeError):  # not every constant has a value, a sum for instance
-                tolerance = sympy.Float(1e-14 if rounded else 1e-50)
-                if abs(given - wanted) > tolerance * abs(wanted) + sympy.Float(1e-120) * (wanted == 0):
-                    return False
-                if rounded:
-                    return True
+        if abs(given).is_Float and abs(wanted).is_Float:  # not zero, infinite or without a value
+            close = bool(abs(given - wanted) <= (1e-14 if rounded else 1e-50) * abs(wanted))
+            if rounded or not close:
+                return close
     return math_verify.verify(reference, answer, numeric_precision=_DIGITS, timeout_seconds=None)
 
 

@@ -12,7 +12,7 @@ from sapwood.rewards.base import Reward, Verdict
 
 
 class FormatConfig(Config):
-    tags: list[str] = Field(["think", "answer"], min_length=1)
+    tags: list[str] = Field(default=["think", "answer"], min_length=1)
     pattern: re.Pattern[str] | None = None
 
     @model_validator(mode="after")
@@ -33,14 +33,16 @@ class Format(Reward):
         self._marks = re.compile(f"(</?(?:{'|'.join(config.tags)})>)")
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        return [Verdict(float(self._fits(episode.reply))) for episode in episodes]
+        return [Verdict(float(self._fits(episode))) for episode in episodes]
 
-    def _fits(self, reply: str) -> bool:
+    def _fits(self, episode: Episode) -> bool:
+        reply, opening = episode.reply, f"<{self._tags[0]}>"
         if self._pattern:
             return self._pattern.search(reply) is not None
         # Reasoning models' templates end the prompt with <think>, so their replies only close it.
-        if self._tags[0] == "think" and "<think>" not in reply:
-            reply = "<think>" + reply
+        opened = opening == "<think>" or episode.task.messages[-1]["content"].rstrip().endswith(opening)
+        if opened and opening not in reply:
+            reply = opening + reply
         pieces = self._marks.split(reply)
         if pieces[1::2] != [mark for tag in self._tags for mark in (f"<{tag}>", f"</{tag}>")]:
             return False
