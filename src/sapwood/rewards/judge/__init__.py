@@ -1,0 +1,5 @@
+"""A reward that asks a language model to grade each attempt against a rubric."""
+
+from sapwood.rewards.judge.reward import Judge, JudgeConfig
+
+__all__ = ["Judge", "JudgeConfig"]

@@ -1,0 +1,102 @@
+"""What the client needs of a model, wherever it runs."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Protocol, Self
+
+import httpx
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from sapwood.config import Config
+from sapwood.episode import Message
+
+# Room for what a server's chat template adds: role markers, a date, a default preamble.
+_TEMPLATE_TOKENS = 256
+_ENDPOINT_ONLY = ("key_env", "concurrency", "retries", "temperature", "max_tokens_field")
+
+
+class ClientConfig(Config):
+    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("key", "api_key"), "put the key in an environment variable, and name that in `key_env`"
+    )
+
+    model: str = Field(min_length=1)
+    url: str | None = Field(None, repr=False)
+    key_env: str | None = None
+    max_tokens: PositiveInt = 512
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    temperature: NonNegativeFloat = 0.0
+    concurrency: PositiveInt = 8
+    timeout: PositiveFloat = 60.0
+    retries: int = Field(2, ge=0, le=10)
+    input_price: NonNegativeFloat | None = None  # dollars for a million tokens
+    output_price: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # No message repeats `url` or `key_env`: either may hold a secret.
+        if (self.input_price is None) != (self.output_price is None):
+            raise ValueError("give both `input_price` and `output_price`, or neither")
+        if self.key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
+            raise ValueError("`key_env` is the name of an environment variable, in capitals, and not the key")
+        if self.url is None:
+            for key in _ENDPOINT_ONLY:
+                if getattr(self, key) != ClientConfig.model_fields[key].default:
+                    raise ValueError(f"`{key}` has no effect on a local model: remove it, or give `url`")
+            return self
+        try:
+            url = httpx.URL(self.url)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host or re.search(r"[\s\"']", self.url):
+            raise ValueError("`url` must look like http://localhost:8000/v1, with no spaces or quotes")
+        if url.userinfo and self.key_env:
+            raise ValueError("give a user and password in `url`, or `key_env`, but not both")
+        return self
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    completion: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    model: str  # as the server names it, which may be more exact than the name asked for
+    cut_off: bool
+    usage: Usage | None  # None if the server did not say
+
+
+class Failure(Exception):
+    """A request gave no completion. The message holds no secret."""
+
+    def __init__(self, message: str, *, transient: bool, free: bool = False, wait: float = 0.0) -> None:
+        super().__init__(message)
+        self.transient = transient  # asking again may help
+        self.free = free  # certain to have used no tokens
+        self.wait = wait  # seconds that the server asked for
+
+
+class Backend(Protocol):
+    reserved_words: Sequence[str]  # special tokens, as far as they are known
+
+    def prompt_tokens(self, messages: Sequence[Message]) -> int:
+        """At least as many as the model will count."""
+
+    async def complete(self, messages: Sequence[Message]) -> Completion: ...
+
+    async def close(self) -> None: ...
+
+
+def most_tokens(text: str) -> int:
+    """No tokenizer spends more than a token on a byte, but some normalise the text first."""
+    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFKC", text))
+    return max(len(form.encode(errors="backslashreplace")) for form in forms)
+
+
+def most_prompt_tokens(messages: Sequence[Message]) -> int:
+    return _TEMPLATE_TOKENS + sum(most_tokens(message["content"]) for message in messages)

@@ -1,0 +1,94 @@
+"""Greedy completions from a transformers model in this process."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from sapwood.background import in_thread
+from sapwood.episode import Message
+from sapwood.errors import BadInput
+from sapwood.rewards.judge.backend import ClientConfig, Completion, Failure, Usage
+
+
+class LocalModel:
+    def __init__(self, config: ClientConfig, name: str) -> None:
+        self._config = config
+        self._lock = threading.Lock()
+        place = f"{name}: model `{config.model}`"
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        # Loading swaps torch's global defaults for a while, so it is done now and not beside the learner.
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(config.model)
+            if not self._tokenizer.chat_template:
+                raise ValueError("it has no chat template; use an instruction-tuned model")
+            with torch.random.fork_rng(devices=[]):
+                model, report = AutoModelForCausalLM.from_pretrained(
+                    config.model,
+                    dtype="auto" if device == "cuda" else torch.float32,
+                    use_safetensors=True,
+                    output_loading_info=True,
+                )
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{place} cannot be loaded (for a server, give `url`): {error}") from None
+        if report["missing_keys"]:
+            raise BadInput(f"{place} lacks weights, such as {min(report['missing_keys'])}")
+        self._model: Any = model.to(device).eval()
+        ends = model.generation_config.eos_token_id
+        self._ends = list(
+            {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+        )
+        # In place of the model's own settings, which may sample, and so draw on torch's random state.
+        model.generation_config = GenerationConfig(
+            do_sample=False, max_new_tokens=config.max_tokens, eos_token_id=self._ends, pad_token_id=0
+        )
+        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self.reserved_words: Sequence[str] = [
+            word for word in self._tokenizer.get_added_vocab() if word.strip()
+        ]
+
+    def _encode(self, messages: Sequence[Message]) -> list[int]:
+        render = self._tokenizer.apply_chat_template
+        try:
+            text = render(list(messages), add_generation_prompt=True, tokenize=False)
+        except TemplateError:  # some templates refuse a system message
+            merged = "\n\n".join(message["content"] for message in messages)
+            text = render([{"role": "user", "content": merged}], add_generation_prompt=True, tokenize=False)
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def prompt_tokens(self, messages: Sequence[Message]) -> int:
+        return len(self._encode(messages))
+
+    async def complete(self, messages: Sequence[Message]) -> Completion:
+        prompt = self._encode(messages)
+        if self._context and len(prompt) + self._config.max_tokens > self._context:
+            problem = (
+                f"{len(prompt)} prompt tokens and `max_tokens` pass the model's context of {self._context}"
+            )
+            raise Failure(problem, transient=False, free=True)
+        abandoned = threading.Event()
+        try:
+            ids = await in_thread(lambda: self._generate(prompt, abandoned))
+        finally:
+            abandoned.set()
+        text = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return Completion(text, self._config.model, ids[-1] not in self._ends, Usage(len(prompt), len(ids)))
+
+    def _generate(self, prompt: list[int], abandoned: threading.Event) -> list[int]:
+        def given_up(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.tensor([abandoned.is_set()], device=ids.device)
+
+        with self._lock:
+            inputs = torch.tensor([prompt], device=self._model.device)
+            output = self._model.generate(
+                inputs, attention_mask=torch.ones_like(inputs), stopping_criteria=[given_up]
+            )
+        return output[0, len(prompt) :].tolist()
+
+    async def close(self) -> None:
+        """Waits out a forward pass that was given up: leaving the process in the middle of one aborts it."""
+        if await in_thread(lambda: self._lock.acquire(timeout=self._config.timeout)):
+            self._lock.release()
