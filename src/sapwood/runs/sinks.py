@@ -1,0 +1,120 @@
+"""Optional copies of a run's metrics, for TensorBoard and Weights & Biases."""
+
+import hashlib
+import importlib.util
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import Field
+
+from sapwood.config import Config
+from sapwood.errors import BadInput, missing_extra
+from sapwood.text import redact
+
+
+class LogConfig(Config):
+    tensorboard: bool = False
+    wandb: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")  # the project, as W&B allows it
+
+
+class Sink(Protocol):
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """May be called more than once for a step: for its update, and for its evaluation."""
+
+    def close(self) -> None: ...
+
+
+def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in metrics.items():
+        if isinstance(value, Mapping):
+            yield from _scalars(value, f"{prefix}{key}/")
+        elif isinstance(value, Real) and math.isfinite(value) and f"{prefix}{key}" != "step":
+            yield f"{prefix}{key}", float(value)
+
+
+class _TensorBoard:
+    """Writes on the caller's thread: TensorBoard's own writer thread hangs its caller on a full disk."""
+
+    def __init__(self, folder: Path, resume_step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event = Event
+        folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads the files in the order of their names.
+        name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.sapwood"
+        self._records = RecordWriter((folder / name).open("xb"))
+        self._add(file_version="brain.Event:2")
+        # Tells readers to forget the steps that came after the checkpoint.
+        self._add(step=resume_step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _add(self, **fields: Any) -> None:
+        self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in _scalars(metrics)]
+        self._add(step=step, summary={"value": values})
+
+    def close(self) -> None:
+        self._records.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, project: str, folder: Path, resume_step: int) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        # W&B cannot take back steps, so each resume is a new run there, grouped with the earlier ones.
+        group = f"{folder.name}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:6]}"
+        name = f"{folder.name} from step {resume_step}" if resume_step else folder.name
+        # Metrics alone: the command line and the console can hold secrets.
+        settings = wandb.Settings(
+            console="off",
+            silent=True,
+            disable_git=True,
+            save_code=False,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_disable_machine_info=True,
+            x_save_requirements=False,
+            login_timeout=30,
+        )
+        try:
+            self._run = wandb.init(
+                project=project, name=name, group=group, dir=folder, reinit="create_new", settings=settings
+            )
+        except wandb.Error as error:
+            hint = "run `wandb login`, or set WANDB_MODE=offline"
+            raise BadInput(f"log.wandb: {redact(str(error))} ({hint})") from None
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._run.log({**dict(_scalars(metrics)), "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def check_sinks(config: LogConfig) -> None:
+    for name in ("tensorboard", "wandb"):
+        spec = importlib.util.find_spec(name) if getattr(config, name) else None
+        # A folder of logs with the package's name is found too, but has no origin.
+        if getattr(config, name) and not (spec and spec.origin):
+            raise missing_extra(f"log.{name}", name)
+
+
+def open_sinks(config: LogConfig, folder: Path, resume_step: int) -> list[Sink]:
+    """`resume_step` is the last step that is kept: 0 for a new run."""
+    check_sinks(config)
+    sinks: list[Sink] = []
+    if config.wandb:  # first, since it is the one that may be refused
+        sinks.append(_WeightsAndBiases(config.wandb, folder.resolve(), resume_step))
+    if config.tensorboard:
+        sinks.append(_TensorBoard(folder / "tensorboard", resume_step))
+    return sinks
