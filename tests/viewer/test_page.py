@@ -1,0 +1,185 @@
+"""The page in real Chromium. Every test also fails on a script error or a request for anything outside."""
+
+import importlib.util
+import json
+import os
+import shutil
+
+import pytest
+from support.browser import CHROMIUM, chromium, serving
+from support.made_up_run import turn, write_jsonl, write_run
+
+from sapwood.runs.files import append_line, read_lines
+from sapwood.viewer import write_page
+
+pytestmark = pytest.mark.skipif(
+    not (CHROMIUM and importlib.util.find_spec("playwright")) and not os.environ.get("CI"),
+    reason="needs Chromium and playwright",
+)
+
+HOSTILE = (
+    '</script><!--<script>window.ran = 1</script><img src=x onerror="window.ran = 1"><a href="x">$style</a>'
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
+    page.set_default_timeout(15_000)
+    own = ("http://127.0.0.1:", "data:", "file:")
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
+    yield page
+    page.close()
+    assert not faults
+
+
+def plotted(page, key):
+    """The values of each line of a chart, once it is drawn."""
+    card = page.locator(f"[data-chart='{key}']")
+    card.scroll_into_view_if_needed()
+    card.locator(".js-line").first.wait_for(state="attached")
+    return card.locator(".plot").evaluate(
+        "plot => plot.data.filter(line => line.name && line.meta).map(line => line.y)"
+    )
+
+
+def browse(page, url, filters):
+    """The number of groups found."""
+    page.goto(f"{url}#tab=episodes&{filters}")
+    page.evaluate("() => new Promise((done) => setTimeout(done))")  # lets the page hear of the new address
+    page.wait_for_selector(".found")
+    return page.locator(".row").count()
+
+
+def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path):
+    runs = [write_run(tmp_path / name, seed=seed) for seed, name in enumerate("ab")]
+    append_line(runs[1] / "metrics.jsonl", {"step": 7, "reward": None, "critic": {"loss": 0.5}})
+    rewards = [[line["reward"] for line in read_lines(run / "metrics.jsonl")] for run in runs]
+    with serving(*runs) as url:
+        page.goto(url)
+        assert plotted(page, "reward") == [pytest.approx(values) for values in rewards]
+        assert len(plotted(page, "seconds_0")) == 5 and plotted(page, "critic.loss") == [[None] * 6 + [0.5]]
+        assert plotted(page, "eval.held_out")[0][0] == pytest.approx(0.25)
+        page.goto(url + "#hide=0&smooth=0.5")
+        page.wait_for_function(
+            "() => document.querySelector('[data-chart=reward] .plot').data.length === 2 && "
+            "document.querySelector('[data-chart=reward] .plot').data[0].name === 'b'"
+        )
+        assert plotted(page, "reward")[0][1] == pytest.approx((rewards[1][0] + 2 * rewards[1][1]) / 3)
+        point = page.locator("[data-chart=reward] .point").nth(2).bounding_box()
+        page.mouse.click(point["x"] + 2, point["y"] + 2)
+        assert page.inner_text(".detail h3") == "Step 3, group 0" and page.input_value("[name=run]") == "1"
+        page.click("text=Ledger")
+        spent = sum(line.get("tokens_sampled", 0) for line in read_lines(runs[1] / "metrics.jsonl"))
+        assert page.inner_text("#ledger td b") == f"{spent:,}"
+        page.goto(url + "#tab=recipe&differences=1")
+        assert page.inner_text("#recipe tbody").split() == ["seed", "0", "1"]
+
+
+def test_filters_find_the_groups_that_the_files_hold(page, tmp_path):
+    run = write_run(tmp_path / "run", steps=30)
+    episodes = [line for file in run.glob("episodes/train-*") for line in read_lines(file)]
+    cases = {
+        "from=3&to=5": lambda e: 3 <= e["step"] <= 5,
+        "stop=length": lambda e: e["stop"] == "length",
+        "least=0.05&most=0.5&from=10": lambda e: e["reward"] == 0.1 and e["step"] >= 10,
+        "text=CHECK+that&to=9": lambda e: e["stop"] == "length" and e["step"] <= 9,
+        "only=signal&to=25": lambda e: e["advantage"] != 0 and e["step"] <= 25,
+        "text=" + episodes[0]["task"]: lambda e: e["task"] == episodes[0]["task"],
+    }
+    with serving(run) as url:
+        for filters, wanted in cases.items():
+            assert (
+                browse(page, url, filters)
+                == len({(e["step"], e["group"]) for e in episodes if wanted(e)})
+                > 0
+            )
+        assert browse(page, url, "set=held_out&to=0") == 3 and not page.locator(".trained").count()
+        assert browse(page, url, "order=oldest") == 50
+        page.click("text=Show more")
+        page.wait_for_selector("text=60 groups")
+        first = sorted(
+            (e for e in episodes if (e["step"], e["group"]) == (1, 0)),
+            key=lambda e: (-e["reward"], e["attempt"]),
+        )
+        shown = [float(text) for text in page.locator(".advantage").all_inner_texts()]
+        assert shown == pytest.approx([e["advantage"] for e in first], abs=1e-3)
+        turns = [turn for e in first for turn in e["turns"]]
+        assert page.locator(".trained pre").all_text_contents() == [
+            turn["action"]["content"] for turn in turns
+        ]
+        assert page.locator(".tool pre").all_text_contents() == [
+            turn["observation"][0]["content"] for turn in turns[1::2]
+        ]
+        page.select_option("[name=stop]", "error")
+        page.wait_for_selector("text=No episode matches")
+
+
+@pytest.mark.parametrize("standalone", [False, True])
+def test_html_and_scripts_stay_text_everywhere(page, tmp_path, standalone):
+    run = write_run(tmp_path / "<a href='x'>run", steps=1)
+    said = [{"role": "user", "content": HOSTILE}]
+    common = {"step": 1, "group": 0, "task": HOSTILE, "answer": HOSTILE, "stop": HOSTILE, "trained": True}
+    talker = {"attempt": 0, "reward": 1, "parts": {HOSTILE: 1}, "notes": {HOSTILE: HOSTILE}}
+    talker |= {
+        "turns": [turn(said, HOSTILE + "\u202e", 3)],
+        "last_observation": [{"role": "tool", "content": HOSTILE}],
+    }
+    actor = {
+        "attempt": 1,
+        "reward": None,
+        "turns": [{"observation": [0.5], "action": {"innerHTML": HOSTILE}}],
+    }
+    write_jsonl(run / "episodes/train-000001.jsonl", [common | talker, common | actor])
+    write_jsonl(run / "metrics.jsonl", [{"step": 1, "reward": 1, HOSTILE: 2, "stops": {HOSTILE: 1}}])
+    write_jsonl(run / "warnings.jsonl", [{"step": 1, "kind": HOSTILE, "message": HOSTILE}])
+    (run / "manifest.json").write_text(json.dumps({"format": 1, "model": {"name": {"innerHTML": HOSTILE}}}))
+    with serving(run) as url:
+        if standalone:
+            write_page([run], tmp_path / "page.html")
+            shutil.rmtree(run)
+            url = (tmp_path / "page.html").as_uri()
+        page.goto(url)
+        for key in ("stops.0", "reward"):
+            plotted(page, key)
+            page.locator(f"[data-chart='{key}'] .nsewdrag").hover(force=True)
+            assert "<a href=" in page.text_content(f"[data-chart='{key}'] .hoverlayer .legendtext")
+        assert browse(page, url, "") == 1
+        reply, action = page.locator(".trained pre").all_text_contents()
+        assert reply == HOSTILE + "\\u202e" and json.loads(action) == {"innerHTML": HOSTILE}
+        assert {
+            page.text_content(part) for part in (".tool pre", ".note pre", ".reference pre", ".message")
+        } == {HOSTILE}
+        page.click("nav >> text=Recipe")
+        page.wait_for_selector("#recipe td")
+        assert page.evaluate("window.ran") is None and not page.locator("main :is(img, script, a)").count()
+
+
+def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page, tmp_path):
+    whole, run = write_run(tmp_path / "whole"), tmp_path / "run"
+    run.mkdir()
+    shutil.copy(whole / "manifest.json", run)
+    with serving(run) as url:
+        page.clock.install()
+        page.goto(url)
+        page.wait_for_selector("text=No step to show yet")
+        shutil.copytree(whole, run, dirs_exist_ok=True)
+        page.clock.fast_forward(2000)
+        assert len(plotted(page, "reward")[0]) == 6 and browse(page, url, "") == 12
+        write_jsonl(run / "metrics.jsonl", list(read_lines(run / "metrics.jsonl"))[:5])
+        (run / "episodes/train-000006.jsonl").unlink()
+        (run / "episodes/train-000002.jsonl").write_text("{oops\n")
+        page.clock.fast_forward(2000)
+        page.wait_for_selector("text=5 / 6")
+        assert page.inner_text(".detail h3") == "Step 6, group 0"  # what is being read stays put
+        page.click(".newer")
+        page.wait_for_selector("text=train-000002.jsonl line 1: damaged")
+        assert page.inner_text(".detail h3") == "Step 5, group 0" and page.locator(".row").count() == 8
