@@ -82,6 +82,7 @@ def test_system_and_examples_come_before_the_prompt():
         ({"question": "a"}, {"prompt": "Q: {qestion}"}, "did you mean `question`"),
         ({"question": "a", "c": None}, {"prompt": "{c} {question}"}, "has no value"),
         ({"question": "a", "gold": 1}, {"answer": "gld"}, "did you mean `gold`"),
+        ({"question": None}, {}, r"\(`question`\) is empty"),
         ({"question": " "}, {}, "is empty"),
         ({"question": "\ud83d"}, {}, "half of a character"),
         ({"messages": [REPLY]}, {}, "nothing to reply to"),

@@ -24,9 +24,14 @@ _JSON_CELLS = {
 def csv_rows(text: str, name: str, wanted: Collection[str], tabs: bool) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text, newline="")
-    skipped, separator = _find_header(list(islice(lines, _HEADER_WITHIN_LINES)), wanted, tabs)
+    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    skipped, separator = _find_header(top, wanted, tabs)
+    spaced = bool(top) and f"{separator} " in top[skipped]  # typed by hand, as "question, answer"
     lines.seek(0)
-    records = _records(islice(lines, skipped, None), separator, name, skipped)
+    reader = csv.reader(
+        islice(lines, skipped, None), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
+    records = _records(reader, name, skipped)
     place, header = next(records, (name, []))
     header = [cell.strip() for cell in header]
     for column in filter(None, header):
@@ -37,8 +42,8 @@ def csv_rows(text: str, name: str, wanted: Collection[str], tabs: bool) -> Itera
     for place, cells in records:
         if len(cells) < width or "".join(cells[width:]).strip():
             raise BadInput(
-                f"{place}: {len(cells)} cells, but the header has {width} ({', '.join(header[:width])}). "
-                f"A cell that holds {separator!r} or a line break must be in double quotes"
+                f"{place}: the header has {width} columns ({', '.join(header[:width])}), and this row "
+                f"{len(cells)}. A cell that holds {separator!r} or a line break must be in double quotes"
             )
         if cells == header:  # files that were joined end to end
             continue
@@ -66,8 +71,7 @@ def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple
     return 0, ","
 
 
-def _records(lines: Iterator[str], separator: str, name: str, above: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+def _records(reader: Any, name: str, above: int) -> Iterator[tuple[str, list[str]]]:
     line = above + 1
     try:
         for cells in reader:

@@ -1,8 +1,10 @@
 """The recipe's [data]: rows become tasks, and tasks become a training set and held-out sets."""
 
+import gc
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -64,10 +66,23 @@ class TaskSets:
         return {name: _fingerprint(tasks) for name, tasks in {"train": self.train, **self.held_out}.items()}
 
 
-def load_tasks(config: DataConfig) -> TaskSets:
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The cycle collector would walk the growing list of rows again and again, and free nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
+def load_tasks(config: DataConfig, need_prompt: bool = True) -> TaskSets:
     if config.train is None:
         raise BadInput("data.train is missing: name a file of tasks")
-    train = _load(config.train, "data.train", config, "train")
+    train = _load(config.train, "data.train", config, "train", need_prompt)
     held_out = {}
     if config.eval_fraction > 0:
         if config.eval is None:
@@ -75,17 +90,19 @@ def load_tasks(config: DataConfig) -> TaskSets:
                 train, config.eval_fraction, config.eval_limit, config.split_by
             )
         else:
-            held_out["held_out"] = _load(config.eval, "data.eval", config, "test")
+            held_out["held_out"] = _load(config.eval, "data.eval", config, "test", need_prompt)
         for name, source in config.extra_eval.items():
-            held_out[name] = _load(source, f"data.extra_eval.{name}", config, "test")
+            held_out[name] = _load(source, f"data.extra_eval.{name}", config, "test", need_prompt)
     held_out = {name: splits.sample(tasks, config.eval_limit) for name, tasks in held_out.items()}
     warnings = _unseen_columns(train[0], config) + splits.overlaps(train, held_out, config.split_by)
     return TaskSets(train, held_out, warnings)
 
 
-def _load(source: Any, name: str, config: DataConfig, split: str) -> list[Task]:
+def _load(source: Any, name: str, config: DataConfig, split: str, need_prompt: bool) -> list[Task]:
     wanted = [*filter(None, (config.prompt, config.answer, config.split_by)), *fields(config.prompt or "")]
-    tasks = [to_task(place, row, config) for place, row in read_rows(source, name, wanted, split)]
+    tasks = [
+        to_task(place, row, config, need_prompt) for place, row in read_rows(source, name, wanted, split)
+    ]
     if not tasks:
         raise BadInput(f"{name}: {source if isinstance(source, str) else 'the source'} holds no rows")
     if config.answer and all(lookup(task.columns, config.answer) is MISSING for task in tasks):
@@ -123,7 +140,9 @@ def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt:
 def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str | list[Message]:
     if config.prompt is None:
         column, value = first_of(row, PROMPTS)
-        if column is None:
+        if column is None and (null := [name for name in PROMPTS if lookup(row, name) is None]):
+            column = null[0]
+        elif column is None:
             raise BadInput(
                 f"{place}: no prompt in a column with a usual name ({', '.join(PROMPTS)}). "
                 f"Set data.prompt; the row has: {', '.join(map(str, row)):.200}"

@@ -8,12 +8,12 @@ from sapwood.rewards.replies import after_reasoning, tagged_answer
 LONGEST_ANSWER = 1000  # characters
 _SEARCHED = 4000  # characters from a marker on, or at the end of a reply that has none
 
+_TO_ASCII = str.maketrans({"\u2212": "-", **{chr(0xFF10 + n): str(n) for n in range(10)}})
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$]|\\[()\[\], ]|\\q?quad|\\text\{|\}|and|or)*")
-# "#### Step 2" and "#### 2. Add them up" are Markdown headings.
-_HASHES = re.compile(
-    r"(?<!#)####(?!#)(?![ \t]*+\**(?:(?i:step|part|case|method)\b|\d+[.):][ \t]+\**[A-Za-z]))"
-)
+_HASHES = re.compile(r"(?<!#)####(?!#)(?![ \t*]*+[A-Za-z]{2})")  # before a word, it is a Markdown heading
+_LIST_ITEM = re.compile(r"\d+[.):][ \t]+\**[A-Za-z]")
+_LONG_LEAD = re.compile(r"(?:[A-Za-z']{2,}[ ,]+){3}|not ")
 _ANSWER_IS = re.compile(
     r"\banswer\b(?:[ *]*+(?:[:=\n]|is\b|would be\b|should be\b)| to [^.\n]{1,60}? is\b)", re.I
 )
@@ -28,14 +28,15 @@ _MATH_WORDS = "|".join(["sqrt", "pi", "sin", "cos", "tan", "log", "ln", "exp", "
 _PROSE = re.compile(
     r"(?P<latex>\\[A-Za-z]+(?:\{[^{}]*\})?|\\[^\n]|(?<=\d)[a-z]{2}(?= ?[-+=^]))"
     rf"|(?!(?:{_MATH_WORDS})\b)[^\W\d_]{{2,}}+(?:['\u2019]s|\^\{{?\d\}}?|/[a-z]+)?[\u00b2\u00b3]?"
-    rf"|(?P<word>{_MATH_WORDS})|\b[aI] (?=[$\w])|[\u2e80-\uffff]"
+    rf"|(?P<word>{_MATH_WORDS})|\b[aI] (?=[$\w])|\bo'clock|[\u2600-\U0010ffff]"
     r"|[\n?\"`#]|[.:!](?=\s|$)|(?<=[\d%]) (?=\()|\s[\u2013\u2014]\s"
 )
 _NUMBER = re.compile(
     r"(?P<sign>[-+]?) ?[$\u20ac\u00a3\u00a5]? ?(?P<inner_sign>-?)"
     r"(?P<digits>(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?P<exponent>[eE][-+]?\d{1,3})?"
     rf"(?: ?/ ?(?P<below>0*[1-9]\d*))? ?(?P<scale>{'|'.join(_SCALES)})? ?(?P<percent>%|percent)?"
-    r"(?: ?[$\u20ac\u00a3]| ?(?:\u00b0|\^\{?\\circ\}?) ?[CF]?| [mgLhs]"
+    r"(?: ?[$\u20ac\u00a3]| ?(?:\u00b0|\^\{?\\circ\}?) ?[CF]?| [mgLhs](?:/[sh])?"
+    r"| ?(?:[ck]?m|ft|in|units) ?\^\{?[23]\}?"
     rf"|(?: (?!(?:{_MATH_WORDS}|or|and|squared|cubed)\b)[A-Za-z]{{2,}}){{1,3}})?",
     re.ASCII,
 )
@@ -51,20 +52,32 @@ _RESPELLINGS = [
 
 def final_answer(reply: str, guess: bool = True) -> str | None:
     """The marked answer or, with `guess`, the last piece of maths. It never depends on the reference."""
-    text = after_reasoning(reply).replace("\u2212", "-")
+    text = after_reasoning(reply).translate(_TO_ASCII)
+    text = re.sub(r"\\boxed +(-?[\d.]+)", r"\\boxed{\1}", text)
     if (tagged := tagged_answer(text)) is not None:
         return final_answer(tagged) or tagged
     if boxes := _last_boxes(text):
         return ", ".join(boxes)
     for marker in (_HASHES, _ANSWER_IS) if guess else (_HASHES,):
         for found in reversed(list(marker.finditer(text))[-10:]):
-            line = text[found.end() : found.end() + _SEARCHED].lstrip(" \t\r\n*:")
-            if not line.startswith(("$$", "\\[")):
-                line = line.partition("\n")[0]
-            if pieces := _maths_in(line):
-                return pieces[0]
+            rest = text[found.end() : found.end() + _SEARCHED]
+            # "is 42. Then" gives an answer. "#### 2. Then" and "answer:\n1. Then" begin a step.
+            begins_line = marker is _HASHES or "\n" in found[0] + rest[:2]
+            rest = rest.lstrip(" \t\r\n*:")
+            if not (begins_line and _LIST_ITEM.match(rest)) and (answer := _announced(rest)):
+                return answer
     pieces = _maths_in(text[-_SEARCHED:]) if guess else []
+    pieces = [piece for piece in pieces if not piece.isalpha()] or pieces  # "18 for $x$"
     return pieces[-1] if pieces else None
+
+
+def _announced(text: str) -> str | None:
+    """The maths that follows a marker at once, or else ends its sentence."""
+    if not text.startswith(("$$", "\\[")):
+        text = text.partition("\n")[0]
+    if _LONG_LEAD.match(text):
+        return next(reversed(_maths_in(text.partition(". ")[0])), None)
+    return next(iter(_maths_in(text)), None)
 
 
 def _last_boxes(text: str) -> list[str]:
@@ -101,6 +114,7 @@ def _maths_in(text: str) -> list[str]:
 
 def _trimmed(run: str) -> str:
     run = run.lstrip(" \t,;:*=/)]>'_\u2248").rstrip(" \t\r,;:*=/([<-'_.")
+    run = run.strip("{ }") if run.count("{") != run.count("}") and "\\" not in run else run
     surplus = sum(map(run.count, "([")) - sum(map(run.count, ")]"))
     run = run.lstrip("([") if surplus > 0 else run.rstrip(")].") if surplus < 0 else run
     return re.sub(r"^- +(?=[$\d])", "", run)  # a bullet
@@ -117,6 +131,7 @@ def plain_number(text: str) -> tuple[Fraction, bool] | None:
     """The exact value of the likes of -1,234.50, $18, 3/4 or 7 apples, and whether it is a percentage."""
     if len(text) > LONGEST_ANSWER:
         return None
+    text = text.translate(_TO_ASCII)
     for pattern, replacement in () if text.isdecimal() else _RESPELLINGS:
         text = pattern.sub(replacement, text)
     match = _NUMBER.fullmatch(text.strip().removesuffix("."))

@@ -18,6 +18,7 @@ _DIGITS = 60
 _RESPELLINGS = [
     (re.compile(r"(?<![\\A-Za-z])sqrt ?\(([^()]*)\)|\u221a\(([^()]*)\)|\u221a(\w+)"), r"\\sqrt{\1\2\3}"),
     (re.compile(r"(?<![\\A-Za-z])(pi|sin|cos|tan|log|ln|exp)\b"), r"\\\1"),
+    (re.compile(r"(?<![\\A-Za-z])(?i:inf|infinity)\b"), r"\\infty"),
     (re.compile(r"\*\*"), "^"),
     (re.compile(r"\^(\d{2,}|-\d+)"), r"^{\1}"),
     (re.compile(r"^(\d+) (\d+)/(\d+)$"), r"\1\\frac{\2}{\3}"),

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from fractions import Fraction
+from pathlib import Path
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -31,6 +32,7 @@ _COMMANDS = re.compile(r"\\(?:begin|end|text\w*|math\w+|mbox|operatorname)\{[^{}
 _SENTENCE = re.compile(
     r"[^\W\d_]{2,}+ +[^\W\d_]{2,}+ +[^\W\d_]{2,}|[^\W\d_]{4,}+ +[^\W\d_]{4,}|\b(?:is|are)\b"
 )
+_DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+")
 _PLACEHOLDERS = {"n/a", "nan", "null", "none", "#n/a", "todo", "tbd", "unknown"}
 
 
@@ -57,7 +59,12 @@ def _reference(text: str) -> str | None:
 
 def _references(task: Task) -> list[str]:
     found = [_reference(gold) for gold in gold_answers(task.answer)]
-    return [] if None in found else list(filter(None, found))
+    if None in found:
+        return []
+    # 4,5 is a list in one data set and a decimal in another, and no reply gives one for the other.
+    texts = list(filter(None, found))
+    decimals = [text for text in texts if _DECIMAL_COMMA.fullmatch(text) and not plain_number(text)]
+    return texts + [text.replace(".", "").replace(",", ".") for text in decimals]
 
 
 def _unreadable(task: Task) -> str:
@@ -69,7 +76,8 @@ def _unreadable(task: Task) -> str:
 
 class Math(Reward):
     def __init__(self, config: MathConfig) -> None:
-        command = [sys.executable, "-P", "-m", "sapwood.rewards.math_worker", str(os.getpid())]
+        # Run as a file, so that the worker imports nothing of Sapwood.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py")), str(os.getpid())]
         self._workers = Workers(command, config.workers, config.timeout)
         self._size = config.workers
 
@@ -101,12 +109,13 @@ class Math(Reward):
         return next((f"\\boxed{{{reference}}}" for reference in _references(task)), None)
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        cases: list[Any] = [(final_answer(e.reply) or _lone_word(e.reply), id(e.task)) for e in episodes]
+        cases = [(final_answer(e.reply) or _lone_word(e.reply), id(e.task)) for e in episodes]
         distinct = dict(zip(cases, episodes, strict=True))
         verdicts = await gather(
             [self._grade(answer, episode.task) for (answer, _), episode in distinct.items()]
         )
-        return [dict(zip(distinct, verdicts, strict=True))[case] for case in cases]
+        by_case = dict(zip(distinct, verdicts, strict=True))
+        return [by_case[case] for case in cases]
 
     async def _grade(self, answer: str | None, task: Task) -> Verdict:
         references = _references(task)
@@ -145,7 +154,7 @@ class Math(Reward):
         self._workers.close()
 
 
-def _latex(value: Any, percent: bool) -> str:
+def _latex(value: Fraction, percent: bool) -> str:
     if percent:
         return f"{value if value.denominator == 1 else float(value)}\\%"
     return str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
