@@ -1,0 +1,41 @@
+"""Reinforcement-learning post-training for language-model agents. These names are the public API."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sapwood.api import train
+    from sapwood.envs.base import Env, Step
+    from sapwood.episode import Task
+    from sapwood.errors import BadInput, RunFailed
+    from sapwood.optim.muon import Muon
+    from sapwood.sandbox import Sandbox
+    from sapwood.training.summary import Run
+
+__all__ = ["BadInput", "Env", "Muon", "Run", "RunFailed", "Sandbox", "Step", "Task", "train"]
+
+# Imported on first use, so that the command starts without torch.
+_HOMES = {
+    "BadInput": "errors",
+    "Env": "envs.base",
+    "Muon": "optim.muon",
+    "Run": "training.summary",
+    "RunFailed": "errors",
+    "Sandbox": "sandbox",
+    "Step": "envs.base",
+    "Task": "episode",
+    "train": "api",
+}
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"sapwood.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -48,6 +48,29 @@ async def in_main_thread(call: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+class OwnThread:
+    """Runs blocking calls one after another on one thread, as objects such as an SQLite connection need."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._started = False
+
+    async def call(self, call: Callable[[], T]) -> T:
+        if not self._started:
+            self._started = True
+            threading.Thread(target=self._serve, daemon=True).start()
+        future: Future[T] = Future()
+        self._calls.put(partial(_fulfil, future, call))
+        return await asyncio.wrap_future(future)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call()
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+
 class Background:
     def __init__(self) -> None:
         self.errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()

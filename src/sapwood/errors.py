@@ -14,6 +14,4 @@ class BudgetReached(Exception):
 
 
 def missing_extra(what: str, extra: str) -> BadInput:
-    return BadInput(
-        f'{what} needs the `{extra}` extra. In your clone of Sapwood: pip install ".[{extra}]"'
-    )
+    return BadInput(f'{what} needs the `{extra}` extra. In your clone of Sapwood: pip install ".[{extra}]"')

@@ -69,12 +69,16 @@ class Ledger:
     def __init__(self, path: Path | None = None, budget: BudgetConfig | None = None) -> None:
         self.caps: Cost = budget.model_dump(exclude_none=True) if budget else {}
         self.kept: Cost = {}  # room that no reservation may take, for the last evaluation
-        self._path = path
+        self._path: Path | None = None
         self._lock = threading.RLock()
         self.account = Account()
         if path is not None:
-            drop_torn_line(path)
-            self.account = Account.read(path)
+            self.open(path)
+
+    def open(self, path: Path) -> None:
+        """Takes up the account of a run. Only the process that holds the run's folder may."""
+        drop_torn_line(path)
+        self._path, self.account = path, Account.read(path)
         # Nobody knows what the work behind these cost before the crash, so they count in full.
         for number, cost in list(self.account.open.items()):
             self._write({"event": "forfeit", "id": number, "what": "left open", "cost": cost})

@@ -38,7 +38,7 @@ def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 class _TensorBoard:
-    """Writes on the caller's thread: TensorBoard's own writer thread hangs its caller on a full disk."""
+    """Writes each event at once, with no thread or queue, so that a kill loses none."""
 
     def __init__(self, folder: Path, resume_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog

@@ -1,0 +1,205 @@
+"""The `sapwood` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import os
+import shutil
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sapwood.errors import BadInput, BudgetReached, RunFailed
+from sapwood.text import printable, redact
+
+app = typer.Typer(
+    help="Reinforcement-learning post-training for language-model agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a bundled recipe's name.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as rollout.group_size=4."),
+]
+Checkpoint = Annotated[str, typer.Option(help="latest, best, or a step.")]
+
+
+def show(text: str, err: bool = False) -> None:
+    typer.echo(printable(redact(text)), err=err)
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train. The same command again resumes."""
+    from sapwood.recipe_files import read_recipe
+    from sapwood.training.train import train_recipe
+
+    train_recipe(read_recipe(recipe, overrides or ()))
+
+
+@app.command()
+def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Find what can go wrong before step 1."""
+    from sapwood.recipe_files import read_recipe
+    from sapwood.training.check import check_recipe
+
+    colours = {"ok": "green", "warning": "yellow", "problem": "red"}
+    problems = 0
+    for finding in check_recipe(read_recipe(recipe, overrides or ())):
+        problems += finding.level == "problem"
+        typer.secho(f"{finding.level:8}", fg=colours[finding.level], nl=False)
+        show(finding.text)
+        for text, trained in finding.shown:
+            typer.secho(
+                printable(f"«{text}»" if trained else text), fg="green" if trained else None, nl=False
+            )
+        if finding.shown:
+            show("")
+    show(f"Problems to mend before training: {problems}." if problems else "Ready to train.")
+    raise typer.Exit(1 if problems else 0)
+
+
+@app.command()
+def score(
+    recipe: RecipeName,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Task rows with a `completion` column.")],
+    overrides: Overrides = None,
+) -> None:
+    """Score given replies, a JSON line each. Loads no model."""
+    from contextlib import redirect_stdout
+
+    from sapwood.recipe_files import read_recipe
+    from sapwood.runs.files import to_json
+    from sapwood.training.score import score_file
+
+    results = sys.stdout
+    with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
+        for episode in score_file(read_recipe(recipe, overrides or ()), file):
+            print(to_json({"reward": episode.reward, "parts": episode.parts}), file=results, flush=True)
+            if episode.reward is None:
+                show(f"{episode.task.place}: unscored: {'; '.join(episode.notes.values())}", err=True)
+
+
+@app.command("eval")
+def evaluate(
+    source: Annotated[
+        str, typer.Argument(metavar="RUN|RECIPE", help="A run, or a recipe's untrained model.")
+    ],
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    checkpoint: Checkpoint = "latest",
+) -> None:
+    """The held-out score, with a 95% interval."""
+    from contextlib import redirect_stdout
+
+    from sapwood.runs.files import to_json
+    from sapwood.runs.terminal import describe_score
+    from sapwood.training.saved import evaluate_saved
+
+    with redirect_stdout(sys.stderr):
+        result = evaluate_saved(source, overrides or (), checkpoint)
+    if as_json:
+        print(to_json(result))
+        return
+    for name, one in {"held_out": result, **result["extra_eval"]}.items():
+        show(f"{name}: {describe_score(one)}")
+        for part, mean in one["parts"].items() if len(one["parts"]) > 1 else ():
+            show(f"  {part}: {mean:.3f}")
+
+
+@app.command()
+def export(
+    run: RunPath,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    checkpoint: Checkpoint = "latest",
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write the LoRA adapter, not the merged model.")
+    ] = False,
+) -> None:
+    """Write a checkpoint as an ordinary model."""
+    from sapwood.training.saved import export_saved
+
+    step = export_saved(run, folder, overrides or (), checkpoint, adapter)
+    show(f"Wrote step {step} to {folder}. Loaded again, it gives the policy's logits.")
+
+
+@app.command()
+def verify(run: RunPath, overrides: Overrides = None) -> None:
+    """Check that hashes, ledger and export still agree."""
+    from sapwood.training.verify import verify_run
+
+    results = verify_run(run, overrides or ())
+    for subject, problems in results:
+        verdict = (
+            "not checked: the folder has nothing to compare"
+            if problems is None
+            else "DIFFERS"
+            if problems
+            else "ok"
+        )
+        show("\n  ".join([f"{subject}: {verdict}", *(problems or ())]))
+    raise typer.Exit(1 if any(result.problems for result in results) else 0)
+
+
+@app.command()
+def view(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, which are overlaid.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 picks a free one.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one standalone page instead.")
+    ] = None,
+) -> None:
+    """Show runs on a local web page."""
+    from sapwood import viewer
+
+    if out is None:
+        viewer.serve(runs, port, show)
+    else:
+        viewer.write_page(runs, out)
+        show(f"Wrote {out}")
+
+
+@app.command()
+def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the bundled recipes, or copy one here to edit."""
+    from sapwood.config import nearest
+    from sapwood.recipes import bundled
+
+    if name is None:
+        for known, path in bundled().items():
+            show(f"{known:12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        return
+    if name not in bundled():
+        raise BadInput(f"there is no bundled recipe `{name}`; {nearest(name, bundled())}")
+    sources = [path for path in bundled()[name].parent.glob(f"{name}*") if path.suffix in (".toml", ".py")]
+    if taken := [path.name for path in sources if Path(path.name).exists()]:
+        raise BadInput(f"{taken[0]}: already exists here, and is left as it is")
+    for path in sources:
+        shutil.copyfile(path, path.name)
+    show(
+        f"Wrote {' and '.join(sorted(path.name for path in sources))}. Run it with: sapwood train {name}.toml"
+    )
+
+
+def main() -> None:
+    try:
+        app()
+    except BadInput as error:
+        show(f"error: {error}", err=True)
+        sys.exit(2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BudgetReached as error:
+        show(f"Stopped at a cap: {error}", err=True)
+    except (RunFailed, OSError) as error:
+        show(f"failed: {error}", err=True)
+        sys.exit(1)
+    except Exception:
+        show(traceback.format_exc(), err=True)
+        sys.exit(1)

@@ -1,0 +1,38 @@
+"""What every sampler of tokens does. Ids go in and ids come out: text is never encoded again."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: np.ndarray
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int
+    stop_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    tokens: np.ndarray  # with the stop token, if one was sampled
+    logprobs: np.ndarray  # after temperature
+    versions: np.ndarray
+    stopped: bool  # or else it reached `max_tokens`
+
+
+class Sampler(Protocol):
+    forward_passes: int
+
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
+        """Called on the event loop. `fresh` asks for an empty cache, so that rounding repeats exactly."""
+
+    def load(self, weights: Mapping[str, Any], version: int) -> None:
+        """Takes the trainable weights. Nothing that the old ones computed is used after it returns."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,74 @@
+"""A request while it is being answered, and the choice of its next token."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.engines.base import Reply, Request
+
+Decode = Callable[[list[int]], str]
+
+
+class Draft:
+    def __init__(self, request: Request, decode: Decode) -> None:
+        self.request, self._decode = request, decode
+        self.tokens: list[int] = request.prompt.tolist()
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+        self.random = np.random.default_rng(request.seed)
+        self.stopped = False
+        self.abandoned = False  # set from another thread, when no one waits for the reply any more
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - len(self.logprobs)
+
+    @property
+    def done(self) -> bool:
+        return self.stopped or not self.tokens_left
+
+    def add(self, token: int, logprob: float, version: int) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        useless = self.abandoned or not np.isfinite(logprob)
+        self.stopped = useless or token in self.request.stop_ids or self._wrote_stop_string()
+
+    def _wrote_stop_string(self) -> bool:
+        if not (strings := self.request.stop_strings):
+            return False
+        recent = min(len(self.logprobs), max(len(string.encode()) for string in strings) + 1)
+        tail = self._decode(self.tokens[-recent:])
+        return any(string in tail for string in strings)
+
+    def reply(self) -> Reply:
+        sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
+        return Reply(
+            sampled, np.array(self.logprobs, np.float32), np.array(self.versions, np.int32), self.stopped
+        )
+
+
+def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:
+    """Adds a token to each draft, from its own random stream, with one transfer from the device for all."""
+    settings = [(draft.request.temperature, draft.random.random()) for draft in drafts]
+    temperature, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device)[:, :, None].unbind(
+        1
+    )
+    if any(draft.request.temperature not in (0, 1) for draft in drafts):
+        logits = logits / torch.where(temperature > 0, temperature, 1)
+    logprobs = torch.log_softmax(logits, -1)
+    greedy = [draft.request.temperature == 0 for draft in drafts]
+    if all(greedy):
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        cumulative = logprobs.exp().cumsum_(-1)
+        # The first token whose sum reaches a point in (0, total] never has probability 0.
+        point = (1 - draw).clamp(min=1e-8) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, point).clamp(max=logits.shape[1] - 1)
+        if any(greedy):
+            tokens = torch.where(temperature > 0, tokens, logprobs.argmax(-1, keepdim=True))
+    chosen = torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
+    for draft, (token, logprob) in zip(drafts, chosen, strict=True):
+        draft.add(int(token), logprob, version)

@@ -1,0 +1,122 @@
+"""The built-in sampler: runs an engine in this process, and answers on the event loop."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+from sapwood.background import in_main_thread
+from sapwood.engines.base import Reply, Request
+from sapwood.engines.decoding import Draft
+from sapwood.engines.plain_engine import PlainEngine
+from sapwood.engines.replica import Replica
+from sapwood.engines.tree_engine import TreeEngine
+from sapwood.policies.causal.policy import CausalPolicy
+
+_CACHE_SHARE_OF_MEMORY = 0.15
+
+
+def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(2 * config.num_hidden_layers * key_heads * head_width * dtype.itemsize)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total
+
+
+class LocalSampler:
+    """With `overlap` it has its own thread, its own weights and half of the cores.
+
+    Otherwise it runs on the learner's thread while that waits: a second pool of threads would slow both.
+    """
+
+    def __init__(self, policy: CausalPolicy, max_batch: int, overlap: bool = False) -> None:
+        replica = Replica(policy.model, policy.dtype, own_weights=overlap)
+        self.engine: TreeEngine | PlainEngine
+        if policy.model.no_tree:
+            self.engine = PlainEngine(replica, max_batch)
+        else:
+            room = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
+            tokens = int(room / cache_bytes_per_token(policy.files.config, policy.dtype))
+            self.engine = TreeEngine(replica, max_batch, tokens)
+        self.version = 0
+        self.forward_passes = 0
+        self._decode = policy.files.tokenizer.decode
+        self._lock = threading.Lock()
+        self._arrived: list[Draft] = []
+        self._fresh = False
+        self._futures: dict[Draft, asyncio.Future[Reply]] = {}
+        self._pump: asyncio.Task[None] | None = None
+        self._cores = torch.get_num_threads()
+        self._thread = None
+        if overlap:
+            half = max(1, self._cores // 2)
+            torch.set_num_threads(half)
+            self._thread = ThreadPoolExecutor(1, "sapwood-sampler", torch.set_num_threads, (half,))
+
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
+        drafts = [Draft(request, self._decode) for request in requests]
+        for draft in drafts:
+            self._futures[draft] = asyncio.get_running_loop().create_future()
+            self._futures[draft].add_done_callback(partial(self._release, draft))
+        self._arrived += drafts
+        self._fresh |= fresh
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+        return [self._futures[draft] for draft in drafts]
+
+    def _release(self, draft: Draft, _: object) -> None:
+        draft.abandoned = True
+        del self._futures[draft]
+
+    async def _run(self) -> None:
+        try:
+            while self._arrived or self.engine.busy:
+                step = partial(self._step, self._arrived, self._fresh)
+                self._arrived, self._fresh = [], False
+                done = await (
+                    asyncio.wrap_future(self._thread.submit(step)) if self._thread else in_main_thread(step)
+                )
+                for draft in done:
+                    if (future := self._futures.get(draft)) and not future.done():
+                        future.set_result(draft.reply())
+        except Exception as error:
+            for future in self._futures.values():
+                if not future.done():
+                    future.set_exception(error)
+
+    def _step(self, arrived: list[Draft], fresh: bool) -> list[Draft]:
+        with self._lock:
+            if fresh:
+                self.engine.forget()
+            self.engine.waiting = deque(
+                draft for draft in (*self.engine.waiting, *arrived) if not draft.abandoned
+            )
+            if not self.engine.busy:
+                return []
+            self.forward_passes += 1
+            return self.engine.step(self.version)
+
+    def load(self, weights: Mapping[str, Any], version: int) -> None:
+        with self._lock:
+            if weights:
+                self.engine.forget()
+                self.engine.replica.load(weights)
+            self.version = version
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(cancel_futures=True)
+            torch.set_num_threads(self._cores)

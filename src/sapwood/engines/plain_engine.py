@@ -1,0 +1,51 @@
+"""Sampling through the model's own cache, for models that the tree cannot serve."""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from sapwood.engines.decoding import Draft, extend
+from sapwood.engines.replica import Replica
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class PlainEngine:
+    """A batch holds drafts of one length, because padding would leak into a recurrent state."""
+
+    def __init__(self, replica: Replica, max_batch: int) -> None:
+        self.replica, self.max_batch = replica, max_batch
+        self.waiting: deque[Draft] = deque()
+        self._batch: list[Draft] = []
+        self._cache: dict[str, Any] = {}
+        self.tokens_computed = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self._batch)
+
+    def forget(self) -> None:
+        self._cache = {}
+
+    def step(self, version: int) -> list[Draft]:
+        if not self._batch:
+            length = len(self.waiting[0].tokens)
+            self._batch = [draft for draft in self.waiting if len(draft.tokens) == length][: self.max_batch]
+            self.waiting = deque(draft for draft in self.waiting if draft not in self._batch)
+        if not self._cache:
+            self._batch = [draft for draft in self._batch if not draft.done]
+        # A finished draft keeps its row, since not every kind of cache can drop one.
+        rows = [draft.tokens[-1:] if self._cache else draft.tokens for draft in self._batch]
+        network, tokens = self.replica.network, torch.tensor(rows, device=self.replica.device)
+        only_last = network.model.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:])
+        with self.replica.computing(), only_last:
+            output = network.model(input_ids=tokens, use_cache=True, **self._cache)
+        self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+        self.tokens_computed += tokens.numel()
+        live = [index for index, draft in enumerate(self._batch) if not draft.done]
+        drafts = [self._batch[index] for index in live]
+        extend(drafts, output.logits[live, -1, : network.vocabulary].float(), version)
+        if all(draft.done for draft in drafts):
+            self._batch, self._cache = [], {}
+        return [draft for draft in drafts if draft.done]

@@ -1,0 +1,97 @@
+"""Continuous batching on the prefix tree: each forward pass computes only tokens that no one has yet."""
+
+from collections import deque
+
+import numpy as np
+import torch
+
+from sapwood.engines.cache import ROOT, PrefixCache
+from sapwood.engines.decoding import Draft, extend
+from sapwood.engines.replica import Replica
+from sapwood.policies.causal.attention import Layout
+from sapwood.policies.causal.tree import Branch
+
+_PREFILL_TOKENS = 2048
+
+
+class TreeEngine:
+    def __init__(self, replica: Replica, max_batch: int, cache_tokens: int) -> None:
+        self.replica, self.max_batch = replica, max_batch
+        self.cache = PrefixCache(cache_tokens)
+        self.waiting: deque[Draft] = deque()
+        self.running: dict[Draft, np.ndarray] = {}  # with the slots of the tokens computed so far
+        self.tokens_computed = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def forget(self) -> None:
+        """Empties the cache. Unfinished drafts keep their tokens, and read them again."""
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        self.cache.clear()
+
+    def step(self, version: int) -> list[Draft]:
+        """One forward pass and one token for each running draft. Returns those that are done."""
+        work = _Pass()
+        for draft in self.running:
+            self._advance(draft, work)
+        self._admit(work)
+        device, network = self.replica.device, self.replica.network
+        slots = torch.as_tensor(list(work.rows), device=device)
+        layout = Layout(work.branches, device, self.cache.writer(slots))
+        wanted, owners = np.unique(
+            [work.rows[path[-1]] for path in self.running.values()], return_inverse=True
+        )
+        with self.replica.computing():
+            logits = network.head(network.tree_body(np.array(work.tokens), layout)[wanted])
+        extend(list(self.running), logits[owners], version)
+        self.tokens_computed += len(work.tokens)
+        done = [draft for draft in self.running if draft.done]
+        for draft in done:
+            del self.running[draft]
+        return done
+
+    def _admit(self, work: "_Pass") -> None:
+        """A draft starts only when its longest reply fits, so none is ever put back for lack of room."""
+        promised = sum(draft.tokens_left for draft in self.running)
+        while self.waiting and len(self.running) < self.max_batch:
+            draft = self.waiting[0]
+            new = len(draft.tokens) - len(self.cache.find(ROOT, draft.tokens))
+            if self.running and new and len(work.tokens) + new > _PREFILL_TOKENS + self.max_batch:
+                break
+            if promised + new + draft.tokens_left > self.cache.room:
+                self.cache.keep_only(self.running.values())
+                new = len(draft.tokens) - len(self.cache.find(ROOT, draft.tokens))
+                if self.running and promised + new + draft.tokens_left > self.cache.room:
+                    break
+            self.running[self.waiting.popleft()] = np.zeros(0, np.int64)
+            self._advance(draft, work)
+            promised += draft.tokens_left
+        self.cache.planned = self.cache.capacity - self.cache.room + promised
+
+    def _advance(self, draft: Draft, work: "_Pass") -> None:
+        known = self.running[draft]
+        parent = int(known[-1]) if len(known) else ROOT
+        cached = self.cache.find(parent, draft.tokens[len(known) :])
+        start = len(known) + len(cached)
+        new = self.cache.add(cached[-1] if cached else parent, draft.tokens[start:])
+        self.running[draft] = slots = np.concatenate([known, cached + new])
+        if not new and cached[-1] not in work.rows:
+            start -= 1  # its keys are cached, but the logits that follow it are not
+        if start < len(slots):
+            work.add(Branch(slots, start), draft.tokens[start:])
+
+
+class _Pass:
+    def __init__(self) -> None:
+        self.branches: list[Branch] = []
+        self.tokens: list[int] = []
+        self.rows: dict[int, int] = {}  # from slot to place in `tokens`
+
+    def add(self, branch: Branch, tokens: list[int]) -> None:
+        self.branches.append(branch)
+        for slot in branch.slots[branch.start :].tolist():
+            self.rows[slot] = len(self.rows)
+        self.tokens += tokens

@@ -1,0 +1,48 @@
+"""From a recipe's `env` and `tools` to a maker of environments."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from sapwood.config import nearest
+from sapwood.envs.calculator import calculator
+from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
+from sapwood.envs.python_tool import python_tool
+from sapwood.envs.tools import Tool
+from sapwood.errors import BadInput
+from sapwood.sandbox import Sandbox, SandboxConfig
+from sapwood.usercode import load_object, split_reference
+
+
+def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
+    built_in: dict[str, Callable[[], Any]] = {
+        "calculator": lambda: calculator,
+        "python": lambda: python_tool(Sandbox(**sandbox.model_dump())),
+    }
+    tools = []
+    for entry in named:
+        if isinstance(entry, str) and entry not in built_in and not split_reference(entry):
+            raise BadInput(f"tools: unknown tool `{entry}`; {nearest(entry, built_in)} (or file.py:function)")
+        if isinstance(entry, str):
+            entry = built_in[entry]() if entry in built_in else load_object(entry)
+        tools.append(Tool.of(entry))
+    if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+        raise BadInput(f"tools: two tools are called `{twice[0]}`")
+    return tools
+
+
+def env_maker(
+    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float
+) -> Callable[[], ChatEnv]:
+    factory = OneReply if env is None else load_object(env) if isinstance(env, str) else env
+    if not callable(factory):
+        raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")
+    if inspect.isclass(factory):
+        follows_trl(factory)
+        try:
+            inspect.signature(factory).bind(**options)
+        except TypeError as error:
+            raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
+    return partial(ChatEnv, partial(factory, **options), tools, timeout)

@@ -1,0 +1,48 @@
+"""Log-probabilities of sampled tokens, with no more than a chunk of logits alive at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = 1 << 24
+
+
+def chosen_logprobs(
+    head: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    hidden: Tensor,
+    slots: np.ndarray,
+    chosen: np.ndarray,
+    temperature: float,
+    with_entropy: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """For each decision, the token `chosen` after `hidden[slot]`. Decisions at one slot share its logits."""
+
+    def score(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        logits = head(states)
+        logprobs = torch.log_softmax(logits if temperature == 1 else logits / temperature, -1)
+        columns = [logprobs[rows, tokens]]
+        if with_entropy:
+            columns.append(-(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)[rows])
+        return torch.stack(columns, 1)
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.as_tensor(array, device=hidden.device)
+
+    distinct, rows = np.unique(slots, return_inverse=True)
+    order = np.argsort(rows, kind="stable")
+    rows, chosen = rows[order], chosen[order].astype(np.int64)
+    size = max(1, CHUNK_LOGITS // vocabulary)
+    chunks = hidden[on_device(distinct)].split(size)
+    results = []
+    for index, states in enumerate(chunks):
+        inside = slice(*np.searchsorted(rows, [index * size, (index + 1) * size]))
+        arguments = (states, on_device(rows[inside] - index * size), on_device(chosen[inside]))
+        # The last chunk is the first that backward needs, so keeping it costs no more than computing it again.
+        keep = index == len(chunks) - 1 or not torch.is_grad_enabled()
+        results.append(score(*arguments) if keep else checkpoint(score, *arguments, use_reentrant=False))
+    scores = torch.cat(results)[on_device(np.argsort(order))]
+    return scores[:, 0], scores[:, 1] if with_entropy else None

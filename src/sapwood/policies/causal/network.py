@@ -1,0 +1,133 @@
+"""A transformers model taken apart into body and head, with each part proved against the whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood.errors import BadInput
+from sapwood.policies.causal import attention
+from sapwood.policies.causal.attention import Layout
+from sapwood.policies.causal.tree import Tree
+
+_TREE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def disagreement(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference between two sets of logits, relative to their size. NaN counts as infinite."""
+    gap = (ours.cpu() - theirs.cpu()).abs().max() / theirs.abs().max().cpu().clamp(min=1e-6)
+    return float(gap.nan_to_num(torch.inf))
+
+
+class Network(nn.Module):
+    def __init__(self, model: Any, vocabulary: int) -> None:
+        super().__init__()
+        self.model = model
+        self.vocabulary = vocabulary  # a head may be wider than the tokenizer; the rest is never sampled
+        config = model.config.get_text_config()
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
+        self._own_attention = model.config._attn_implementation
+        self._head_is_known = True
+        self.no_tree: str | None = "it was not tried"  # why plain batches are used
+        if model.get_output_embeddings() is None:
+            raise BadInput(f"model: {type(model).__name__} has no output head")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def body(self, tokens: Tensor, **inputs: Any) -> Tensor:
+        """What the model would feed to its head, which is given nothing to compute."""
+        caught = []
+
+        def catch(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            caught.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
+            self.model(input_ids=tokens, use_cache=False, **inputs)
+        if not caught:
+            raise BadInput(f"model: {type(self.model).__name__} does not call its output head")
+        return caught[0]
+
+    def tree_body(self, tokens: np.ndarray, layout: Layout) -> Tensor:
+        ids = torch.as_tensor(tokens, device=self.device)[None]
+        return self.body(ids, position_ids=layout.positions[None], layout=layout)[0]
+
+    def head(self, hidden: Tensor) -> Tensor:
+        layer = self.model.get_output_embeddings()
+        if self._head_is_known:
+            logits = layer(hidden).float()
+            if self._scale != 1:
+                logits = logits * self._scale
+            if self._softcap:
+                logits = torch.tanh(logits / self._softcap) * self._softcap
+        else:
+            # The model does something of its own to its logits: run it on one token, and swap ours in.
+            with layer.register_forward_pre_hook(lambda *_: hidden[None]):
+                logits = self.model(input_ids=hidden.new_zeros((1, 1), dtype=torch.long)).logits[0].float()
+        return logits if logits.shape[1] <= self.vocabulary else logits[:, : self.vocabulary]
+
+    def probe_paths(self) -> list[np.ndarray]:
+        trunk, left, right = np.random.default_rng(0).integers(self.vocabulary, size=(3, 4))
+        return [np.concatenate([trunk, left]), np.concatenate([trunk, right])]
+
+    @torch.no_grad()
+    def own_logits(self) -> Tensor:
+        """The unaltered model's, on the probe."""
+        ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
+        with self.own_attention():
+            return (
+                self.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)[:, : self.vocabulary].float()
+            )
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        before = self.model.config._attn_implementation
+        self.model.config._attn_implementation = self._own_attention
+        try:
+            yield
+        finally:
+            self.model.config._attn_implementation = before
+
+    @torch.no_grad()
+    def choose_path(self) -> None:
+        """Turns the tree on if, in float32, it gives what the model itself gives."""
+        expected = self.own_logits()
+        ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
+        hidden = self.body(ids).flatten(0, 1)
+        self._head_is_known = disagreement(self.head(hidden), expected) < 1e-4
+        changed = ids.clone()
+        changed[:, -1] = (ids[:, -1] + 1) % self.vocabulary
+        if disagreement(self.body(changed)[:, :-1], hidden.unflatten(0, ids.shape)[:, :-1]) > 1e-4:
+            raise BadInput(f"model: {type(self.model).__name__} looks at later tokens, so it is not causal")
+        self.model.config._attn_implementation = attention.NAME
+        self.no_tree = self._try_tree(expected)
+        if self.no_tree:
+            self.model.config._attn_implementation = self._own_attention
+
+    def _try_tree(self, expected: Tensor) -> str | None:
+        config = self.model.config.get_text_config()
+        if others := set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS:
+            return f"it has layers of kind {', '.join(sorted(others))}"
+        if not self._head_is_known:
+            return "it changes its logits in a way of its own"
+        if getattr(self.model, "_is_stateful", False):
+            return "it carries a recurrent state"
+        tree = Tree.grow(self.probe_paths())
+        layout = Layout(tree.branches, self.device)
+        try:
+            logits = self.head(self.tree_body(tree.tokens, layout)[np.concatenate(tree.slots)])
+        except Exception as error:  # any failure of foreign code means the same thing
+            return f"its attention cannot be replaced ({type(error).__name__})"
+        if layout.layers_seen < getattr(config, "num_hidden_layers", 1):
+            return "its attention cannot be replaced"
+        if disagreement(logits, expected) > 1e-4:
+            return "it gives other logits on a tree"
+        return None

@@ -1,0 +1,203 @@
+"""Reads a recipe from TOML and overrides, and writes the resolved one."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from sapwood.config import Config, nearest, parse
+from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
+from sapwood.recipes import bundled
+from sapwood.text import redact
+from sapwood.usercode import split_reference
+
+Table = dict[str, Any]
+
+PYTHON_OBJECT = "<from Python>"
+_REWARD_KEY = re.compile(r"""((?:eval\.)?rewards)\.["']?(.+?:\w+)["']?(?:\.(.+))?""")
+_TEXT_KEYS = {"model", "out", "data.prompt", "data.answer", "data.system", "data.split_by", "log.wandb"}
+
+
+def read_recipe(
+    source: str | os.PathLike[str] | None, overrides: Iterable[str] = (), **settings: Any
+) -> Recipe:
+    """Paths in a file are relative to it, and those in overrides and settings to the working folder."""
+    table, place = {}, ""
+    changes = [*map(_parse_override, overrides), *_flatten(settings)]
+    if source is not None:
+        path = _find(os.fspath(source))
+        table, place = _anchor(_read_toml(path), path.parent), os.fspath(source)
+        if "out" not in table:
+            table["out"] = str(Path("runs", path.stem).absolute())
+        if path in bundled().values() and any(key == ["data", "train"] for key, _ in changes):
+            for key in ("eval", "extra_eval"):  # they belong to the tasks that are being replaced
+                table.get("data", {}).pop(key, None)
+    for key, value in changes:
+        _set(table, key, value)
+    return parse(Recipe, _anchor(table, Path.cwd()), place)
+
+
+def _find(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source).absolute()
+    if source in bundled():
+        return bundled()[source]
+    raise BadInput(f"{source}: no such file, and no such bundled recipe; {nearest(source, bundled())}")
+
+
+def _read_toml(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not a TOML recipe: {error}") from None
+
+
+def _parse_override(text: str) -> tuple[list[str], Any]:
+    key, equals, written = text.partition("=")
+    if not equals or not (key := key.strip()):
+        raise BadInput(f"`{redact(text)}`: an override is KEY=VALUE, such as rollout.group_size=4")
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = None if written.lower() == "none" else written
+    if key in _TEXT_KEYS and not isinstance(value, str | None):
+        value = written
+    if reward := _REWARD_KEY.fullmatch(key):  # "file.py:function" has a dot of its own
+        return [*reward[1].split("."), *filter(None, reward.groups()[1:])], value
+    return key.split("."), value
+
+
+def _flatten(settings: Mapping[str, Any]) -> list[tuple[list[str], Any]]:
+    """A section given as a dict changes only the keys that it holds. Rewards are replaced whole."""
+    changes: list[tuple[list[str], Any]] = []
+    for name, value in settings.items():
+        if name == "data" and not isinstance(value, dict):
+            value = {"train": value}
+        if isinstance(value, dict) and value and name not in ("rewards", "env_options"):
+            changes += [([name, key], member) for key, member in value.items()]
+        else:
+            changes.append(([name], value))
+    return changes
+
+
+def _set(table: Table, key: list[str], value: Any) -> None:
+    """None removes the key, which brings back its default."""
+    for depth, part in enumerate(key):
+        in_rewards = depth and key[depth - 1] == "rewards"
+        if in_rewards:  # the recipe's own entry has been given a full path
+            part = next((known for known in table if str(known).endswith(f"{os.sep}{part}")), part)
+        if depth == len(key) - 1:
+            if in_rewards and isinstance(table.get(part), dict) and isinstance(value, int | float):
+                value = table[part] | {"weight": value}
+            table[part] = value
+            if value is None:
+                del table[part]
+            return
+        if in_rewards and isinstance(table.get(part), int | float):
+            table[part] = {"weight": table[part]}
+        table = table.setdefault(part, {})
+        if not isinstance(table, dict):
+            raise BadInput(f"{'.'.join(key)}: `{'.'.join(key[: depth + 1])}` is a value, not a section")
+
+
+def _anchor(table: Table, base: Path) -> Table:
+    """Makes every path absolute. What has the wrong type is left for the recipe to refuse."""
+
+    def path(value: Any) -> Any:
+        if isinstance(value, str) and (value.startswith(("hub:", PYTHON_OBJECT)) or _is_module(value)):
+            return value
+        return (
+            os.path.normpath(base / Path(value).expanduser())
+            if isinstance(value, str | os.PathLike)
+            else value
+        )
+
+    def code(value: Any) -> Any:
+        return path(value) if isinstance(value, str) and split_reference(value) else value
+
+    def model(value: Any) -> Any:
+        is_local = isinstance(value, str) and (value[:1] in (".", "~") or (base / value).exists())
+        return path(value) if is_local or isinstance(value, os.PathLike) else value
+
+    def rewards(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                code(key): _convert(entry, model=model) if key == "judge" else entry
+                for key, entry in value.items()
+            }
+        return each(code)(value)
+
+    def each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def apply(values: Any) -> Any:
+            if isinstance(values, dict):
+                return {key: convert(value) for key, value in values.items()}
+            return (
+                [convert(value) for value in values] if isinstance(values, list | tuple) else convert(values)
+            )
+
+        return apply
+
+    return _convert(
+        table,
+        model=model,
+        out=path,
+        env=code,
+        tools=each(code),
+        rewards=rewards,
+        data=lambda section: _convert(section, train=path, eval=path, extra_eval=each(path)),
+        lora=lambda section: _convert(section, adapter=model),
+        eval=lambda section: _convert(section, rewards=rewards),
+    )
+
+
+def _is_module(text: str) -> bool:
+    return (reference := split_reference(text)) is not None and not reference[0].endswith(".py")
+
+
+def _convert(section: Any, **converters: Callable[[Any], Any]) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {key: converters[key](value) if key in converters else value for key, value in section.items()}
+
+
+def to_table(recipe: Recipe) -> Table:
+    """Plain values, with no secrets. What came as a Python object is only named."""
+    table = _plain(recipe.model_copy(update={"data": _without_rows(recipe.data)}))
+    del table["accept_changes"]  # a choice for one resume, which must not be inherited
+    return table
+
+
+def _without_rows(data: Any) -> Any:
+    def named(source: Any) -> Any:
+        return source if isinstance(source, str | None) else PYTHON_OBJECT
+
+    extra = {name: named(source) for name, source in data.extra_eval.items()}
+    return data.model_copy(update={"train": named(data.train), "eval": named(data.eval), "extra_eval": extra})
+
+
+def _plain(value: Any, key: str = "") -> Any:
+    if isinstance(value, Config):
+        value = dict(value)
+    if isinstance(value, Mapping):
+        return {
+            _plain(name): _plain(member, str(name)) for name, member in value.items() if member is not None
+        }
+    if isinstance(value, list | tuple):
+        return [_plain(member, key) for member in value]
+    if isinstance(value, str):
+        if re.search(r"(^|_)(key|secret|password|token)$", key, re.IGNORECASE):
+            return "***"
+        # Prompts are kept to the letter, since evaluation reads them back.
+        return value if key in ("prompt", "system", "user", "assistant", "rubric") else redact(value)
+    if isinstance(value, bool | int | float):
+        return value
+    return f"{PYTHON_OBJECT} {getattr(value, '__name__', type(value).__name__)}"
+
+
+def to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(to_table(recipe), multiline_strings=True)

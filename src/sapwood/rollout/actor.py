@@ -1,0 +1,20 @@
+"""The policy's side of one episode."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from sapwood.episode import Stop, Turn
+
+Ask = Callable[[Any], Awaitable[Any]]  # gives one request to the sampler, and waits for its reply
+
+
+class Actor(Protocol):
+    async def act(self, observation: Any) -> tuple[Turn | None, Stop | None]:
+        """The turn, unless there was no room for one, and a reason if the episode must end with it."""
+
+
+class Actors(Protocol):
+    decisions_per_turn: int  # at most
+
+    def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> Actor:
+        """For an environment that has just been reset."""

@@ -1,0 +1,155 @@
+"""A language model in conversation. Sampled ids are kept as they are, and later turns are joined to them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sapwood.engines.base import Reply, Request
+from sapwood.episode import Message, Stop, Task, Turn
+from sapwood.errors import BadInput
+from sapwood.rollout.actor import Ask
+from sapwood.rollout.calls import Schemas, call_form
+from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.template import MARK, TEMPLATE_ERRORS, Template
+from sapwood.seeds import keyed_seed
+
+
+class Chat:
+    """What all of a run's conversations share."""
+
+    def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
+        assert config.context and config.max_tokens
+        self.template, self.config, self.use_template = template, config, use_template
+        self.context, self.decisions_per_turn = config.context, config.max_tokens
+        self.form = call_form(template)
+
+    def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
+        return Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+
+    def render(self, messages: Sequence[Message], tools: Schemas) -> str:
+        return self.template.render(*self.form.present(messages, tools))
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
+        if len(messages) == 1 and not tools and not (self.use_template and self.template.is_own):
+            # With chat = false the user has framed the prompt, special tokens and all.
+            text = messages[0]["content"]
+            bos = self.template.tokenizer.bos_token or ""
+            return self.template.encode_start(
+                self.template.protect(text.removeprefix(bos)) if self.use_template else text
+            )
+        return self.template.encode_prompt(self.render(messages, tools))
+
+    def check_prompts(self, tasks: Sequence[tuple[Task, Schemas]]) -> None:
+        """A token is at least a byte, so once a row of some shape is known to render, short ones need not."""
+        room = self.context - self.decisions_per_turn
+        frames: dict[Any, int] = {}
+        too_long = []
+        for task, tools in tasks:
+            messages = task.messages
+            shape = (
+                repr(tools) if tools else "",
+                *(repr(one) if len(one) > 2 else one["role"] for one in messages),
+            )
+            size = sum(len(message["content"].encode()) + 1 for message in messages)
+            try:
+                if shape not in frames:
+                    frames[shape] = len(
+                        self.render([{**one, "content": "a"} for one in messages], tools).encode()
+                    )
+                if size + frames[shape] > room and (length := len(self.prompt_ids(messages, tools))) > room:
+                    too_long.append(f"{task.place} ({length} tokens)")
+            except TEMPLATE_ERRORS as error:
+                raise BadInput(f"{task.place}: the model's chat template refuses it: {error}") from None
+        if too_long:
+            more = f", and {len(too_long) - 5} more" if len(too_long) > 5 else ""
+            raise BadInput(
+                f"{', '.join(too_long[:5])}{more}: the prompt is too long. A context of {self.context} tokens, less "
+                f"rollout.max_tokens = {self.decisions_per_turn}, leaves {room}. Shorten or remove such rows"
+            )
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+class Conversation:
+    def __init__(self, chat: Chat, tools: Schemas, ask: Ask, seed: int, temperature: float) -> None:
+        self._chat, self._tools, self._ask, self._seed, self._temperature = (
+            chat,
+            tools,
+            ask,
+            seed,
+            temperature,
+        )
+        self._messages: list[Message] = []
+        self._ids: list[int] = []
+        self._replies: list[str] = []  # those whose sampled ids are in `_ids`
+        self._last_reply: Message = {}
+
+    async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
+        chat, config = self._chat, self._chat.config
+        if self._messages and self._is_too_long(observation):
+            return None, Stop.TOOL_OUTPUT
+        self._ids = (
+            self._next_context(observation) if self._messages else chat.prompt_ids(observation, self._tools)
+        )
+        self._messages += observation
+        room = min(chat.decisions_per_turn, chat.context - len(self._ids))
+        if room < 1:
+            return None, Stop.CONTEXT
+        context = np.array(self._ids, np.int32)
+        stop_strings = (*config.stop, *chat.form.stop_strings(self._tools))
+        seed = keyed_seed(self._seed, len(self._messages))
+        reply: Reply = await self._ask(
+            Request(context, room, self._temperature, seed, chat.template.stop_ids, stop_strings)
+        )
+        action = self._read(reply.tokens.tolist())
+        turn = Turn(observation, action, reply.tokens, reply.logprobs, reply.versions, {"context": context})
+        return (
+            turn,
+            None if reply.stopped else Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT,
+        )
+
+    def _is_too_long(self, observation: list[Message]) -> bool:
+        template, cap = self._chat.template, self._chat.config.max_tool_tokens
+        text = "".join(message["content"] for message in observation)
+        return len(text.encode(errors="replace")) > cap and len(template.encode(template.protect(text))) > cap
+
+    def _read(self, sampled: list[int]) -> Message:
+        template = self._chat.template
+        text = template.decode(sampled[:-1] if sampled[-1] in template.stop_ids else sampled)
+        action: Message = {"role": "assistant", "content": text}
+        self._messages.append(dict(action))
+        if self._tools and (
+            calls := self._chat.form.read(template.decode(sampled, True), self._tools, self._ids)
+        ):
+            action["tool_calls"] = calls
+        self._ids += sampled
+        self._replies.append(text)
+        self._last_reply = {**action}
+        return action
+
+    def _next_context(self, observation: list[Message]) -> list[int]:
+        chat = self._chat
+        if (rewritten := self._rewritten(observation)) is not None:
+            self._replies = []
+            return chat.template.encode_prompt(rewritten)
+        # A short exchange with a mark for the reply shows what the template puts between two replies.
+        stand_in = chat.form.stand_in(self._last_reply)
+        unmarked = [{**one, "content": one["content"].replace(MARK, "")} for one in observation]
+        exchange = chat.render([{"role": "user", "content": "a"}, stand_in, *unmarked], self._tools)
+        ended = self._ids[-1] in chat.template.stop_ids
+        return self._ids + chat.template.bridge(exchange.rpartition(MARK)[2], ended, "tool_calls" in stand_in)
+
+    def _rewritten(self, observation: Sequence[Mapping[str, Any]]) -> str | None:
+        """The whole conversation, if the template now drops part of a reply, as some do with reasoning."""
+        try:
+            rendered = self._chat.render([*self._messages, *map(dict, observation)], self._tools)
+        except (
+            TEMPLATE_ERRORS
+        ):  # it will not show results without a structured call, so it drops nothing here
+            return None
+        kept = _squeezed(rendered)
+        protect = self._chat.template.protect
+        return None if all(_squeezed(protect(reply)) in kept for reply in self._replies) else rendered

@@ -1,0 +1,36 @@
+"""The recipe's `[rollout]`."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from sapwood.config import Config
+
+_TRUNCATION = "cutting off unlikely tokens makes the sampler differ from the policy that is trained"
+
+
+class RolloutConfig(Config):
+    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(("top_p", "top_k", "min_p"), _TRUNCATION)
+
+    prompts: PositiveInt = 4
+    group_size: int = 8
+    temperature: PositiveFloat = 1.0
+    max_tokens: PositiveInt | None = None  # of one reply; 256, or a quarter of a short context
+    max_turns: PositiveInt | None = None  # 8 with tools or an environment, or else 1
+    max_tool_tokens: PositiveInt = 1024
+    context: PositiveInt | None = None  # the model's own
+    stop: list[Annotated[str, Field(min_length=1)]] = Field([])
+    template_options: dict[str, bool | int | str] = Field({})
+    refill: NonNegativeInt = 0
+    max_staleness: NonNegativeInt = 0
+    max_batch: PositiveInt = 128
+    max_envs: PositiveInt = 1024
+    timeout: PositiveFloat = 120.0
+
+    @field_validator("group_size")
+    @classmethod
+    def _can_compare(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("must be at least 2: attempts are compared with the others in their group")
+        return size

@@ -1,0 +1,66 @@
+"""The source of groups for reinforcement learning: it samples, scores, refills and runs ahead."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from sapwood.background import Background
+from sapwood.episode import Group
+from sapwood.rewards.scorer import Scorer
+from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.order import TaskOrder
+from sapwood.rollout.player import Player, Times
+from sapwood.seams import Batch
+
+
+class RolloutSource:
+    """Each batch belongs to one step, and starts no more than `max_staleness` steps before it.
+
+    So the bound holds by construction, and nothing is thrown away to keep it.
+    """
+
+    def __init__(
+        self,
+        config: RolloutConfig,
+        order: TaskOrder,
+        player: Player,
+        scorer: Scorer,
+        background: Background,
+        last_step: int,
+        check: Callable[[], None],
+    ) -> None:
+        self._config, self._order, self._player, self._scorer = config, order, player, scorer
+        self._background, self._last_step, self._check = background, last_step, check
+        self._under_way: dict[int, Future[Batch]] = {}
+        self._draws: dict[int, list[int]] = {}
+
+    def batch(self, step: int) -> Batch:
+        self._scorer.progress.global_step = step - 1
+        for coming in range(step, min(step + self._config.max_staleness, self._last_step) + 1):
+            if coming not in self._under_way:
+                self._under_way[coming] = self._background.start(self._collect(coming))
+        return self._background.wait(self._under_way.pop(step), self._check)
+
+    async def _collect(self, step: int) -> Batch:
+        config, times = self._config, Times()
+        self._draws[step] = []
+        useful: list[Group] = []
+        flat: list[Group] = []
+        for _ in range(1 + config.refill):
+            draws = self._order.draw(config.prompts - len(useful))
+            self._draws[step] += draws
+            tasks = [self._order.task(draw) for draw in draws]
+            for group in await self._player.play(tasks, config.group_size, self._scorer, times):
+                (useful if group.has_signal or not config.refill else flat).append(group)
+            if len(useful) == config.prompts:
+                break
+        # Where refilling ran out, flat groups keep their places, and with them the step's denominator.
+        missing = config.prompts - len(useful)
+        seconds = {f"seconds_{name}": watch.seconds for name, watch in vars(times).items()}
+        return Batch(useful + flat[:missing], flat[missing:], seconds)
+
+    def trained(self, step: int) -> None:
+        self._order.finish(self._draws.pop(step))
+
+    def state(self) -> Mapping[str, Any]:
+        return self._order.state()

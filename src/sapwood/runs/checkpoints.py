@@ -1,0 +1,95 @@
+"""Checkpoints, which are whole or absent: each is written under another name, and then renamed."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from sapwood.config import Config
+from sapwood.errors import BadInput
+from sapwood.runs import files
+from sapwood.runs.folder import FORMAT
+from sapwood.runs.hashes import differences, hash_files
+
+_STATE = "state.json"
+
+
+class CheckpointConfig(Config):
+    every: NonNegativeInt = 10  # 0 is only when the run stops
+    keep: PositiveInt = 1
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that a kill cannot leave half of it under its own name."""
+    if folder.exists():
+        doomed = folder.with_name(f".{folder.name}.old")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+@contextmanager
+def whole_folder(target: Path) -> Iterator[Path]:
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            files.sync(path)
+        remove(target)
+        partial.rename(target)
+        files.sync(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self._root = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self._root / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = [path.name.removeprefix("step-") for path in self._root.glob("step-*")]
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def state(self, step: int) -> dict[str, Any]:
+        return files.read_json(self.path(step) / _STATE)
+
+    def damage(self, step: int) -> list[str]:
+        try:
+            expected = self.state(step)["files"]
+        except (BadInput, KeyError, TypeError):
+            return [f"{_STATE} is missing or damaged"]
+        return [
+            problem for problem in differences(self.path(step), expected) if not problem.endswith("added")
+        ]
+
+    def latest(self, notify: Callable[[str], None]) -> int | None:
+        """The newest that is whole."""
+        for step in reversed(self.steps()):
+            if not (problems := self.damage(step)):
+                return step
+            notify(f"The checkpoint {self.path(step)} is damaged and is passed over: {'; '.join(problems)}.")
+        if self.steps():
+            raise BadInput(
+                f"{self._root}: no checkpoint is whole. Restore one, or remove them to start again"
+            )
+        return None
+
+    def save(self, step: int, write: Callable[[Path], None], state: Mapping[str, Any]) -> None:
+        with whole_folder(self.path(step)) as folder:
+            write(folder)
+            record = {"format": FORMAT, "step": step, **state, "files": hash_files(folder)}
+            (folder / _STATE).write_text(files.to_json(record, indent=2), encoding="utf-8")
+
+    def keep_only(self, steps: Collection[int | None]) -> None:
+        for step in self.steps():
+            if step not in steps:
+                remove(self.path(step))
+        for leftover in self._root.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,68 @@
+"""Signs that a run is going wrong, in plain words. They are read from its records, so a resume keeps them."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from sapwood.seams import Metrics
+
+WINDOW = 5
+
+
+def _mean(steps: Sequence[Metrics], key: str) -> float | None:
+    values = [step[key] for step in steps if step.get(key) is not None]
+    return fmean(values) if values else None
+
+
+def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
+    """From the run's first few steps and its latest few. Each warning comes with its kind."""
+    last = recent[-1]
+    if last["unscored"]:
+        yield (
+            "unscored",
+            f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
+        )
+    if len(recent) >= 2 and not any(step["signal"] for step in recent) and last["reward"] is not None:
+        yield (
+            "no_signal",
+            f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
+            f"{last['reward']:.3g} on average), so there is nothing to learn. If that is the lowest reward, add "
+            "examples to the prompt, use easier tasks or give partial credit; if the highest, use harder tasks.",
+        )
+    cut = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
+    if cut > (episodes := sum(step["episodes"] for step in recent)) / 2:
+        yield (
+            "cut_off",
+            f"Most replies are cut off ({cut / episodes:.0%}). Raise rollout.max_tokens, or ask for less.",
+        )
+    if last["step"] < 2 * WINDOW:
+        return
+    before, now = _mean(first, "entropy"), _mean(recent, "entropy")
+    if before and now is not None and now < min(0.1 * before, 0.05):
+        yield (
+            "entropy_collapse",
+            f"Entropy has collapsed, from {before:.2f} to {now:.3f}: attempts are nearly all alike. Unless the "
+            "task is solved, lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
+        )
+    before, now = _mean(first, "logprob_gap"), _mean(recent, "logprob_gap")
+    if before is not None and now is not None and now > max(4 * before, 0.05):
+        yield (
+            "logprob_gap",
+            f"The log-probability gap between sampler and learner has grown from {before:.2g} to {now:.2g}. "
+            'Lower rollout.max_staleness or optimizer.lr, or try precision = "float32".',
+        )
+
+
+def eval_warnings(
+    first: Sequence[Metrics], recent: Sequence[Metrics], scores: Sequence[Metrics]
+) -> Iterator[tuple[str, str]]:
+    """`scores` are the evaluations of the main held-out set so far."""
+    last, best = scores[-1], max(scores, key=lambda score: score["mean"])
+    before, now = _mean(first, "reward"), _mean(recent, "reward")
+    fell = last["high"] is not None and best["mean"] - last["mean"] > (last["high"] - last["low"]) / 2
+    if before is not None and now is not None and now > before and fell:
+        yield (
+            "overfitting",
+            f"Training reward rose from {before:.3g} to {now:.3g} while the held-out score fell from "
+            f"{best['mean']:.3g} (step {best['step']}) to {last['mean']:.3g}. The model may be memorising tasks "
+            "or gaming the reward: read some episodes, and consider the best checkpoint.",
+        )

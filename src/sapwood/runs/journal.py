@@ -1,0 +1,81 @@
+"""Writes each step and evaluation to the run folder, the terminal and the sinks, and watches their health."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from sapwood.episode import Group
+from sapwood.runs import health, records
+from sapwood.runs.files import read_lines
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.sinks import Sink
+from sapwood.runs.terminal import Terminal, describe_score
+from sapwood.seams import Batch, Metrics, Plan
+
+MAIN_SET = "held_out"
+_QUIET_STEPS = 25  # before a warning of one kind is given again
+
+
+def why_unscored(groups: Sequence[Group]) -> str:
+    episode = next(episode for group in groups for episode in group.episodes if episode.reward is None)
+    return f"{episode.task.place}: {'; '.join(episode.notes.values()) or 'no reward applies to it'}"
+
+
+def best_step(evals: Sequence[Metrics]) -> int | None:
+    """Of the trained policies that were evaluated on today's held-out tasks; the later one wins a tie."""
+    scores = [score for score in evals if score["set"] == MAIN_SET and score["step"]]
+    ranked = [(score["mean"], score["step"]) for score in scores if score["tasks"] == scores[-1]["tasks"]]
+    return max(ranked)[1] if ranked else None
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, terminal: Terminal, sinks: Sequence[Sink], steps: int) -> None:
+        self._folder, self._terminal, self._sinks, self._steps = folder, terminal, sinks, steps
+        self._first: list[Metrics] = []
+        self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
+        for line in read_lines(folder.path / "metrics.jsonl"):
+            self._remember(line)
+        self.evals = folder.lines("evals.jsonl")
+        self._warned = {line["kind"]: line["step"] for line in folder.lines("warnings.jsonl")}
+
+    def _remember(self, metrics: Metrics) -> None:
+        self.recent.append(metrics)
+        if len(self._first) < health.WINDOW:
+            self._first.append(metrics)
+
+    def scores(self, name: str = MAIN_SET) -> list[Metrics]:
+        return [score for score in self.evals if score["set"] == name]
+
+    def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
+        for kind, message in warnings:
+            if kind not in self._warned or step >= self._warned[kind] + _QUIET_STEPS:
+                self._warned[kind] = step
+                self._folder.append("warnings.jsonl", {"step": step, "kind": kind, "message": message})
+                self._terminal.warn(message)
+
+    def write_step(self, metrics: Metrics, batch: Batch, plan: Plan) -> None:
+        step, groups = metrics["step"], [*batch.groups, *batch.discarded]
+        self._folder.write_episodes(step, None, records.episode_records(step, groups, plan))
+        self._folder.append("metrics.jsonl", metrics)
+        self._remember(metrics)
+        for sink in self._sinks:
+            sink.write(step, metrics)
+        sample = groups[0].episodes[0]
+        self._terminal.show_step(metrics, self._steps, sample.reply, sample.reward)
+        self.warn(
+            step,
+            (
+                (kind, f"{message} The first: {why_unscored(groups)}" if kind == "unscored" else message)
+                for kind, message in health.step_warnings(self._first, self.recent)
+            ),
+        )
+
+    def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> None:
+        score = {"step": step, "set": name, **score}
+        self._folder.write_episodes(step, name, records.episode_records(step, groups))
+        self._folder.append("evals.jsonl", score)
+        self.evals.append(score)
+        for sink in self._sinks:
+            sink.write(step, {"eval": {name: score}})
+        self._terminal.say(f"{name} at step {step}: {describe_score(score)}", "cyan")
+        if name == MAIN_SET:
+            self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))

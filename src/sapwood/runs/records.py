@@ -1,0 +1,115 @@
+"""What is written down about a step and about an evaluation."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean, pstdev, stdev
+from typing import Any
+
+from sapwood.episode import Episode, Group
+from sapwood.seams import Batch, Metrics, Plan
+
+_Z = 1.959964
+_FIRST_T = (12.706, 4.303, 3.182, 2.776)
+
+
+def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """95% for the mean: Wilson's where every value is 0 or 1, or else Student's."""
+    count = len(values)
+    if count and set(values) <= {0, 1}:
+        share, shrink = fmean(values), 1 + _Z**2 / count
+        centre = (share + _Z**2 / (2 * count)) / shrink
+        half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
+        return max(0.0, centre - half), min(1.0, centre + half)
+    return student_interval(values)
+
+
+def student_interval(values: Sequence[float]) -> tuple[float | None, float | None]:
+    if (freedom := len(values) - 1) < 1:
+        return None, None
+    # Past the first few, a series in 1/freedom gives the quantile to three digits.
+    t = (
+        _FIRST_T[freedom - 1]
+        if freedom < 5
+        else _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.556 / freedom**3
+    )
+    half = t * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - half, fmean(values) + half
+
+
+def _outcomes(episodes: Sequence[Episode]) -> Metrics:
+    parts = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.parts.items():
+            if value is not None:
+                parts[name].append(value)
+    return {
+        "parts": {name: fmean(values) for name, values in sorted(parts.items())},
+        "unscored": sum(episode.reward is None for episode in episodes),
+        "length": fmean(episode.length for episode in episodes),
+        "turns": fmean(len(episode.turns) for episode in episodes),
+        "stops": dict(sorted(Counter(str(episode.stop) for episode in episodes).items())),
+    }
+
+
+def step_metrics(step: int, batch: Batch) -> Metrics:
+    """Over all that was sampled, so that refilling does not flatter the reward."""
+    groups = [*batch.groups, *batch.discarded]
+    episodes = [episode for group in groups for episode in group.episodes]
+    scored = [episode for episode in episodes if episode.reward is not None]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    decisions = sum(episode.length for episode in scored)
+    surprise = -sum(float(turn.logprobs.sum()) for episode in scored for turn in episode.turns)
+    versions = [turn.versions.min() for episode in episodes for turn in episode.turns if len(turn.versions)]
+    return {
+        "step": step,
+        "stage": 0,
+        "reward": fmean(rewards) if rewards else None,
+        "reward_std": pstdev(rewards) if rewards else None,
+        "signal": fmean(group.has_signal for group in groups),
+        "episodes": len(episodes),
+        **_outcomes(episodes),
+        "entropy": surprise / decisions if decisions else None,
+        "tokens_sampled": sum(episode.length for episode in episodes),
+        "staleness": step - 1 - int(min(versions, default=step - 1)),
+        **batch.metrics,
+    }
+
+
+def eval_metrics(episodes: Sequence[Episode]) -> Metrics:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    low, high = interval(rewards)
+    summary = {"mean": fmean(rewards) if rewards else None, "low": low, "high": high, "count": len(rewards)}
+    return {**summary, **_outcomes(episodes), "rewards": [episode.reward for episode in episodes]}
+
+
+def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None) -> Iterator[dict[str, Any]]:
+    trained = {target.episode for target in plan.targets} if plan else set()
+    for index, group in enumerate(groups):
+        for attempt, episode in enumerate(group.episodes):
+            yield {
+                "step": step,
+                "group": index,
+                "attempt": attempt,
+                "task": episode.task.place,
+                "answer": episode.task.answer,
+                "reward": episode.reward,
+                "parts": episode.parts,
+                "notes": episode.notes,
+                "advantage": plan.advantages.get(episode, 0.0) if plan else None,
+                "trained": episode in trained,
+                "stop": episode.stop,
+                "length": episode.length,
+                "turns": [
+                    {
+                        "observation": turn.observation,
+                        "action": turn.action,
+                        "reward": turn.reward,
+                        "decisions": turn.decisions,
+                        "logprobs": turn.logprobs.astype(float).round(5),
+                        "versions": turn.versions,
+                    }
+                    for turn in episode.turns
+                ],
+                "last_observation": episode.last_observation,
+            }

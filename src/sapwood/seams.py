@@ -1,0 +1,73 @@
+"""The parts that plug into the loop. The loop knows nothing else of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sapwood.episode import Episode, Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sapwood.policies.base import Scores
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Batch:
+    groups: Sequence[Group]
+    discarded: Sequence[Group] = ()  # paid for and logged, but not trained on
+    metrics: Metrics = field(default_factory=dict)
+
+
+class Source(Protocol):
+    def batch(self, step: int) -> Batch:
+        """The groups for this step, counted from 1. It may already be working on later steps."""
+
+    def trained(self, step: int) -> None:
+        """From now on `state` counts that step's tasks as done."""
+
+    def state(self) -> Mapping[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Target:
+    """An episode in the update. `weight` holds the whole step's denominator, so losses simply add up."""
+
+    episode: Episode
+    advantage: float
+    weight: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: list[Target]  # only those with something to learn from
+    advantages: Mapping[Episode, float]
+
+
+class Objective(Protocol):
+    epochs: int
+    needs_entropy: bool
+    needs_reference: bool
+
+    def plan(self, groups: Sequence[Group]) -> Plan: ...
+
+    def loss(self, targets: Sequence[Target], scores: "Scores") -> tuple["Tensor", Mapping[str, "Tensor"]]:
+        """The loss of one micro-batch, and sums over its decisions, which are logged as means."""
+
+
+class Learner(Protocol):
+    def update(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics: ...
+
+    def weights(self) -> Mapping[str, Any]:
+        """The trainable ones, for the sampler."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def export(self, folder: Path, adapter: bool = False) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,225 @@
+"""`sapwood check`: everything that can go wrong before step 1, each finding with what to do about it."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal
+
+from sapwood.episode import Episode, Group, Task
+from sapwood.errors import RunFailed
+from sapwood.recipe import Recipe
+from sapwood.rewards.base import Reward
+from sapwood.rewards.qa import gold_answers
+from sapwood.rollout.order import TaskOrder
+from sapwood.rollout.player import Times
+from sapwood.runs.journal import why_unscored
+from sapwood.runs.terminal import Terminal, duration
+from sapwood.seams import Target
+from sapwood.training import provenance
+from sapwood.training.evaluation import worst_cost
+from sapwood.training.inputs import Inputs
+from sapwood.training.score import written_episode
+from sapwood.training.train import check_folder
+
+if TYPE_CHECKING:
+    from sapwood.training.machine import Machine
+
+_PROBED_TASKS = 8
+_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "problem"]
+    text: str
+    shown: Sequence[tuple[str, bool]] = ()  # pieces of an episode, each with whether it is trained
+
+
+def check_recipe(recipe: Recipe) -> Iterator[Finding]:
+    """Bad input raises, as in training. Nothing is written."""
+    with ExitStack() as stack:
+        folder = check_folder(recipe)
+        inputs = Inputs(recipe, stack)
+
+        from sapwood.training.machine import Machine
+
+        machine = Machine(inputs, Terminal(), stack)
+        if (earlier := folder.look()) and folder.lines("metrics.jsonl"):
+            provenance.check_resume(earlier, provenance.new_manifest(inputs, machine.recipe), machine.recipe)
+            yield Finding("ok", f"{folder.path} holds this run already, so `train` will resume it.")
+        held_out = sum(map(len, inputs.tasks.held_out.values()))
+        yield Finding(
+            "ok",
+            f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; every row is valid and fits.",
+        )
+        yield from (Finding("warning", warning) for warning in inputs.warnings)
+        if held_out < 30:
+            yield Finding(
+                "warning",
+                "With under 30 held-out tasks, few gains can be told from noise. Give more as data.eval.",
+            )
+        order = TaskOrder(inputs.tasks.train, recipe.seed)
+        tasks = [order.task(draw) for draw in range(max(_PROBED_TASKS, _GROUPS))]
+        for name, reward in inputs.scorer.rewards.items():
+            if recipe.env is None:
+                yield _probe(inputs, name, reward, tasks[:_PROBED_TASKS])
+        machine.start()
+        yield from (Finding("warning", notice) for notice in machine.notices)
+        yield from _trial(inputs, machine, tasks[:_GROUPS])
+
+
+def _probe(inputs: Inputs, name: str, reward: Reward, tasks: Sequence[Task]) -> Finding:
+    sign = -1 if inputs.scorer.weights[name] < 0 else 1
+    means: dict[str, list[float]] = {"the reference": [], "an empty reply": [], "a copy of the prompt": []}
+    own_reference = True
+    for task in tasks:
+        reference = reward.reference_reply(task)
+        own_reference &= reference is not None
+        reference = reference or task.columns.get("reference") or next(iter(gold_answers(task.answer)), None)
+        replies = dict(zip(means, (reference, "", task.messages[-1]["content"]), strict=True))
+        replies = {kind: reply for kind, reply in replies.items() if isinstance(reply, str)}
+        scored = inputs.background.run(
+            inputs.scorer.score([written_episode(task, text) for text in replies.values()])
+        )
+        for kind, episode in zip(replies, scored, strict=True):
+            if (value := episode.parts.get(name)) is not None:
+                means[kind].append(value)
+            elif name in episode.notes:
+                return Finding(
+                    "problem",
+                    f"Reward `{name}` fails on {kind} at {task.place}: {episode.notes[name]}. Make it score any reply.",
+                )
+    scores = {kind: fmean(values) for kind, values in means.items() if values}
+    seen = (
+        f"Reward `{name}`: "
+        + (", ".join(f"{kind} gets {value:.3g}" for kind, value in scores.items()) or "no probe applies")
+        + "."
+    )
+    if "the reference" not in scores:
+        return Finding(
+            "warning", f"{seen} No row has a reply that should win; add a `reference` column to test one."
+        )
+    best = sign * scores.pop("the reference")
+    if not (rivals := [kind for kind, value in scores.items() if sign * value >= best]):
+        return Finding("ok", seen)
+    # Among several rewards, one such as a length penalty is not meant to prefer the reference.
+    gamed = len(inputs.scorer.rewards) == 1 and any(sign * value > 0 for value in scores.values())
+    return Finding(
+        "problem" if own_reference or gamed else "warning",
+        f"{seen} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. Mend the "
+        "reward or data.answer; if a bare answer is not a whole reply, give one in a `reference` column.",
+    )
+
+
+def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
+    rollout = machine.recipe.rollout
+    started = time.perf_counter()
+    groups = inputs.background.run(machine.player.play(tasks, rollout.group_size, inputs.scorer, Times()))
+    sampling = (time.perf_counter() - started) / len(tasks)
+    scored = [episode for group in groups for episode in group.episodes if episode.reward is not None]
+    if len(scored) < len(tasks) * rollout.group_size:
+        level: Any = "warning" if scored else "problem"
+        yield Finding(
+            level,
+            f"Only {len(scored)} of {len(tasks) * rollout.group_size} episodes were scored. Mend this: {why_unscored(groups)}",
+        )
+    if not scored:
+        return
+    example = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
+    yield Finding(
+        "ok",
+        f"An episode with reward {example.reward:.3g}. Only what is «marked» is trained:",
+        _pieces(machine, example),
+    )
+    yield from _signal(groups, scored)
+
+    # Timed as if every group had signal. The step that it takes is thrown away.
+    some = [
+        episode for group in groups[: rollout.prompts] for episode in group.episodes if episode in scored
+    ] or scored
+    targets = [
+        Target(episode, (-1.0) ** index, 1 / episode.length / len(some)) for index, episode in enumerate(some)
+    ]
+    started = time.perf_counter()
+    try:
+        update = machine.learner.update(machine.objective, targets, 1.0)
+    except RunFailed as error:
+        yield Finding("problem", f"{str(error)[0].upper()}{str(error)[1:]}.")
+        return
+    updating = (time.perf_counter() - started) * rollout.group_size / len(some)
+    yield Finding(
+        "ok",
+        f"Sampler and learner agree: log-probabilities differ by {update['logprob_gap']:.1g} on average.",
+    )
+    yield from _estimates(
+        inputs, machine, (sampling + updating) * rollout.prompts, sampling, fmean(e.length for e in scored)
+    )
+
+
+def _pieces(machine: "Machine", episode: Episode) -> list[tuple[str, bool]]:
+    """From the ids that the learner sees, not from the messages."""
+    decode, pieces = machine.chat.template.decode, []
+    seen: list[int] = []
+    for turn in episode.turns:
+        context = turn.payload["context"].tolist()
+        if context[: len(seen)] != seen:
+            pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
+            seen = []
+        pieces += [(decode(context[len(seen) :], True), False), (decode(turn.decisions.tolist(), True), True)]
+        seen = context + turn.decisions.tolist()
+    return pieces
+
+
+def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Finding]:
+    useful = sum(group.has_signal for group in groups)
+    mean = fmean(episode.reward or 0 for episode in scored)
+    text = f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have attempts that differ in reward; the mean is {mean:.3g}."
+    advice = " Add examples to the prompt, give partial credit, change how hard the tasks are, or raise rollout.group_size."
+    yield Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
+    if (cut := fmean(episode.stop in ("length", "context") for episode in scored)) > 0.5:
+        yield Finding(
+            "warning", f"{cut:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
+        )
+
+
+def _estimates(
+    inputs: Inputs, machine: "Machine", step_seconds: float, group_seconds: float, length: float
+) -> Iterator[Finding]:
+    import torch
+
+    from sapwood.engines.local import total_memory
+
+    recipe, device = machine.recipe, torch.device(str(machine.facts["device"]))
+    held_out = sum(map(len, inputs.tasks.held_out.values()))
+    evaluations = 2 + (recipe.steps // recipe.eval.every if recipe.eval.every else 0)
+    total = recipe.steps * step_seconds + evaluations * held_out * group_seconds / 2
+    yield Finding(
+        "ok",
+        f"Time: about {step_seconds:.2g} s a step, and {duration(total)} in all, if replies keep their length.",
+    )
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak, room = (
+        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else own,
+        total_memory(device),
+    )
+    text = f"Memory: a trial step peaked at {peak / 1e9:.1f} GB of {room / 1e9:.0f} GB on {device}."
+    advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
+    yield Finding("ok", text) if peak < 0.8 * room else Finding("warning", text + advice)
+    episodes = recipe.steps * recipe.rollout.prompts * recipe.rollout.group_size + evaluations * held_out
+    needs = {"sampled_tokens": episodes * length, "minutes": total / 60}
+    last = worst_cost(inputs, machine.player.longest_episode)
+    for unit, cap in inputs.ledger.caps.items():
+        trial = inputs.ledger.account.spent[unit] / (_GROUPS * recipe.rollout.group_size)
+        if 2 * last.get(unit, 0) > cap:
+            yield Finding(
+                "problem", f"budget.{unit} cannot cover two evaluations. Raise it, or lower data.eval_limit."
+            )
+        elif (need := needs.get(unit, trial * episodes)) > cap:
+            yield Finding(
+                "warning",
+                f"The run needs about {need:.3g} {unit}, so the cap of {cap:g} will end it early. Raise it, or lower `steps`.",
+            )

@@ -1,0 +1,41 @@
+"""Held-out evaluation: one greedy attempt at each task."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from sapwood.episode import Group
+from sapwood.errors import RunFailed
+from sapwood.rollout.player import Player, Times
+from sapwood.runs.journal import why_unscored
+from sapwood.runs.records import eval_metrics
+from sapwood.seams import Metrics
+from sapwood.seeds import keyed_seed
+from sapwood.training.inputs import Inputs
+
+
+def evaluate(
+    inputs: Inputs, player: Player, name: str, check: Callable[[], None] = lambda: None
+) -> tuple[list[Group], Metrics]:
+    started = time.perf_counter()
+    # Not keyed by the run's seed or the step, so that every evaluation poses the same problems.
+    tasks = [
+        replace(task, seed=keyed_seed("eval", name, index))
+        for index, task in enumerate(inputs.tasks.held_out[name])
+    ]
+    groups = inputs.background.run(player.play(tasks, 1, inputs.eval_scorer, Times(), greedy=True), check)
+    score = eval_metrics([group.episodes[0] for group in groups])
+    if score["mean"] is None:
+        raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
+    return groups, score | {"tasks": inputs.tasks.fingerprint[name], "seconds": time.perf_counter() - started}
+
+
+def worst_cost(inputs: Inputs, longest_episode: int) -> dict[str, float]:
+    """Of evaluating every held-out set once."""
+    cost: Counter[str] = Counter()
+    for tasks in inputs.tasks.held_out.values():
+        cost["sampled_tokens"] += len(tasks) * longest_episode
+        for task in tasks if set(inputs.ledger.caps) - {"sampled_tokens", "minutes"} else ():
+            cost.update(inputs.eval_scorer.worst_cost(task, longest_episode))
+    return dict(cost)

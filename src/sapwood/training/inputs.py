@@ -1,0 +1,98 @@
+"""Everything that a recipe names, read and checked before the weights load."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from sapwood.background import Background
+from sapwood.data.tasks import TaskSets, load_tasks
+from sapwood.envs.catalog import env_maker, find_tools
+from sapwood.envs.chat import row_tools
+from sapwood.episode import Task
+from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
+from sapwood.recipe_files import PYTHON_OBJECT, to_table
+from sapwood.rewards.scorer import Scorer
+from sapwood.runs.ledger import Ledger
+
+_TASKS_WITHOUT_DATA = 1024
+_HELD_OUT_WITHOUT_DATA = 64
+
+
+class Rewards:
+    """A recipe's scorers, with the event loop that they run on and the ledger that they charge."""
+
+    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+        self.recipe, self._stack = recipe, stack
+        self.background = Background()
+        stack.callback(self.background.close)
+        self.ledger = Ledger(budget=recipe.budget)
+        self.scorer = self._open(recipe.rewards)
+        self.eval_scorer = self.scorer if recipe.eval.rewards is None else self._open(recipe.eval.rewards)
+
+    def _open(self, rewards: Mapping[Any, Any]) -> Scorer:
+        scorer = Scorer(rewards, sandbox=self.recipe.sandbox, ledger=self.ledger)
+        self._stack.callback(lambda: self.background.run(scorer.close()))
+        return scorer
+
+    def check_tasks(self, scorer: Scorer, tasks: Sequence[Task]) -> None:
+        if tasks:
+            scorer.check_tasks(tasks)
+            self.background.run(scorer.prepare(tasks))
+
+    def fingerprint(self) -> dict[str, str]:
+        own = self.eval_scorer.fingerprint() if self.eval_scorer is not self.scorer else {}
+        return self.scorer.fingerprint() | {f"eval.{name}": digest for name, digest in own.items()}
+
+
+class Inputs(Rewards):
+    """The tasks, rewards and environment. Reading them needs no model, so mistakes in them show at once."""
+
+    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+        if recipe.model is None:
+            raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
+        if not recipe.rewards and recipe.env is None:
+            raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
+        super().__init__(recipe, stack)
+        self.tasks = read_tasks(recipe)
+        held_out = [task for tasks in self.tasks.held_out.values() for task in tasks]
+        if self.eval_scorer is self.scorer:
+            self.check_tasks(self.scorer, [*self.tasks.train, *held_out])
+        else:
+            self.check_tasks(self.scorer, self.tasks.train)
+            self.check_tasks(self.eval_scorer, held_out)
+        self.tools = find_tools(recipe.tools, recipe.sandbox)
+        self.new_env = env_maker(recipe.env, recipe.env_options, self.tools, recipe.rollout.timeout)
+        self.warnings = list(self.tasks.warnings)
+        if not any("judge" in table for table in (recipe.rewards, recipe.eval.rewards or {})):
+            for unit in sorted({"judge_requests", "judge_tokens", "dollars"} & set(self.ledger.caps)):
+                self.warnings.append(f"budget.{unit} has no effect: only the `judge` reward spends it.")
+
+    def prompts(self) -> list[tuple[Task, list[dict[str, Any]]]]:
+        """Every task, with the tools that its prompt shows, as far as that is known before it is played."""
+        schemas = [tool.schema for tool in self.tools]
+        sets = [self.tasks.train, *self.tasks.held_out.values()]
+        return [(task, schemas or row_tools(task)) for tasks in sets for task in tasks]
+
+
+def read_tasks(recipe: Recipe) -> TaskSets:
+    if recipe.data.train is not None or recipe.env is None:
+        return load_tasks(recipe.data, need_prompt=recipe.env is None)
+    # The environment makes its own problems, from each task's seed.
+    opening = [{"role": "system", "content": recipe.data.system}] if recipe.data.system else []
+    opening += [{"role": role, "content": text} for example in recipe.data.examples for role, text in example]
+    prompt = [*opening, {"role": "user", "content": ""}]
+    count = min(_HELD_OUT_WITHOUT_DATA, recipe.data.eval_limit) if recipe.data.eval_fraction else 0
+    held_out = [Task(f"held-out episode {number + 1}", prompt) for number in range(count)]
+    train = [Task(f"episode {number + 1}", prompt) for number in range(_TASKS_WITHOUT_DATA)]
+    return TaskSets(train, {"held_out": held_out} if held_out else {}, [])
+
+
+def refuse_python_objects(recipe: Recipe, keys: tuple[str, ...]) -> None:
+    """A run that was started from Python cannot write its rows and functions into its recipe."""
+    table = to_table(recipe)
+    if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
+        raise BadInput(
+            f"this run took its {' and '.join(lost)} from Python objects, which its folder does not hold. Name "
+            """them in overrides, such as data.train=tasks.jsonl or 'rewards={"rewards.py:correct"=1}'"""
+        )

@@ -1,0 +1,145 @@
+"""The manifest: what a run was made from, and whether that is still what the recipe names."""
+
+import hashlib
+import json
+import platform
+import subprocess
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
+from sapwood.recipe_files import to_table
+from sapwood.rewards.identity import describe
+from sapwood.rewards.judge import Judge
+from sapwood.runs.files import to_json
+from sapwood.runs.folder import FORMAT
+from sapwood.runs.hashes import hash_model
+from sapwood.training.inputs import Inputs
+from sapwood.usercode import split_reference
+
+_LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
+# Settings that decide what is learned. The others, such as `steps` and `[budget]`, may change on a resume.
+_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora")
+_FREE_KEYS = {"max_batch", "max_envs", "timeout", "max_staleness", "adapter"}
+KINDS = ("model", "data", "rewards", "env", *_SECTIONS)
+
+
+def model_identity(recipe: Recipe) -> dict[str, Any]:
+    from sapwood.policies.causal.files import locate
+
+    assert recipe.model is not None
+    identity = {"name": recipe.model, "sha256": hash_model(locate(recipe.model, "model", weights=True))}
+    if recipe.lora and recipe.lora.adapter:
+        identity["adapter_sha256"] = hash_model(locate(recipe.lora.adapter, "lora.adapter", weights=True))
+    return identity
+
+
+def env_identity(recipe: Recipe) -> dict[str, str]:
+    identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
+    if recipe.env is not None:
+        identity |= {"class": _hash_code(recipe.env), "options": _hash(to_table(recipe)["env_options"])}
+    return identity
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    table = to_table(recipe)
+    return {section: table.get(section) for section in _SECTIONS}
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _hash_code(entry: Any) -> str:
+    reference = split_reference(entry) if isinstance(entry, str) else None
+    if reference and reference[0].endswith(".py"):
+        return _hash([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
+    return _hash(describe(entry))
+
+
+def new_manifest(inputs: Inputs, recipe: Recipe) -> dict[str, Any]:
+    rewards = [*inputs.scorer.rewards.values(), *inputs.eval_scorer.rewards.values()]
+    judges = [reward.identity for reward in dict.fromkeys(rewards) if isinstance(reward, Judge)]
+    manifest = {
+        "format": FORMAT,
+        "model": model_identity(recipe),
+        "data": inputs.tasks.fingerprint,
+        "rewards": inputs.fingerprint(),
+        "env": env_identity(recipe),
+        "settings": settings(recipe),
+        "judges": judges,
+        "steps": recipe.steps,
+        "budget": inputs.ledger.caps,
+        "versions": {
+            "python": platform.python_version(),
+            **{name: metadata.version(name) for name in _LIBRARIES},
+        },
+        "git": _git(),
+        "accepted_changes": [],
+    }
+    return json.loads(to_json(manifest))
+
+
+def _git() -> dict[str, Any] | None:
+    """Of the working folder. Its remote is left out, since that may hold a token."""
+
+    def ask(*words: str) -> str:
+        return subprocess.run(
+            ["git", *words], capture_output=True, text=True, timeout=10, check=True
+        ).stdout.strip()
+
+    try:
+        return {"commit": ask("rev-parse", "HEAD"), "dirty": bool(ask("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """What differs, by kind, for the kinds that `now` holds."""
+    found = {}
+    for kind in ("model", "data", "rewards", "env"):
+        old, new = before[kind], now.get(kind, before[kind])
+        names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
+        if kind == "model" and set(names) - {"name"}:
+            found[kind] = (
+                f"the files of {new['name']} are not those of {old['name']} that the run started from"
+            )
+        elif kind != "model" and names:
+            found[kind] = ", ".join(
+                f"`{name}` {'changed' if name in old and name in new else 'is new' if name in new else 'is gone'}"
+                for name in names
+            )
+    for section, new in now.get("settings", {}).items():
+        old = before["settings"].get(section)
+        if isinstance(old, dict) and isinstance(new, dict):
+            keys = [key for key in sorted({*old, *new} - _FREE_KEYS) if old.get(key) != new.get(key)]
+            if keys:
+                found[section] = ", ".join(
+                    f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}" for key in keys
+                )
+        elif old != new:
+            found[section] = (
+                f"it was {'unset' if old is None else old} and is now {'unset' if new is None else new}"
+            )
+    return found
+
+
+def check_resume(before: Mapping[str, Any], now: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
+    """The changes, all of which the user has accepted."""
+    found = changes(before, now)
+    optimizers = {manifest["settings"]["optimizer"]["name"] for manifest in (before, now)}
+    if "lora" in found or len(optimizers) > 1:
+        kind = "lora" if "lora" in found else "optimizer"
+        raise BadInput(
+            f"{recipe.out} holds another run, whose checkpoint cannot fit: {kind}: {found[kind]}. Set another `out`"
+        )
+    if refused := [kind for kind in found if kind not in recipe.accept_changes]:
+        raise BadInput(
+            f"{recipe.out} holds a run that differs from this recipe:\n"
+            + "".join(f"  {kind}: {found[kind]}\n" for kind in refused)
+            + f"Set another `out` to start afresh, or accept_changes={','.join(found)} to go on from its checkpoint."
+        )
+    return found

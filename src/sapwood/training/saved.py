@@ -1,0 +1,101 @@
+"""Works on a run that is already on disk: evaluates or exports one of its checkpoints."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
+from sapwood.recipe_files import read_recipe
+from sapwood.runs.checkpoints import Checkpoints, whole_folder
+from sapwood.runs.folder import RunFolder, read_manifest
+from sapwood.runs.journal import best_step
+from sapwood.runs.terminal import Terminal
+from sapwood.seams import Metrics
+from sapwood.training import provenance
+from sapwood.training.evaluation import evaluate
+from sapwood.training.inputs import Inputs, refuse_python_objects
+from sapwood.training.summary import model_card
+
+
+def _pick(run: Path, which: str, terminal: Terminal) -> int | None:
+    """The step of a whole checkpoint, or None where `latest` is asked of a run that has none."""
+    checkpoints = Checkpoints(run)
+    if which == "latest":
+        return checkpoints.latest(terminal.warn)
+    step = (
+        best_step(RunFolder(run).lines("evals.jsonl"))
+        if which == "best"
+        else int(which)
+        if which.isdigit()
+        else None
+    )
+    if step is None or step not in checkpoints.steps():
+        raise BadInput(
+            f"{run}: has no checkpoint `{which}`; choose latest, best or a step of {checkpoints.steps()}"
+        )
+    if problems := checkpoints.damage(step):
+        raise BadInput(f"{checkpoints.path(step)}: damaged: {'; '.join(problems)}")
+    return step
+
+
+def _check_base(run: Path, recipe: Recipe) -> None:
+    found = provenance.changes(read_manifest(run), {"model": provenance.model_identity(recipe)})
+    if found:
+        raise BadInput(f"{run}: {found['model']}. If the model has moved, give model=FOLDER")
+
+
+def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics:
+    """Of a run's checkpoint, or of a recipe's model as it is. Nothing is written."""
+    terminal, run, step = Terminal(), Path(source), None
+    if run.is_dir() and (run / "manifest.json").exists():
+        read_manifest(run)
+        recipe = read_recipe(run / "recipe.toml", overrides)
+        refuse_python_objects(recipe, ("data", "rewards", "tools", "env", "eval"))
+        if (step := _pick(run, which, terminal)) is not None:
+            _check_base(run, recipe)
+        elif (run / "model").is_dir():
+            recipe = recipe.model_copy(update={"model": str(run / "model"), "lora": None})
+        else:
+            raise BadInput(f"{run}: has no checkpoint yet")
+    elif which != "latest":
+        raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
+    else:
+        recipe = read_recipe(source, overrides)
+    with ExitStack() as stack:
+        inputs = Inputs(recipe, stack)
+        if not inputs.tasks.held_out:
+            raise BadInput("there are no held-out tasks: set data.eval, or a data.eval_fraction above 0")
+
+        from sapwood.training.machine import Machine
+
+        machine = Machine(inputs, terminal, stack)
+        machine.start_sampling(None if step is None else Checkpoints(run).path(step))
+        for notice in (*inputs.warnings, *machine.notices):
+            terminal.warn(notice)
+        scores = {name: evaluate(inputs, machine.player, name)[1] for name in inputs.tasks.held_out}
+    return {"step": step, **scores.pop("held_out"), "extra_eval": scores}
+
+
+def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, adapter: bool) -> int:
+    manifest = read_manifest(run)
+    recipe = read_recipe(run / "recipe.toml", overrides)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise BadInput(f"{target}: already exists; name a new or empty folder")
+    if adapter and recipe.lora is None:
+        raise BadInput(f"{run}: trained all the weights, so it has no adapter to export")
+    if (step := _pick(run, which, Terminal())) is None:
+        raise BadInput(f"{run}: has no checkpoint yet")
+    _check_base(run, recipe)
+
+    from sapwood.policies.causal.files import ModelFiles
+    from sapwood.training.machine import load_policy
+
+    assert recipe.model is not None
+    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32"})
+    policy = load_policy(on_cpu, ModelFiles.read(recipe.model), Checkpoints(run).path(step))
+    with whole_folder(target.absolute()) as folder:
+        policy.export(folder, adapter)
+        card = model_card(manifest, step, RunFolder(run).lines("evals.jsonl"), adapter)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+    return step

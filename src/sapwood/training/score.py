@@ -1,0 +1,63 @@
+"""`sapwood score`: the recipe's rewards on replies that are already written. It loads no model."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any
+
+from sapwood.data.columns import MISSING, lookup
+from sapwood.data.files import read_rows
+from sapwood.data.prompts import as_text, checked_messages
+from sapwood.data.tasks import to_task
+from sapwood.episode import Episode, Message, Task, Turn
+from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
+from sapwood.training.inputs import Rewards
+
+_AT_ONCE = 32
+
+
+def written_episode(task: Task, completion: str | list[Message]) -> Episode:
+    messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    turns, seen = [], list(task.messages)
+    for message in messages:
+        if message["role"] == "assistant":
+            turns.append(Turn(seen, message))
+            seen = []
+        else:
+            seen.append(message)
+    if not turns:
+        raise BadInput(f"{task.place}: `completion` holds no message from the assistant")
+    return Episode(task, tuple(turns), last_observation=seen or None)
+
+
+def _episode(place: str, row: dict[str, Any], recipe: Recipe) -> Episode:
+    completion = lookup(row, "completion")
+    if completion is MISSING or completion is None:
+        raise BadInput(
+            f"{place}: no `completion`, the reply to score; the row has: {', '.join(map(str, row)):.200}"
+        )
+    columns = {key: value for key, value in row.items() if str(key).strip().lower() != "completion"}
+    task = to_task(place, columns, recipe.data, need_prompt=False)
+    return written_episode(
+        task, checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
+    )
+
+
+def score_file(recipe: Recipe, source: str) -> Iterator[Episode]:
+    """In the file's order. Every row is checked before the first is scored."""
+    if not recipe.rewards:
+        raise BadInput("[rewards] is empty, so there is nothing to score with")
+    episodes = [_episode(place, row, recipe) for place, row in read_rows(source, wanted=["completion"])]
+    if not episodes:
+        raise BadInput(f"{source}: holds no rows")
+    with ExitStack() as stack:
+        rewards = Rewards(recipe, stack)
+        stack.callback(rewards.background.cancel_all)
+        rewards.check_tasks(rewards.scorer, [episode.task for episode in episodes])
+        under_way: deque[Future[list[Episode]]] = deque()
+        for number, episode in enumerate(episodes, 1):
+            under_way.append(rewards.background.start(rewards.scorer.score([episode])))
+            while len(under_way) > (_AT_ONCE if number < len(episodes) else 0):
+                yield from rewards.background.wait(under_way.popleft())

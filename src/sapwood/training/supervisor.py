@@ -1,0 +1,135 @@
+"""Around the loop: records each step, evaluates, saves, and stops a run that cannot go on."""
+
+import random
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from sapwood.errors import RunFailed
+from sapwood.learner.local import NOT_FINITE
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.folder import RunFolder
+from sapwood.runs.journal import Journal, best_step, why_unscored
+from sapwood.runs.records import step_metrics
+from sapwood.seams import Batch, Metrics, Plan, Source
+from sapwood.seeds import keyed_seed
+from sapwood.training.evaluation import evaluate, worst_cost
+from sapwood.training.inputs import Inputs
+from sapwood.training.machine import Machine
+from sapwood.training.stopping import Clock, Signals
+
+_PATIENCE = 3  # steps in a row
+_MARGIN = 1.5  # on times that are estimated from earlier ones
+
+
+class RunSupervisor:
+    source: Source
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        machine: Machine,
+        folder: RunFolder,
+        journal: Journal,
+        signals: Signals,
+        clock: Clock,
+        step: int,
+    ) -> None:
+        self._inputs, self._machine, self._folder, self._journal = inputs, machine, folder, journal
+        self._signals, self._clock, self._ledger = signals, clock, inputs.ledger
+        self._recipe, self._checkpoints = machine.recipe, Checkpoints(folder.path)
+        self.step = self._saved = step
+        self.can_save = True  # the weights, the source and the records are all those of `step`
+        self.seconds_to_write = 0.0  # a checkpoint and the export
+        self._passes = 0
+        self._step_ended = time.perf_counter()
+        self._ledger.kept = worst_cost(inputs, machine.player.longest_episode)
+
+    def check(self) -> None:
+        """Called all the while that the loop waits."""
+        self._signals.check()
+        self._clock.check()
+
+    def between_steps(self) -> None:
+        self._plan_time()
+        self.check()
+        if self._is_due(self._recipe.eval.every) or not self.step:
+            started = time.perf_counter()
+            self._evaluate(self.check)
+            self._step_ended += time.perf_counter() - started
+            self._plan_time()
+        if self._is_due(self._recipe.checkpoint.every) or self.step == best_step(self._journal.evals):
+            self.save()
+        self.check()
+        # Sapwood's own randomness is keyed. This is for rewards and tools that use the global generators.
+        seed = keyed_seed(self._recipe.seed, "global", self.step)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+    def _plan_time(self) -> None:
+        evaluation = {score["set"]: score["seconds"] for score in self._journal.evals}
+        update = max((step["seconds_update"] for step in self._journal.recent), default=0)
+        self._clock.seconds_to_finish = _MARGIN * (sum(evaluation.values()) + update + self.seconds_to_write)
+
+    def _evaluate(self, check: Callable[[], None]) -> None:
+        for name in self._inputs.tasks.held_out:
+            if not any(score["step"] == self.step for score in self._journal.scores(name)):
+                self._journal.write_eval(
+                    self.step, name, *evaluate(self._inputs, self._machine.player, name, check)
+                )
+
+    def evaluate_last(self) -> None:
+        self._inputs.background.cancel_all()
+        self._ledger.kept, self._clock.seconds_to_finish = {}, self.seconds_to_write
+        self._evaluate(self.check)
+
+    def before_update(self) -> None:
+        self.can_save = False
+
+    def record(self, batch: Batch, plan: Plan, metrics: Metrics) -> None:
+        now = time.perf_counter()
+        line = step_metrics(self.step + 1, batch) | metrics | {"seconds": now - self._step_ended}
+        self._step_ended = now
+        self.charge("step", metrics["update_passes"], metrics["optimizer_steps"])
+        self._journal.write_step(line, batch, plan)
+        self.step, self.can_save = self.step + 1, True
+        recent = list(self._journal.recent)[-_PATIENCE:]
+        if len(recent) == _PATIENCE and all(step["skipped"] == NOT_FINITE for step in recent):
+            raise RunFailed(
+                f"{NOT_FINITE} for {_PATIENCE} steps in a row. Lower optimizer.lr, or check the rewards' size"
+            )
+        if (
+            line["reward"] is None
+            and all(step["reward"] is None for step in recent)
+            and len(recent) >= min(_PATIENCE, self._recipe.steps)
+        ):
+            raise RunFailed(
+                f"no episode could be scored for {len(recent)} steps in a row. {why_unscored(batch.groups)}"
+            )
+
+    def charge(self, what: str, update_passes: int = 0, optimizer_steps: int = 0) -> None:
+        sampling_passes, self._passes = (
+            self._machine.sampler.forward_passes - self._passes,
+            self._machine.sampler.forward_passes,
+        )
+        counts = {"forward_passes": sampling_passes + update_passes, "optimizer_steps": optimizer_steps}
+        self._ledger.spend(what, counts | self._clock.unrecorded())
+
+    def save(self) -> None:
+        if self.step != self._saved:
+            self._folder.flush()
+            self._checkpoints.save(self.step, self._machine.learner.save, {"source": self.source.state()})
+            self._saved = self.step
+        self.prune()
+
+    def prune(self) -> None:
+        latest = [step for step in self._checkpoints.steps() if step <= self._saved][
+            -self._recipe.checkpoint.keep :
+        ]
+        self._checkpoints.keep_only({*latest, best_step(self._journal.evals)})

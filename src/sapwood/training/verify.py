@@ -1,0 +1,141 @@
+"""`sapwood verify`: whether a run's files, and what it was made from, still agree with its manifest."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sapwood.errors import BadInput, RunFailed
+from sapwood.recipe_files import PYTHON_OBJECT, read_recipe, to_table
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.files import read_json
+from sapwood.runs.folder import RunFolder, is_live, read_manifest
+from sapwood.runs.hashes import differences
+from sapwood.runs.ledger import Account
+from sapwood.training import provenance
+from sapwood.training.inputs import Rewards, read_tasks
+
+
+class Verified(NamedTuple):
+    subject: str
+    problems: list[str] | None  # None where it cannot be checked
+
+
+def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
+    manifest = read_manifest(run)
+    if is_live(run):
+        raise BadInput(f"{run}: is still being trained; verify it when it has stopped")
+    checks = _Checks(run, manifest, overrides)
+    subjects: dict[str, Callable[[], list[str] | None]] = {
+        "recipe": checks.settings,
+        "model": checks.model,
+        "data": checks.data,
+        "rewards": checks.rewards,
+        "env": checks.env,
+        "records": checks.records,
+        "ledger": checks.ledger,
+        "checkpoints": checks.checkpoints,
+        "export": checks.export,
+    }
+    results = []
+    for subject, check in subjects.items():
+        try:
+            results.append(Verified(subject, check()))
+        except (BadInput, RunFailed, OSError) as error:
+            results.append(Verified(subject, [str(error)]))
+        except (KeyError, TypeError) as error:
+            results.append(Verified(subject, [f"a record is not as Sapwood writes it ({error!r})"]))
+    return results
+
+
+class _Checks:
+    def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
+        self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
+        self.recipe = read_recipe(run / "recipe.toml", overrides)
+        self.table = to_table(self.recipe)
+
+    def _changed(self, now: dict[str, Any]) -> list[str]:
+        found = provenance.changes(self.manifest, now)
+        return [f"{kind}: {text}" if "settings" in now else text for kind, text in found.items()]
+
+    def _from_python(self, *keys: str) -> bool:
+        return any(PYTHON_OBJECT in str(self.table.get(key)) for key in keys)
+
+    def settings(self) -> list[str]:
+        return self._changed({"settings": provenance.settings(self.recipe)})
+
+    def model(self) -> list[str]:
+        return self._changed({"model": provenance.model_identity(self.recipe)})
+
+    def data(self) -> list[str] | None:
+        return (
+            None
+            if self._from_python("data")
+            else self._changed({"data": read_tasks(self.recipe).fingerprint})
+        )
+
+    def rewards(self) -> list[str] | None:
+        if self._from_python("rewards", "eval"):
+            return None
+        with ExitStack() as stack:
+            return self._changed({"rewards": Rewards(self.recipe, stack).fingerprint()})
+
+    def env(self) -> list[str] | None:
+        return (
+            None
+            if self._from_python("env", "tools")
+            else self._changed({"env": provenance.env_identity(self.recipe)})
+        )
+
+    def records(self) -> list[str]:
+        summary, metrics = read_json(self.run / "summary.json"), self.folder.lines("metrics.jsonl")
+        problems = []
+        if summary["status"] == "running":
+            problems.append("the run was killed before it ended; the same command resumes it")
+        elif [line["step"] for line in metrics] != list(range(1, summary["steps"] + 1)):
+            problems.append(f"metrics.jsonl does not hold steps 1 to {summary['steps']}, once each")
+        scores = {
+            line["step"]: line["mean"]
+            for line in self.folder.lines("evals.jsonl")
+            if line["set"] == "held_out"
+        }
+        for when, step in (("before", 0), ("after", summary["steps"])):
+            if summary["status"] != "running" and summary["eval"][when] != scores.get(step):
+                problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
+        for line in metrics:
+            episodes = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")
+            rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
+            if len(episodes) != line["episodes"] or (
+                rewards and not math.isclose(math.fsum(rewards) / len(rewards), line["reward"])
+            ):
+                problems.append(f"{name} does not agree with step {line['step']} of metrics.jsonl")
+        return problems
+
+    def ledger(self) -> list[str]:
+        account, summary = Account.read(self.run / "ledger.jsonl"), read_json(self.run / "summary.json")
+        problems = [f"reservation {number} was never settled" for number in account.open]
+        for unit, cap in self.manifest["budget"].items():
+            if account.spent[unit] > cap:
+                problems.append(f"{account.spent[unit]:g} {unit} were spent, over the cap of {cap:g}")
+        for unit in sorted({*account.spent, *summary["spent"]}) if summary["status"] != "running" else ():
+            if not math.isclose(account.spent[unit], summary["spent"].get(unit, 0)):
+                problems.append(
+                    f"ledger.jsonl adds up to {account.spent[unit]:g} {unit}, but summary.json says otherwise"
+                )
+        metrics = self.folder.lines("metrics.jsonl")
+        for unit, key in (("sampled_tokens", "tokens_sampled"), ("optimizer_steps", "optimizer_steps")):
+            if account.spent[unit] < (counted := sum(line[key] for line in metrics)):
+                problems.append(f"metrics.jsonl counts {counted} {unit}, more than the ledger")
+        return problems
+
+    def checkpoints(self) -> list[str]:
+        saved = Checkpoints(self.run)
+        return [
+            f"{saved.path(step).name}/{problem}" for step in saved.steps() for problem in saved.damage(step)
+        ]
+
+    def export(self) -> list[str] | None:
+        if "export" not in self.manifest:
+            return None
+        return [f"model/{problem}" for problem in differences(self.run / "model", self.manifest["export"])]
