@@ -31,7 +31,7 @@ SEARCH = {"search all episodes in vain": ("#tab=episodes&text=zzzz", "document.q
 
 def seconds_to_open(browser, run, address, ready):
     page = browser.new_page(viewport={"width": 1440, "height": 900})
-    page.wait_for_timeout(500)  # the browser is still starting this tab, and closing the last
+    page.wait_for_timeout(1000)  # the browser is still starting this tab, and closing the last
     start = time.perf_counter()
     with serving(run) as url:
         page.goto(url + address, wait_until="commit")

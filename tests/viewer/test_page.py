@@ -84,6 +84,21 @@ def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path)
         assert page.inner_text("#recipe tbody").split() == ["seed", "0", "1"]
 
 
+def test_a_long_curve_keeps_its_spike_and_shows_every_step_once_zoomed(page, tmp_path):
+    run = write_run(tmp_path / "run", steps=1)
+    lines = [{"step": step, "reward": 99 if step == 1234 else step % 2} for step in range(1, 3001)]
+    write_jsonl(run / "metrics.jsonl", lines)
+    with serving(run) as url:
+        page.goto(url + "#smooth=0")
+        (values,) = plotted(page, "reward")
+        assert len(values) < 400 and max(values) == 99
+        plotted(page, "eval.held_out")
+        zoom = "plot => Plotly.relayout(plot, {'xaxis.range[0]': 100, 'xaxis.range[1]': 200})"
+        page.locator("[data-chart='eval.held_out'] .plot").evaluate(zoom)
+        page.wait_for_function("() => document.querySelector('[data-chart=reward] .plot').data[0].x[0] > 1")
+        assert plotted(page, "reward") == [[step % 2 for step in range(99, 202)]]
+
+
 def test_filters_find_the_groups_that_the_files_hold(page, tmp_path):
     run = write_run(tmp_path / "run", steps=30)
     episodes = [line for file in run.glob("episodes/train-*") for line in read_lines(file)]

@@ -19,18 +19,24 @@
   const place = (run, step) => (axis.value === "step" ? step : run.axes[axis.value].get(step) ?? null);
   const cssColor = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-  function traces(chart, series) {
-    const x = series.steps.map((step) => place(series.run, step));
-    const base = { x, type: "scatter", mode: "lines", name: plainText(series.name), connectgaps: true };
+  function traces(chart, series, pixels) {
+    const places = series.steps.map((step) => place(series.run, step));
+    const [from, to] = zoom?.axis === axis.value ? zoom.range : [-Infinity, Infinity];
+    const first = Math.max(0, places.findLastIndex((x) => x !== null && x < from));
+    const beyond = places.findIndex((x) => x > to);
+    // Stacked series must share their rows, so theirs are evenly spaced.
+    const rows = thin(chart.stacked ? series.steps : series.values, first, beyond < 0 ? places.length - 1 : beyond, pixels / 4);
+    const drawn = (values) => rows.map((row) => values[row]);
+    const base = { x: drawn(places), type: "scatter", mode: "lines", name: plainText(series.name), connectgaps: true };
     const faint = { ...base, hoverinfo: "skip" };
     const isEval = series.set !== undefined;
     const weight = isEval || chart.exact ? 0 : Number(smoothing.value);
     const main = {
       ...base,
-      y: smooth(series.values, weight),
-      customdata: series.values,
+      y: drawn(smooth(series.values, weight)),
+      customdata: drawn(series.values),
       meta: [series.run.index, series.set ?? ""],
-      text: series.steps.map(String),
+      text: drawn(series.steps).map(String),
       line: { color: series.color, width: 2 },
       hovertemplate: weight ? "%{customdata:.4~g} (smoothed %{y:.4~g})" : "%{y:.4~g}",
     };
@@ -38,9 +44,9 @@
     if (isEval || series.values.filter(isNumber).length < 20) Object.assign(main, { mode: "lines+markers", marker: { size: 5 } });
     if (series.low) {
       const edge = { ...faint, line: { width: 0 } };
-      return [{ ...edge, y: series.low }, { ...edge, y: series.high, fill: "tonexty", fillcolor: `${series.color}22` }, main];
+      return [{ ...edge, y: drawn(series.low) }, { ...edge, y: drawn(series.high), fill: "tonexty", fillcolor: `${series.color}22` }, main];
     }
-    return weight ? [{ ...faint, y: series.values, line: { color: `${series.color}38`, width: 1 } }, main] : [main];
+    return weight ? [{ ...faint, y: drawn(series.values), line: { color: `${series.color}38`, width: 1 } }, main] : [main];
   }
 
   function layout(card, series) {
@@ -51,8 +57,8 @@
         line: { color: cssColor("--warn"), width: 1, dash: "dot" },
       })));
     // Plotly would put a constant on a scale of ±1, where a learning rate looks like zero.
-    const [level, ...others] = unique(series.flatMap(({ values }) => values).filter(isNumber));
-    const flat = level > 0 && !others.length && !card.log && !series.some(({ low }) => low);
+    const level = series[0].values.find(isNumber);
+    const flat = level > 0 && series.every(({ values }) => values.every((value) => value === null || value === level)) && !card.log && !series.some(({ low }) => low);
     const height = card.chart.stacked ? { range: [0, 1] } : flat ? { range: [0, 2 * level] } : { autorange: true };
     return {
       margin: { l: 52, r: 18, t: 6, b: 26 },
@@ -73,7 +79,7 @@
     const latest = (one) => number(one.values.findLast(isNumber));
     fill(card.legend, series.map((one) => h("span", { title: `${one.name}: the latest value` }, dot(one.color), card.chart.legend ? one.name : latest(one))));
     const isNew = !card.plot.on;
-    const data = series.flatMap((one) => traces(card.chart, one));
+    const data = series.flatMap((one) => traces(card.chart, one, card.plot.offsetWidth));
     await Plotly.react(card.plot, data, layout(card, series), { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" });
     if (!isNew) return;
     let pending;
@@ -95,14 +101,17 @@
 
   async function redraw(changed = []) {
     changed.forEach((card) => (card.stale = true));
-    if (drawing) return;
+    if (drawing || !cards.size) return;
     drawing = true;
     try {
       await loadPlotly();
+      let rested = performance.now();
       for (let card; (card = [...cards.values()].find((card) => card.stale && card.onScreen && card.plot.offsetWidth)); ) {
         card.stale = false;
         await draw(card);
-        await new Promise((resume) => setTimeout(resume));
+        if (performance.now() - rested < 200) continue;
+        await new Promise((resume) => setTimeout(resume)); // lets the browser paint and take input
+        rested = performance.now();
       }
     } finally {
       drawing = false;
@@ -118,7 +127,7 @@
     const card = { plot: h("div.plot"), legend: h("span.legend"), title: h("h3", { title: chart.hint ?? "" }) };
     const toggle = (label, title, apply) => h("button.small", { title, onclick: ({ target }) => apply(target.classList.toggle("on")) }, label);
     const log = toggle("log", "Logarithmic scale", (on) => { card.log = on; redraw([card]); });
-    const wide = toggle("wide", "Use the whole row", (on) => { card.element.classList.toggle("wide", on); Plotly.Plots.resize(card.plot); });
+    const wide = toggle("wide", "Use the whole row", (on) => { card.element.classList.toggle("wide", on); window.Plotly?.Plots.resize(card.plot); redraw([card]); });
     card.element = h("figure.card", { card }, h("figcaption", card.title, !chart.stacked && log, wide, card.legend), card.plot);
     card.element.dataset.chart = chart.key;
     watcher.observe(card.element);

@@ -55,6 +55,24 @@ function smooth(values, weight) {
   });
 }
 
+// The rows worth drawing of those from `first` to `last`: both ends, and each bucket's lowest and highest,
+// so that no spike is lost.
+function thin(values, first, last, buckets) {
+  const size = Math.ceil((last - first + 1) / buckets);
+  if (size <= 2) return [...values.keys()].slice(first, last + 1);
+  const rows = [first, last];
+  for (let start = first; start <= last; start += size) {
+    let [low, high] = [start, start];
+    for (let row = start; row <= Math.min(last, start + size - 1); row++) {
+      if (values[row] === null) continue;
+      if (values[low] === null || values[row] < values[low]) low = row;
+      if (values[high] === null || values[row] > values[high]) high = row;
+    }
+    rows.push(low, high);
+  }
+  return unique(rows).sort((a, b) => a - b);
+}
+
 // A series is {run, name, color, steps, values}. An evaluation's also has its set, and may have low and high.
 function metricSeries(run, key, more) {
   const steps = run.metrics.map((line) => line.step);
