@@ -35,8 +35,8 @@ def read_recipe(
         if "out" not in table:
             table["out"] = str(Path("runs", path.stem).absolute())
         if path in bundled().values() and any(key == ["data", "train"] for key, _ in changes):
-            for key in ("eval", "extra_eval"):  # they belong to the tasks that are being replaced
-                table.get("data", {}).pop(key, None)
+            for name in ("eval", "extra_eval"):  # they belong to the tasks that are being replaced
+                table.get("data", {}).pop(name, None)
     for key, value in changes:
         _set(table, key, value)
     return parse(Recipe, _anchor(table, Path.cwd()), place)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from sapwood.episode import Episode, Group
 
 if TYPE_CHECKING:
@@ -64,10 +66,13 @@ class Learner(Protocol):
     def weights(self) -> Mapping[str, Any]:
         """The trainable ones, for the sampler."""
 
+    def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        """Of each episode's decisions under today's weights, for testing a sampler."""
+
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...
 
-    def export(self, folder: Path, adapter: bool = False) -> None: ...
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None: ...
 
     def close(self) -> None: ...

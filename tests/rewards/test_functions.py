@@ -8,10 +8,10 @@ from signal import signal as set_handler
 
 import numpy as np
 import pytest
-from support.scoring import attempt, make_scorer, rewards_of, scored, scoring, task_with
 
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.errors import BadInput
+from support.scoring import attempt, make_scorer, rewards_of, scored, scoring, task_with
 
 USER = [{"role": "user", "content": "q"}]
 

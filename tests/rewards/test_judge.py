@@ -9,13 +9,13 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.judge_server import JudgeServer, Reply
 
 from sapwood.config import parse
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rewards.judge import Judge, JudgeConfig, client, prompt, reward
 from sapwood.runs.ledger import BudgetConfig, Ledger
+from support.judge_server import JudgeServer, Reply
 
 TASK = Task("train.jsonl line 1", "Name a tree.", "oak")
 KEY = "sk-test/0123456789abcdef"

@@ -9,11 +9,11 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.scoring import attempt, make_scorer, scored, scoring, task_with
 
 from sapwood.errors import BadInput
 from sapwood.rewards.math_answers import final_answer, plain_number
 from sapwood.rewards.workers import Workers
+from support.scoring import attempt, make_scorer, scored, scoring, task_with
 
 RIGHT = [
     ("18", "She sells 9.\n9 * 2 = <<9*2=18>>18\n#### 18"),

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.scoring import attempt, make_scorer, scored, scoring, task_with
 
 from sapwood.episode import Task, Turn
 from sapwood.errors import BadInput
 from sapwood.rewards.qa import token_f1
+from support.scoring import attempt, make_scorer, scored, scoring, task_with
 
 BOTH = {"exact": 1, "f1": 1}
 

@@ -5,10 +5,10 @@ import sys
 import time
 
 import pytest
-from support.scoring import attempt, make_scorer, rewards_of, scored, scoring, task_with
 
 from sapwood.episode import Stop
 from sapwood.errors import BadInput, BudgetReached, RunFailed
+from support.scoring import attempt, make_scorer, rewards_of, scored, scoring, task_with
 
 
 def number(completion):

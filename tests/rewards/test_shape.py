@@ -1,7 +1,7 @@
 import pytest
-from support.scoring import attempt, rewards_of, scoring
 
 from sapwood.episode import Task
+from support.scoring import attempt, rewards_of, scoring
 
 
 @pytest.mark.parametrize(

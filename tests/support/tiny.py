@@ -22,7 +22,10 @@ SHAPE = {
 ARCHITECTURES = {
     "llama": ("llama", SHAPE),
     "qwen3": ("qwen3", {**SHAPE, "tie_word_embeddings": True}),
-    "experts": ("qwen3_moe", {**SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "experts": (
+        "qwen3_moe",
+        {**SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
     "gemma": (
         "gemma2",
         {**SHAPE, "sliding_window": 5, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
@@ -42,7 +45,17 @@ ARCHITECTURES = {
     ),
     "logit_scale": ("cohere", {**SHAPE, "logit_scale": 0.5}),
     "head_bias": ("phi", SHAPE),
-    "own_head": ("falcon_h1", {**SHAPE, "lm_head_multiplier": 0.5, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}),
+    "own_head": (
+        "falcon_h1",
+        {
+            **SHAPE,
+            "lm_head_multiplier": 0.5,
+            "mamba_d_ssm": 32,
+            "mamba_n_heads": 4,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 8,
+        },
+    ),
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
 }
 
@@ -55,9 +68,15 @@ def tokenizer(template=CHATML, adds_bos=False):
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     if adds_bos:
-        core.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+        core.post_processor = processors.TemplateProcessing(
+            single="<|bos|> $A", special_tokens=[("<|bos|>", BOS)]
+        )
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<|bos|>", eos_token="<|end|>", pad_token="<|end|>", chat_template=template
+        tokenizer_object=core,
+        bos_token="<|bos|>",
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+        chat_template=template,
     )
 
 
@@ -78,7 +97,9 @@ def save_model(folder, architecture="llama", seed=0, dtype=torch.float32, templa
 
 
 def plain_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32
+    ).eval()
 
 
 def plain_logprobs(model, context, sampled, temperature=1.0, vocabulary=None):

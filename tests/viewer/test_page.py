@@ -6,11 +6,11 @@ import os
 import shutil
 
 import pytest
-from support.browser import CHROMIUM, chromium, serving
-from support.made_up_run import turn, write_jsonl, write_run
 
 from sapwood.runs.files import append_line, read_lines
 from sapwood.viewer import write_page
+from support.browser import CHROMIUM, chromium, serving
+from support.made_up_run import turn, write_jsonl, write_run
 
 pytestmark = pytest.mark.skipif(
     not (CHROMIUM and importlib.util.find_spec("playwright")) and not os.environ.get("CI"),

@@ -5,14 +5,14 @@ import sys
 
 import httpx
 import pytest
-from support.browser import serving
-from support.made_up_run import write_run
 
 from sapwood.errors import BadInput
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.ledger import Account, Ledger
 from sapwood.viewer import page, serve, write_page
 from sapwood.viewer.reader import open_runs
+from support.browser import serving
+from support.made_up_run import write_run
 
 
 @pytest.fixture

@@ -32,4 +32,4 @@ class Env(Protocol):
 
     async def close(self) -> None:
         """Called once, however the episode ended."""
-        return None
+        return

@@ -54,6 +54,8 @@ class ChatEnv:
                 return await result if inspect.isawaitable(result) else result
             except asyncio.CancelledError:
                 if deadline.expired():
+                    self._thread.close()  # it is still busy, and later calls must not queue behind it
+                    self._thread = OwnThread()
                     name = getattr(plain, "__name__", "the call")
                     raise TimeoutError(f"`{name}` took over {self._timeout:g} s (rollout.timeout)") from None
                 raise
@@ -73,14 +75,12 @@ class ChatEnv:
             opening = await self._call(partial(inner.reset, task))
             own = getattr(inner, "tools", [])
         self._tools |= {tool.name: tool for tool in (Tool.of(one) for one in own if callable(one))}
-        # Schemas without a function are shown to the model, and their calls are left to `step` or the rewards.
+        # A bare schema is shown to the model, and its calls are left to `step` or the rewards.
         self.tools = [tool.schema for tool in self._tools.values()] + [
             one for one in own if not callable(one)
         ]
         self.tools = self.tools or row_tools(task)
-        if isinstance(
-            opening, str
-        ):  # takes the place of the task's text, after any system message and examples
+        if isinstance(opening, str):  # replaces the task's text, after any system message and examples
             return [*task.messages[:-1], {"role": "user", "content": opening}]
         return task.messages if opening is None else _as_messages(opening)
 

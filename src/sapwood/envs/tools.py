@@ -69,7 +69,7 @@ def _describe(function: Function, bound: bool) -> tuple[dict[str, Any], type[pyd
                 hint = Any if parameter.annotation is parameter.empty else parameter.annotation
                 default: Any = ... if parameter.default is parameter.empty else parameter.default
                 about = _about(parameter.name, text)
-                # Under an alias, since a parameter may be called `json` or `schema`, as pydantic's own members are.
+                # Under an alias, since names such as `json` and `schema` are pydantic's own.
                 fields[f"field{number}"] = (
                     hint,
                     pydantic.Field(default, alias=parameter.name, description=about),

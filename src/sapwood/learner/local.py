@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner import state
 from sapwood.learner.ranks import Ranks
@@ -114,6 +115,14 @@ class LocalLearner:
     def weights(self) -> Mapping[str, Tensor]:
         return {name: self.ranks.whole(parameter.detach()) for name, parameter in self.parameters.items()}
 
+    @torch.no_grad()
+    def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        found = {}
+        for pack in self.policy.pack(episodes):
+            values = self.policy.score(pack).logprobs.cpu().split([episodes[i].length for i in pack.members])
+            found.update(zip(pack.members, values, strict=True))
+        return [found[index].numpy() for index in range(len(episodes))]
+
     def save(self, folder: Path) -> None:
         state.save(folder, self.parameters, self.optimizer, self.ranks)
 
@@ -121,8 +130,8 @@ class LocalLearner:
         state.load_weights(folder, self.parameters, self.ranks)
         state.load_optimizer(folder, self.parameters, self.optimizer, self.ranks)
 
-    def export(self, folder: Path, adapter: bool = False) -> None:
-        self.policy.export(folder, adapter)
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+        self.policy.export(folder, adapter, prove)
 
     def close(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Weights and optimizer state as safetensors. Each rank writes its rows, and any number of ranks reads them."""
+"""Weights and optimizer state as safetensors. Each rank writes its rows, and any number reads them."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

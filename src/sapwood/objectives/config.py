@@ -26,7 +26,7 @@ PRESETS = {
 class AlgorithmConfig(Config):
     name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
     advantage: Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"] | None = None
-    clip_low: float | None = Field(None, gt=0, le=1)
+    clip_low: float | None = Field(default=None, gt=0, le=1)
     clip_high: PositiveFloat | None = None
     kl: NonNegativeFloat = 0.0
     entropy: NonNegativeFloat = 0.0

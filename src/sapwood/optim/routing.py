@@ -17,13 +17,13 @@ def _output_head(model: nn.Module) -> nn.Module | None:
 
 def route(model: nn.Module) -> list[dict[str, Any]]:
     """Parameter groups for `Muon`, in which each trainable parameter appears once."""
-    edges = [module for module in model.modules() if isinstance(module, _NOT_MATRICES)]
+    edges: list[nn.Module] = [module for module in model.modules() if isinstance(module, _NOT_MATRICES)]
     # An adapter on the embeddings wraps them.
     edges += [m for m in model.modules() if isinstance(getattr(m, "base_layer", None), nn.Embedding)]
     if (head := _output_head(model)) is not None:
         edges.append(head)
     for_adamw = {id(parameter) for module in edges for parameter in module.parameters()}
-    transposed = set()
+    transposed: set[int] = set()
     for module in model.modules():
         own = list(module.parameters(recurse=False))
         if type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored as inputs by outputs

@@ -29,8 +29,10 @@ class Scores:
 
 
 class Policy(Protocol):
-    model: nn.Module
     gap_tolerance: float  # the mean log-probability gap to its sampler that rounding can explain
+
+    @property
+    def model(self) -> nn.Module: ...
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
         """Where there is enough work, at least `shares` packs of about one size."""
@@ -39,5 +41,5 @@ class Policy(Protocol):
 
     def score_reference(self, pack: Pack) -> Tensor: ...
 
-    def export(self, folder: Path, adapter: bool = False) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         """Writes the policy, and proves that what was written equals it."""

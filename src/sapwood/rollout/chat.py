@@ -64,7 +64,8 @@ class Chat:
         if too_long:
             more = f", and {len(too_long) - 5} more" if len(too_long) > 5 else ""
             raise BadInput(
-                f"{', '.join(too_long[:5])}{more}: the prompt is too long. A context of {self.context} tokens, less "
+                f"{', '.join(too_long[:5])}{more}: the prompt is too long. "
+                f"A context of {self.context} tokens, less "
                 f"rollout.max_tokens = {self.decisions_per_turn}, leaves {room}. Shorten or remove such rows"
             )
 
@@ -146,9 +147,7 @@ class Conversation:
         """The whole conversation, if the template now drops part of a reply, as some do with reasoning."""
         try:
             rendered = self._chat.render([*self._messages, *map(dict, observation)], self._tools)
-        except (
-            TEMPLATE_ERRORS
-        ):  # it will not show results without a structured call, so it drops nothing here
+        except TEMPLATE_ERRORS:  # it shows no result without a structured call, so it drops nothing here
             return None
         kept = _squeezed(rendered)
         protect = self._chat.template.protect

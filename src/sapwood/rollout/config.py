@@ -20,8 +20,8 @@ class RolloutConfig(Config):
     max_turns: PositiveInt | None = None  # 8 with tools or an environment, or else 1
     max_tool_tokens: PositiveInt = 1024
     context: PositiveInt | None = None  # the model's own
-    stop: list[Annotated[str, Field(min_length=1)]] = Field([])
-    template_options: dict[str, bool | int | str] = Field({})
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    template_options: dict[str, bool | int | str] = Field(default={})
     refill: NonNegativeInt = 0
     max_staleness: NonNegativeInt = 0
     max_batch: PositiveInt = 128

@@ -19,7 +19,7 @@ from sapwood.text import redact
 
 class LogConfig(Config):
     tensorboard: bool = False
-    wandb: str | None = Field(None, pattern=r"^[^/\\#?%:]{1,128}$")  # the project, as W&B allows it
+    wandb: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")  # the project, as W&B allows it
 
 
 class Sink(Protocol):

@@ -50,7 +50,8 @@ class Terminal:
         self.say(
             f"step {step}/{steps}  reward {number(metrics['reward'])}{parts * (len(metrics['parts']) > 1)}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
-            f"{duration(fmean(self._seconds) * (steps - step))} left{'  (no update)' * (not metrics['optimizer_steps'])}"
+            f"{duration(fmean(self._seconds) * (steps - step))} "
+            f"left{'  (no update)' * (not metrics['optimizer_steps'])}"
         )
         shortened = " ".join(reply.split())
         shortened = shortened[:_SAMPLE_CHARACTERS] + "..." * (len(shortened) > _SAMPLE_CHARACTERS)

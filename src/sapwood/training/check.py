@@ -54,7 +54,8 @@ def check_recipe(recipe: Recipe) -> Iterator[Finding]:
         held_out = sum(map(len, inputs.tasks.held_out.values()))
         yield Finding(
             "ok",
-            f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; every row is valid and fits.",
+            f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; "
+            "every row is valid and fits.",
         )
         yield from (Finding("warning", warning) for warning in inputs.warnings)
         if held_out < 30:
@@ -80,8 +81,8 @@ def _probe(inputs: Inputs, name: str, reward: Reward, tasks: Sequence[Task]) -> 
         reference = reward.reference_reply(task)
         own_reference &= reference is not None
         reference = reference or task.columns.get("reference") or next(iter(gold_answers(task.answer)), None)
-        replies = dict(zip(means, (reference, "", task.messages[-1]["content"]), strict=True))
-        replies = {kind: reply for kind, reply in replies.items() if isinstance(reply, str)}
+        probes = zip(means, (reference, "", task.messages[-1]["content"]), strict=True)
+        replies = {kind: reply for kind, reply in probes if isinstance(reply, str)}
         scored = inputs.background.run(
             inputs.scorer.score([written_episode(task, text) for text in replies.values()])
         )
@@ -91,7 +92,8 @@ def _probe(inputs: Inputs, name: str, reward: Reward, tasks: Sequence[Task]) -> 
             elif name in episode.notes:
                 return Finding(
                     "problem",
-                    f"Reward `{name}` fails on {kind} at {task.place}: {episode.notes[name]}. Make it score any reply.",
+                    f"Reward `{name}` fails on {kind} at {task.place}: {episode.notes[name]}. "
+                    "Make it score any reply.",
                 )
     scores = {kind: fmean(values) for kind, values in means.items() if values}
     seen = (
@@ -110,7 +112,8 @@ def _probe(inputs: Inputs, name: str, reward: Reward, tasks: Sequence[Task]) -> 
     gamed = len(inputs.scorer.rewards) == 1 and any(sign * value > 0 for value in scores.values())
     return Finding(
         "problem" if own_reference or gamed else "warning",
-        f"{seen} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. Mend the "
+        f"{seen} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. "
+        "Mend the "
         "reward or data.answer; if a bare answer is not a whole reply, give one in a `reference` column.",
     )
 
@@ -125,7 +128,8 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         level: Any = "warning" if scored else "problem"
         yield Finding(
             level,
-            f"Only {len(scored)} of {len(tasks) * rollout.group_size} episodes were scored. Mend this: {why_unscored(groups)}",
+            f"Only {len(scored)} of {len(tasks) * rollout.group_size} episodes were scored. Mend this: "
+            f"{why_unscored(groups)}",
         )
     if not scored:
         return
@@ -177,8 +181,14 @@ def _pieces(machine: "Machine", episode: Episode) -> list[tuple[str, bool]]:
 def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Finding]:
     useful = sum(group.has_signal for group in groups)
     mean = fmean(episode.reward or 0 for episode in scored)
-    text = f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have attempts that differ in reward; the mean is {mean:.3g}."
-    advice = " Add examples to the prompt, give partial credit, change how hard the tasks are, or raise rollout.group_size."
+    text = (
+        f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have attempts that differ in "
+        f"reward; the mean is {mean:.3g}."
+    )
+    advice = (
+        " Add examples to the prompt, give partial credit, change how hard the tasks are, or raise "
+        "rollout.group_size."
+    )
     yield Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
     if (cut := fmean(episode.stop in ("length", "context") for episode in scored)) > 0.5:
         yield Finding(
@@ -199,7 +209,8 @@ def _estimates(
     total = recipe.steps * step_seconds + evaluations * held_out * group_seconds / 2
     yield Finding(
         "ok",
-        f"Time: about {step_seconds:.2g} s a step, and {duration(total)} in all, if replies keep their length.",
+        f"Time: about {step_seconds:.2g} s a step, and {duration(total)} in all, "
+        "if replies keep their length.",
     )
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak, room = (
@@ -221,5 +232,6 @@ def _estimates(
         elif (need := needs.get(unit, trial * episodes)) > cap:
             yield Finding(
                 "warning",
-                f"The run needs about {need:.3g} {unit}, so the cap of {cap:g} will end it early. Raise it, or lower `steps`.",
+                f"The run needs about {need:.3g} {unit}, so the cap of {cap:g} will end it early. "
+                "Raise it, or lower `steps`.",
             )

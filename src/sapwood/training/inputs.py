@@ -93,6 +93,7 @@ def refuse_python_objects(recipe: Recipe, keys: tuple[str, ...]) -> None:
     table = to_table(recipe)
     if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
         raise BadInput(
-            f"this run took its {' and '.join(lost)} from Python objects, which its folder does not hold. Name "
+            f"this run took its {' and '.join(lost)} from Python objects, which its folder does not hold. "
+            "Name "
             """them in overrides, such as data.train=tasks.jsonl or 'rewards={"rewards.py:correct"=1}'"""
         )

@@ -99,7 +99,7 @@ def _git() -> dict[str, Any] | None:
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """What differs, by kind, for the kinds that `now` holds."""
-    found = {}
+    found: dict[str, str] = {}
     for kind in ("model", "data", "rewards", "env"):
         old, new = before[kind], now.get(kind, before[kind])
         names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
@@ -109,7 +109,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
             )
         elif kind != "model" and names:
             found[kind] = ", ".join(
-                f"`{name}` {'changed' if name in old and name in new else 'is new' if name in new else 'is gone'}"
+                f"`{name}` "
+                f"{'changed' if name in old and name in new else 'is new' if name in new else 'is gone'}"
                 for name in names
             )
     for section, new in now.get("settings", {}).items():
@@ -134,12 +135,14 @@ def check_resume(before: Mapping[str, Any], now: Mapping[str, Any], recipe: Reci
     if "lora" in found or len(optimizers) > 1:
         kind = "lora" if "lora" in found else "optimizer"
         raise BadInput(
-            f"{recipe.out} holds another run, whose checkpoint cannot fit: {kind}: {found[kind]}. Set another `out`"
+            f"{recipe.out} holds another run, whose checkpoint cannot fit: {kind}: {found[kind]}. "
+            "Set another `out`"
         )
     if refused := [kind for kind in found if kind not in recipe.accept_changes]:
         raise BadInput(
             f"{recipe.out} holds a run that differs from this recipe:\n"
             + "".join(f"  {kind}: {found[kind]}\n" for kind in refused)
-            + f"Set another `out` to start afresh, or accept_changes={','.join(found)} to go on from its checkpoint."
+            + f"Set another `out` to start afresh, or accept_changes={','.join(found)} "
+            "to go on from its checkpoint."
         )
     return found

@@ -8,8 +8,9 @@ from typing import Any
 
 from sapwood.data.columns import MISSING, lookup
 from sapwood.data.files import read_rows
-from sapwood.data.prompts import as_text, checked_messages
+from sapwood.data.prompts import checked_messages
 from sapwood.data.tasks import to_task
+from sapwood.data.templates import as_text
 from sapwood.episode import Episode, Message, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe

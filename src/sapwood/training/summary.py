@@ -63,7 +63,8 @@ def results(summary: Mapping[str, Any], evals: Sequence[Metrics]) -> list[str]:
             low, high = compared["change_interval"]
             noise = "; this could be noise" if low is None or low <= 0 <= high else ""
             lines.append(
-                f"{name} change: {compared['change']:+.3f} (95% interval {number(low)} to {number(high)}{noise})"
+                f"{name} change: {compared['change']:+.3f} (95% interval {number(low)} to "
+                f"{number(high)}{noise})"
             )
     return lines
 
@@ -93,7 +94,8 @@ def model_card(
             "---",
             f"# {Path(base).name}, trained with Sapwood",
             "",
-            f"{step} steps of `{manifest['settings']['algorithm']['name']}`, with seed {manifest['settings']['seed']}, "
+            f"{step} steps of `{manifest['settings']['algorithm']['name']}`, "
+            f"with seed {manifest['settings']['seed']}, "
             f"on Sapwood {manifest['versions']['sapwood']}. The base model's licence applies.",
             "",
             "## Held-out reward, greedy",

@@ -145,8 +145,10 @@ class _Training:
         self._write_summary("running", None)
         held_out = sum(map(len, inputs.tasks.held_out.values()))
         self.terminal.say(
-            f"{f'Resuming at step {self.step}' if self.step else 'Training'}: {recipe.model} on {sizes['device']} in "
-            f"{sizes['precision']}, {sizes['trainable']:,} trainable weights, {len(inputs.tasks.train):,} tasks and "
+            f"{f'Resuming at step {self.step}' if self.step else 'Training'}: "
+            f"{recipe.model} on {sizes['device']} in "
+            f"{sizes['precision']}, {sizes['trainable']:,} trainable weights, "
+            f"{len(inputs.tasks.train):,} tasks and "
             f"{held_out:,} held out. Watch it with: sapwood view {folder.path}"
         )
         notices = [*inputs.warnings, *machine.notices]

@@ -28,7 +28,6 @@ def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, a
             model.config.dtype = torch.float32
             model.save_pretrained(folder)
     files.tokenizer.save_pretrained(folder)
-    _prove(live, files, folder, adapter)
 
 
 def _merged(wrapper: Any) -> Any:
@@ -43,7 +42,7 @@ def _merged(wrapper: Any) -> Any:
     return copy.merge_and_unload()
 
 
-def _prove(live: Network, files: ModelFiles, folder: Path, adapter: bool) -> None:
+def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) -> None:
     model = load_plain(locate(files.name, "model", weights=True) if adapter else folder)
     if adapter:
         import peft

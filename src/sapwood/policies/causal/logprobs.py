@@ -41,7 +41,7 @@ def chosen_logprobs(
     for index, states in enumerate(chunks):
         inside = slice(*np.searchsorted(rows, [index * size, (index + 1) * size]))
         arguments = (states, on_device(rows[inside] - index * size), on_device(chosen[inside]))
-        # The last chunk is the first that backward needs, so keeping it costs no more than computing it again.
+        # Backward needs the last chunk first, so keeping it takes no more memory than computing it again.
         keep = index == len(chunks) - 1 or not torch.is_grad_enabled()
         results.append(score(*arguments) if keep else checkpoint(score, *arguments, use_reentrant=False))
     scores = torch.cat(results)[on_device(np.argsort(order))]

@@ -13,7 +13,7 @@ from sapwood.hardware import Precision, choose_dtype, compute_in
 from sapwood.policies.base import Pack, Scores
 from sapwood.policies.causal.attention import Layout
 from sapwood.policies.causal.config import LoraConfig
-from sapwood.policies.causal.export import export_model
+from sapwood.policies.causal.export import export_model, prove_export
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.loading import load_model, recompute_activations, snapshot
 from sapwood.policies.causal.logprobs import chosen_logprobs
@@ -30,7 +30,7 @@ class _Inputs:
 
 
 def _paths(episode: Episode) -> list[np.ndarray]:
-    """Each turn in the very context that it was sampled in. Turns that extend each other merge in the tree."""
+    """Each turn in the context that it was sampled in. Turns that extend each other merge in the tree."""
     return [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in episode.turns]
 
 
@@ -127,8 +127,10 @@ class CausalPolicy:
         with compute_in(self.dtype, self.device):
             return self.reference(pack.inputs, self.temperature, False)[0]
 
-    def export(self, folder: Path, adapter: bool = False) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         export_model(self.model, self._wrapper, self.files, folder, adapter)
+        if prove:
+            prove_export(self.model, self.files, folder, adapter)
 
 
 def _leaves(tree: Tree) -> list[np.ndarray]:

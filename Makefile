@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev,hub,ray,tensorboard,wandb,bench
+
+.PHONY: install quickstart test lint
+
+install: .venv/.extras
+
+quickstart: .venv/.core
+	$(BIN)/sapwood train quickstart
+
+test: .venv/.extras
+	$(BIN)/pytest
+
+lint: .venv/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/.extras: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $@ .venv/.core

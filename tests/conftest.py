@@ -1,0 +1,33 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tiny models are fastest on one thread, and no test may reach the hub.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Gives the folder of a tiny random model, which is built once."""
+    from support import tiny
+
+    @functools.cache
+    def build(architecture="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture
+def settings_for(models, tmp_path):
+    """Settings for a quick run, in which the reward is the share of letters in a reply."""
+    from support.runs import quick_settings
+
+    return lambda **changes: quick_settings(models(), tmp_path / "run", **changes)
