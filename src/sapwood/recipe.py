@@ -4,8 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from sapwood.cluster.config import ClusterConfig
 from sapwood.config import Config
 from sapwood.data.tasks import DataConfig
+from sapwood.engines.servers.config import EngineConfig
 from sapwood.objectives.config import AlgorithmConfig
 from sapwood.optim.config import OptimizerConfig
 from sapwood.policies.causal.config import LoraConfig
@@ -59,6 +61,8 @@ class Recipe(Config):
     budget: BudgetConfig = BudgetConfig()
     sandbox: SandboxConfig = SandboxConfig()
     log: LogConfig = LogConfig()
+    engine: EngineConfig | None = None
+    cluster: ClusterConfig | None = None
 
     _rewards = field_validator("rewards", mode="before")(_as_table)
 

@@ -117,7 +117,7 @@ class LocalLearner:
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        found = {}
+        found: dict[int, Tensor] = {}
         for pack in self.policy.pack(episodes):
             values = self.policy.score(pack).logprobs.cpu().split([episodes[i].length for i in pack.members])
             found.update(zip(pack.members, values, strict=True))
