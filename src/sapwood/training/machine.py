@@ -80,11 +80,26 @@ class Machine:
 
     def start(self) -> None:
         """For training."""
-        policy = self._load()
-        self._play_with(
-            LocalSampler(policy, self.recipe.rollout.max_batch, self.recipe.rollout.max_staleness > 0)
+        recipe, policy = self.recipe, self._load()
+        if recipe.engine is None:
+            self._play_with(LocalSampler(policy, recipe.rollout.max_batch, recipe.rollout.max_staleness > 0))
+        self.learner = build_learner(recipe, policy)
+        if recipe.engine is not None:
+            self._play_with(self._connect(policy.gap_tolerance))
+
+    def _connect(self, gap_tolerance: float) -> Sampler:
+        from sapwood.engines.servers.sampler import ServerSampler
+
+        recipe = self.recipe
+        assert recipe.engine is not None and recipe.out is not None
+        return ServerSampler(
+            recipe.engine,
+            self.files,
+            self.learner,
+            Path(recipe.out),
+            recipe.rollout.temperature,
+            gap_tolerance,
         )
-        self.learner = build_learner(self.recipe, policy)
 
     def start_sampling(self, checkpoint: Path | None) -> None:
         """For evaluation alone."""
