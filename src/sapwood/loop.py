@@ -43,7 +43,7 @@ def run_stage(stage: Stage, learner: Learner, sampler: Sampler, supervisor: Supe
             plan = stage.objective.plan(batch.groups)
             metrics = learner.update(stage.objective, plan.targets, stage.rate_factor(step))
         with Stopwatch() as sending:
-            sampler.load(learner.weights() if metrics["optimizer_steps"] else {}, version=step)
+            metrics |= sampler.load(learner.weights() if metrics["optimizer_steps"] else {}, step) or {}
         stage.source.trained(step)
         times = {"idle": idle, "update": updating, "weights": sending}
         supervisor.record(batch, plan, metrics | {f"seconds_{name}": t.seconds for name, t in times.items()})

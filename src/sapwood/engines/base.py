@@ -32,7 +32,7 @@ class Sampler(Protocol):
     def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
         """Called on the event loop. `fresh` asks for an empty cache, so that rounding repeats exactly."""
 
-    def load(self, weights: Mapping[str, Any], version: int) -> None:
-        """Takes the trainable weights. Nothing that the old ones computed is used after it returns."""
+    def load(self, weights: Mapping[str, Any], version: int) -> Mapping[str, Any] | None:
+        """Takes the trainable weights, and may give metrics. Nothing that the old ones computed is reused."""
 
     def close(self) -> None: ...

@@ -1,0 +1,85 @@
+"""The sampler that asks a vLLM or SGLang server, and keeps that server's weights equal to the learner's."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sapwood.background import Background
+from sapwood.engines.base import Reply, Request
+from sapwood.engines.servers.api import Api
+from sapwood.engines.servers.config import EngineConfig
+from sapwood.engines.servers.connection import Connection
+from sapwood.engines.servers.handover import exported
+from sapwood.engines.servers.probe import Probe
+from sapwood.engines.servers.sglang import Sglang
+from sapwood.engines.servers.traffic import Traffic
+from sapwood.engines.servers.vllm import Vllm
+from sapwood.policies.causal.files import ModelFiles
+from sapwood.seams import Learner, Metrics
+
+_APIS: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
+
+
+class ServerSampler:
+    """Making one sends the learner's weights and tests them, since the server may hold anything."""
+
+    forward_passes = 0  # a server does not tell
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        files: ModelFiles,
+        learner: Learner,
+        out: Path,
+        temperature: float,
+        gap_tolerance: float,
+    ) -> None:
+        self._learner, self._out = learner, out
+        head = files.config.get_text_config().vocab_size
+        vocabulary = min(max(files.tokenizer.get_vocab().values()) + 1, head)
+        self._connection = Connection(config)
+        api = _APIS[config.name](self._connection, range(vocabulary, head))
+        self._traffic = Traffic(api, files.tokenizer.decode, vocabulary)
+        # An event loop of its own: `load` is called from outside the run's, which a tool may be blocking.
+        self._events = Background()
+        self._closed = False
+        try:
+            context = min(files.context, self._events.run(api.context()))
+            self._probe = Probe(api, files.tokenizer, vocabulary, context, temperature, gap_tolerance)
+            self._send_weights()
+            if temperature != 1:
+                self._events.run(self._probe.require_temperature())
+            self._verify()
+            self._events.run(self._traffic.release(0))
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
+        """`fresh` is not offered: a server's batches form by chance, so its rounding never repeats."""
+        return [asyncio.wrap_future(self._events.start(self._traffic.answer(one))) for one in requests]
+
+    def load(self, weights: Mapping[str, Any], version: int) -> Metrics:
+        """`weights` only says whether anything changed: a server needs the whole model, merged."""
+        gap = None
+        self._events.run(self._probe.require_unchanged())
+        if weights:
+            self._send_weights()
+            gap = self._verify()
+        return {"probe_gap": gap, **self._events.run(self._traffic.release(version))}
+
+    def _send_weights(self) -> None:
+        with exported(self._learner, self._out) as folder:
+            self._events.run(self._traffic.replace_weights(folder))
+
+    def _verify(self) -> float:
+        return self._probe.verify(self._events.run(self._probe.ask()), self._learner)
+
+    def close(self) -> None:
+        """A server drops a request whose connection has closed."""
+        if not self._closed:
+            self._closed = True
+            self._events.cancel_all()
+            self._events.run(self._connection.close())
+            self._events.close()

@@ -1,0 +1,59 @@
+"""vLLM's requests and answers."""
+
+from pathlib import Path
+
+import httpx
+
+from sapwood.engines.base import Request
+from sapwood.engines.servers import api
+from sapwood.engines.servers.api import Api, Piece
+
+_MOST_STOP_STRINGS = 4
+
+
+def _read(response: httpx.Response) -> Piece:
+    choice = response.json()["choices"][0]
+    if choice["finish_reason"] == "abort" and not choice["token_ids"]:
+        return Piece([], [], {})
+    scores = choice["logprobs"]
+    first = (scores.get("top_logprobs") or [None])[0] or {}
+    return Piece(
+        choice["token_ids"],
+        [api.number(value) for value in scores["token_logprobs"]],
+        {int(name.removeprefix("token_id:")): api.number(value) for name, value in first.items()},
+    )
+
+
+class Vllm(Api):
+    after_temperature = "Start it with --logprobs-mode processed_logprobs"
+
+    async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece:
+        # No seed: the CPU build crashes on concurrent requests that have one.
+        body = {
+            "prompt": request.prompt.tolist(),
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            **api.UNTRUNCATED,
+            "watermarking": False,
+            "logit_bias": self.logit_bias or None,
+            "ignore_eos": True,  # leaves only our own stop ids
+            "stop_token_ids": sorted(request.stop_ids),
+            "stop": request.stop_strings[:_MOST_STOP_STRINGS],
+            "skip_special_tokens": False,
+            "logprobs": candidates,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "cache_salt": self.cache_salt,
+        }
+        return await self.connection.call(phase, "/v1/completions", body, _read)
+
+    async def pause(self) -> None:
+        await self.connection.call(api.PAUSING, "/pause?mode=abort", {}, api.ignore)
+
+    async def replace_weights(self, folder: Path) -> None:
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await self.connection.call(api.LOADING, "/collective_rpc", body, api.ignore)
+        await self.connection.call(api.CLEARING, "/reset_prefix_cache", {}, api.require_success)
+
+    async def resume(self, seconds: float | None = None) -> None:
+        await self.connection.call(api.RESUMING, "/resume", {}, api.ignore, seconds)
