@@ -99,6 +99,7 @@ class Machine:
             Path(recipe.out),
             recipe.rollout.temperature,
             gap_tolerance,
+            recipe.rollout.context,
         )
 
     def start_sampling(self, checkpoint: Path | None) -> None:

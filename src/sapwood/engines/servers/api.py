@@ -11,6 +11,7 @@ import httpx
 from sapwood.engines.base import Request
 from sapwood.engines.servers.connection import Connection
 
+CONNECTING = "connecting"
 PAUSING = "pausing for new weights"
 LOADING = "loading new weights"
 CLEARING = "clearing its cache"
@@ -58,6 +59,8 @@ def require_success(response: httpx.Response) -> None:
 
 class Api(ABC):
     after_temperature: ClassVar[str]  # how to make the server give such log-probabilities
+    context_flag: ClassVar[str]
+    reserved_tokens: ClassVar[int] = 0  # of its context, which a prompt may not use
 
     def __init__(self, connection: Connection, unused_ids: range) -> None:
         """`unused_ids` are the rows of the model's head that no token has."""
@@ -67,9 +70,9 @@ class Api(ABC):
 
     async def context(self) -> int:
         def read(response: httpx.Response) -> int:
-            return int(response.json()["data"][0]["max_model_len"])
+            return int(response.json()["data"][0]["max_model_len"]) - self.reserved_tokens
 
-        return await self.connection.call("connecting", "/v1/models", None, read)
+        return await self.connection.call(CONNECTING, "/v1/models", None, read)
 
     @abstractmethod
     async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece: ...
@@ -83,4 +86,4 @@ class Api(ABC):
         """Also empties the cache, and fails unless the server confirms that."""
 
     @abstractmethod
-    async def resume(self, seconds: float | None = None) -> None: ...
+    async def resume(self, phase: str = RESUMING, seconds: float | None = None) -> None: ...

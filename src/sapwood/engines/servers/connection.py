@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _HINTS = {
     401: "Set engine.key_env to the name of a variable that holds the server's key",
+    403: "SGLang takes new weights only if it was started with an admin key; give that with engine.key_env",
     404: "Check engine.name and engine.url; vLLM must be started with VLLM_SERVER_DEV_MODE=1",
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood.background import Background
 from sapwood.engines.base import Reply, Request
-from sapwood.engines.servers.api import Api
+from sapwood.engines.servers.api import CONNECTING, Api
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.engines.servers.connection import Connection
 from sapwood.engines.servers.handover import exported
@@ -15,10 +15,24 @@ from sapwood.engines.servers.probe import Probe
 from sapwood.engines.servers.sglang import Sglang
 from sapwood.engines.servers.traffic import Traffic
 from sapwood.engines.servers.vllm import Vllm
+from sapwood.errors import BadInput
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.seams import Learner, Metrics
 
 _APIS: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
+
+
+async def _greet(api: Api, needed: int | None) -> int:
+    """Finds a server that was started wrongly before any weights are written. Gives its context."""
+    context = await api.context()
+    await api.resume(CONNECTING)  # it needs the same rights as an update
+    if needed is not None and needed > context:
+        raise BadInput(
+            f"rollout.context: episodes may reach {needed} tokens, but the server at "
+            f"{api.connection.config.url} takes only {context}. Set rollout.context = {context}, "
+            f"or start the server with a larger {api.context_flag}"
+        )
+    return context
 
 
 class ServerSampler:
@@ -34,7 +48,9 @@ class ServerSampler:
         out: Path,
         temperature: float,
         gap_tolerance: float,
+        context: int | None = None,
     ) -> None:
+        """`context` is the most tokens that a prompt and its reply will have."""
         self._learner, self._out = learner, out
         head = files.config.get_text_config().vocab_size
         vocabulary = min(max(files.tokenizer.get_vocab().values()) + 1, head)
@@ -45,8 +61,8 @@ class ServerSampler:
         self._events = Background()
         self._closed = False
         try:
-            context = min(files.context, self._events.run(api.context()))
-            self._probe = Probe(api, files.tokenizer, vocabulary, context, temperature, gap_tolerance)
+            room = min(files.context, self._events.run(_greet(api, context)))
+            self._probe = Probe(api, files.tokenizer, vocabulary, room, temperature, gap_tolerance)
             self._send_weights()
             if temperature != 1:
                 self._events.run(self._probe.require_temperature())
@@ -63,14 +79,17 @@ class ServerSampler:
     def load(self, weights: Mapping[str, Any], version: int) -> Metrics:
         """`weights` only says whether anything changed: a server needs the whole model, merged."""
         gap = None
-        self._events.run(self._probe.require_unchanged())
         if weights:
             self._send_weights()
             gap = self._verify()
+        else:
+            self._events.run(self._probe.require_unchanged())
         return {"probe_gap": gap, **self._events.run(self._traffic.release(version))}
 
     def _send_weights(self) -> None:
-        with exported(self._learner, self._out) as folder:
+        with exported(self._learner, self._out) as folder:  # sampling goes on meanwhile
+            self._events.run(self._traffic.hold())
+            self._events.run(self._probe.require_unchanged())  # now it need not queue behind replies
             self._events.run(self._traffic.replace_weights(folder))
 
     def _verify(self) -> float:

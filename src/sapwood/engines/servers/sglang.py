@@ -29,6 +29,8 @@ def _read(response: httpx.Response) -> Piece:
 
 class Sglang(Api):
     after_temperature = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    context_flag = "--context-length"
+    reserved_tokens = 5
 
     async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece:
         sampling = {
@@ -36,6 +38,7 @@ class Sglang(Api):
             "temperature": request.temperature,
             **api.UNTRUNCATED,
             "min_new_tokens": 0,
+            "watermark": {"enabled": False},
             "logit_bias": self.logit_bias or None,
             "ignore_eos": False,  # or it would ignore our stop ids too
             "stop_token_ids": sorted(request.stop_ids),
@@ -60,5 +63,5 @@ class Sglang(Api):
         body = {"model_path": str(folder), "flush_cache": True}
         await self.connection.call(api.LOADING, "/update_weights_from_disk", body, api.require_success)
 
-    async def resume(self, seconds: float | None = None) -> None:
-        await self.connection.call(api.RESUMING, "/continue_generation", {}, api.ignore, seconds)
+    async def resume(self, phase: str = api.RESUMING, seconds: float | None = None) -> None:
+        await self.connection.call(phase, "/continue_generation", {}, api.ignore, seconds)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import uuid
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -88,33 +89,39 @@ class Traffic:
                 "continued, and counted as `requests_continued` in metrics.jsonl."
             )
 
-    async def replace_weights(self, folder: Path) -> None:
-        """Replies wait from now until `release`."""
+    async def hold(self) -> None:
+        """Takes back every request. Replies wait from now until `release`."""
         self._open.clear()
-        try:
-            await self._drain()
-            await self._api.pause()
-            await self._load(folder)
-        except BaseException as error:
-            try:
-                await self._api.resume(_LAST_RESUME_SECONDS)
-            except ServerError:
-                if isinstance(error, ServerError):
-                    raise ServerError(f"{error}. It did not confirm that it resumed, either") from None
-            raise
-        await self._api.resume()
-        self._api.cache_salt = uuid.uuid4().hex
-
-    async def _drain(self) -> None:
-        """A request that the pause overtook waits in the server, so that must resume to give it back."""
         deadline = asyncio.get_running_loop().time() + self._config.timeout
         while self._running:
             if asyncio.get_running_loop().time() > deadline:
                 raise self._api.connection.error(PAUSING, "its requests did not end within engine.timeout")
-            await self._api.pause()
-            await self._api.resume()
+            # A request that the pause overtook waits in the server, so that must resume to give it back.
+            async with self._paused():
+                pass
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), _DRAIN_SECONDS)
+
+    async def replace_weights(self, folder: Path) -> None:
+        assert not self._running and not self._open.is_set()
+        async with self._paused():
+            await self._load(folder)
+        self._api.cache_salt = uuid.uuid4().hex
+
+    @contextlib.asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """However it ends, the server is last asked to resume."""
+        try:
+            await self._api.pause()
+            yield
+            await self._api.resume()
+        except BaseException as error:
+            try:
+                await self._api.resume(seconds=_LAST_RESUME_SECONDS)
+            except ServerError:
+                if isinstance(error, ServerError):
+                    raise ServerError(f"{error}. It may still be paused; the next run resumes it") from None
+            raise
 
     async def _load(self, folder: Path) -> None:
         try:

@@ -26,6 +26,7 @@ def _read(response: httpx.Response) -> Piece:
 
 class Vllm(Api):
     after_temperature = "Start it with --logprobs-mode processed_logprobs"
+    context_flag = "--max-model-len"
 
     async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece:
         # No seed: the CPU build crashes on concurrent requests that have one.
@@ -55,5 +56,5 @@ class Vllm(Api):
         await self.connection.call(api.LOADING, "/collective_rpc", body, api.ignore)
         await self.connection.call(api.CLEARING, "/reset_prefix_cache", {}, api.require_success)
 
-    async def resume(self, seconds: float | None = None) -> None:
-        await self.connection.call(api.RESUMING, "/resume", {}, api.ignore, seconds)
+    async def resume(self, phase: str = api.RESUMING, seconds: float | None = None) -> None:
+        await self.connection.call(phase, "/resume", {}, api.ignore, seconds)
