@@ -1,6 +1,7 @@
 """HTTP to an inference server. Each request is sent once, under a deadline, and errors name their phase."""
 
 import asyncio
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -55,18 +56,19 @@ class Connection:
         try:
             async with asyncio.timeout(seconds):
                 response = await self._http.request("GET" if body is None else "POST", path, json=body)
-            status = response.status_code
-            if response.is_success:
-                return read(response)
-            problem = f"{path} gave HTTP {status}: {self._excerpt(response.text)}"
-            problem += f". {_HINTS[status]}" if status in _HINTS else ""
         except TimeoutError:
             problem = f"{path} gave no answer within {seconds:g} s (engine.timeout)"
         except httpx.HTTPError as error:
             problem = f"{path} failed with {type(error).__name__}: {self._excerpt(str(error))}"
             problem += ". Is the server running?"
-        except (ValueError, LookupError, TypeError, AttributeError):
-            problem = f"{path} gave an unexpected answer: {self._excerpt(response.text)}"
+        else:
+            status = response.status_code
+            if response.is_success:
+                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                    return read(response)
+            what = "an unexpected answer" if response.is_success else f"HTTP {status}"
+            problem = f"{path} gave {what}: {self._excerpt(response.text)}"
+            problem += f". {_HINTS[status]}" if status in _HINTS else ""
         # Raised out here, so that no error that quotes the key is chained to it.
         failure = self.error(phase, problem)
         failure.status = status

@@ -73,7 +73,7 @@ class Probe:
     async def require_temperature(self) -> None:
         """Halving the temperature must double the lead of the likeliest token, whatever the weights."""
         leads = np.zeros(2)
-        cool, hot = await self.ask(True, 2.0), await self.ask(True, 4.0)
+        cool, hot = await self.ask(True, 1.0), await self.ask(True, 2.0)  # vLLM allows no more
         for length in self._lengths[:_SHORT_PROMPTS]:
             rows = _best(cool, length), _best(hot, length)
             leads += [row[0] - row[min(map(len, rows)) - 1] for row in rows]

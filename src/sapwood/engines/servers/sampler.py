@@ -54,8 +54,7 @@ class ServerSampler:
         self._learner, self._out = learner, out
         head = files.config.get_text_config().vocab_size
         vocabulary = min(max(files.tokenizer.get_vocab().values()) + 1, head)
-        self._connection = Connection(config)
-        api = _APIS[config.name](self._connection, range(vocabulary, head))
+        api = _APIS[config.name](Connection(config), range(vocabulary, head))
         self._traffic = Traffic(api, files.tokenizer.decode, vocabulary)
         # An event loop of its own: `load` is called from outside the run's, which a tool may be blocking.
         self._events = Background()
@@ -100,5 +99,5 @@ class ServerSampler:
         if not self._closed:
             self._closed = True
             self._events.cancel_all()
-            self._events.run(self._connection.close())
+            self._events.run(self._traffic.close())
             self._events.close()

@@ -35,10 +35,10 @@ class Traffic:
         self._running = 0
         self._version = 0
         self._interrupted = self._continued = 0
-        self._has_warned = False
+        self._has_warned = self._owes_resume = False
 
     async def answer(self, request: Request) -> Reply:
-        """The server's stop rules only save work. Where a reply ends is decided here, by the built-in rule."""
+        """The server's stop rules only save work. The built-in rule decides where a reply ends."""
         draft = Draft(request, self._decode)
         attempt = fruitless = 0
         async with self._places:
@@ -110,18 +110,30 @@ class Traffic:
 
     @contextlib.asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:
-        """However it ends, the server is last asked to resume."""
+        """If this is cancelled, `close` resumes the server instead."""
+        self._owes_resume = True
         try:
             await self._api.pause()
             yield
             await self._api.resume()
-        except BaseException as error:
-            try:
-                await self._api.resume(seconds=_LAST_RESUME_SECONDS)
-            except ServerError:
-                if isinstance(error, ServerError):
-                    raise ServerError(f"{error}. It may still be paused; the next run resumes it") from None
+            self._owes_resume = False
+        except ServerError as error:
+            if not await self._resume_after_all():
+                raise ServerError(f"{error}. It may still be paused; the next run resumes it") from None
             raise
+
+    async def _resume_after_all(self) -> bool:
+        self._owes_resume = False
+        try:
+            await self._api.resume(seconds=_LAST_RESUME_SECONDS)
+        except ServerError:
+            return False
+        return True
+
+    async def close(self) -> None:
+        if self._owes_resume and not await self._resume_after_all():
+            _log.warning("The server may still be paused; the next run resumes it.")
+        await self._api.connection.close()
 
     async def _load(self, folder: Path) -> None:
         try:
