@@ -20,6 +20,8 @@ Table = dict[str, Any]
 
 PYTHON_OBJECT = "<from Python>"
 _REWARD_KEY = re.compile(r"""((?:eval\.)?rewards)\.["']?(.+?:\w+)["']?(?:\.(.+))?""")
+_SECRET_KEY = re.compile(r"(^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:(api)?(key|secret|password|token|authorization))$")
+_HIDDEN = re.compile(r"^\*\*\*$|://\*\*\*@|://\S*\?\*\*\*")
 _TEXT_KEYS = {"model", "out", "data.prompt", "data.answer", "data.system", "data.split_by", "log.wandb"}
 
 
@@ -109,7 +111,9 @@ def _anchor(table: Table, base: Path) -> Table:
     """Makes every path absolute. What has the wrong type is left for the recipe to refuse."""
 
     def path(value: Any) -> Any:
-        if isinstance(value, str) and (value.startswith(("hub:", PYTHON_OBJECT)) or _is_module(value)):
+        if isinstance(value, str) and (
+            value.startswith(("hub:", PYTHON_OBJECT)) or "://" in value or _is_module(value)
+        ):
             return value
         return (
             os.path.normpath(base / Path(value).expanduser())
@@ -190,13 +194,22 @@ def _plain(value: Any, key: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [_plain(member, key) for member in value]
     if isinstance(value, str):
-        if re.search(r"(^|_)(key|secret|password|token)$", key, re.IGNORECASE):
+        if _SECRET_KEY.search(key):
             return "***"
         # Prompts are kept to the letter, since evaluation reads them back.
         return value if key in ("prompt", "system", "user", "assistant", "rubric") else redact(value)
     if isinstance(value, bool | int | float):
         return value
     return f"{PYTHON_OBJECT} {getattr(value, '__name__', type(value).__name__)}"
+
+
+def hidden_keys(section: Any, path: str = "") -> list[str]:
+    """The keys of a recipe that was read back, whose secrets were taken out when it was written."""
+    if isinstance(section, Config | Mapping):
+        members = dict(section).items()
+        return [key for name, member in members for key in hidden_keys(member, f"{path}{name}.")]
+    values = section if isinstance(section, list) else [section]
+    return [path[:-1]] if any(isinstance(one, str) and _HIDDEN.search(one) for one in values) else []
 
 
 def to_toml(recipe: Recipe) -> str:

@@ -33,5 +33,6 @@ def test_a_prompt_may_open_any_first_tag():
 
 def test_length():
     with scoring({"length": {"free_tokens": 10, "max_tokens": 30}}) as score:
-        (group,) = score([attempt("a", tokens=count) for count in (1, 10, 15, 30, 99, 0)])
-    assert [episode.reward for episode in group] == [0, 0, -0.25, -1, -1, None]
+        (group,) = score([attempt("é" * 39, tokens=count) for count in (1, 10, 15, 30, 99, 0)])
+    assert [episode.reward for episode in group] == [0, 0, -0.25, -1, -1, -0.5]
+    assert [bool(episode.notes) for episode in group] == [False] * 5 + [True]

@@ -1,6 +1,7 @@
 """Quick runs on a tiny model, and ways to read them."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -8,14 +9,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import sapwood
 from sapwood.cli.main import main
+from sapwood.runs.journal import Journal
+
+ANY_CHARACTER = [*map(chr, range(32, 127)), "\ufffd"]  # as stop strings, they end a random reply at once
 
 
 def letters(completion):
     return sum(character.isascii() and character.isalpha() for character in completion) / 6
 
 
-def quick_settings(model, out, **changes):
+def quick_settings(model, out, /, **changes):
     settings = {
         "model": model,
         "out": out,
@@ -90,3 +95,26 @@ def assert_same_run(one, other):
     weights = exported(other)
     for name, weight in exported(one).items():
         assert torch.equal(weight, weights[name]), name
+
+
+def interrupt_after(step, settings):
+    """Trains until a real Ctrl-C, which comes as that step is written down."""
+    write_step = Journal.write_step
+
+    def write_and_interrupt(journal, metrics, *rest):
+        write_step(journal, metrics, *rest)
+        if metrics["step"] == step:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "write_step", write_and_interrupt)
+        sapwood.train(**settings)
+
+
+def checkpoints(run):
+    """Their steps. A folder that was left half written makes this fail."""
+    return sorted(int(path.name.removeprefix("step-")) for path in Path(run).glob("checkpoints/*"))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

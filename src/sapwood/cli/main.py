@@ -3,7 +3,9 @@
 import os
 import shutil
 import sys
+import textwrap
 import traceback
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -74,15 +76,18 @@ def score(
     from contextlib import redirect_stdout
 
     from sapwood.recipe_files import read_recipe
+    from sapwood.rewards.shape import ESTIMATED
     from sapwood.runs.files import to_json
     from sapwood.training.score import score_file
 
-    results = sys.stdout
+    results, estimated = sys.stdout, False
     with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
         for episode in score_file(read_recipe(recipe, overrides or ()), file):
             print(to_json({"reward": episode.reward, "parts": episode.parts}), file=results, flush=True)
             if episode.reward is None:
                 show(f"{episode.task.place}: unscored: {'; '.join(episode.notes.values())}", err=True)
+            if not estimated and (estimated := ESTIMATED in episode.notes.values()):
+                show(f"warning: {ESTIMATED}. For exact counts, add a `completion_ids` column.", err=True)
 
 
 @app.command("eval")
@@ -173,7 +178,9 @@ def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -
 
     if name is None:
         for known, path in bundled().items():
-            show(f"{known:12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+            opening = takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
+            summary = " ".join(line.lstrip("# ") for line in opening)
+            show(textwrap.fill(f"{known:12}{summary}", 100, subsequent_indent=" " * 12))
         return
     if name not in bundled():
         raise BadInput(f"there is no bundled recipe `{name}`; {nearest(name, bundled())}")

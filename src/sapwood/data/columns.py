@@ -20,7 +20,7 @@ ANSWERS = (
     "output",
 )
 # Other parts look these up by their exact names, so they are respelt when a row is read.
-FIXED = ("completion", "tests", "test_list", "test_setup_code", "triples", "tools")
+FIXED = ("completion", "completion_ids", "tests", "test_list", "test_setup_code", "triples", "tools")
 
 MISSING: Any = object()
 

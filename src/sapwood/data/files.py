@@ -15,6 +15,7 @@ from sapwood.data.columns import with_fixed_names
 from sapwood.data.csv_rows import csv_rows
 from sapwood.data.json_rows import json_rows
 from sapwood.errors import BadInput, missing_extra
+from sapwood.text import redact
 from sapwood.usercode import load_object, split_reference
 
 Rows = Iterator[tuple[str, Any]]
@@ -37,6 +38,8 @@ def read_rows(
 def _read(source: Any, name: str, wanted: Collection[str], split: str) -> Rows:
     if isinstance(source, str) and source.startswith("hub:"):
         return _hub_rows(source, split)
+    if isinstance(source, str) and "://" in source:
+        raise BadInput(f"{redact(source)}: addresses are not fetched; download the file, and name that")
     if isinstance(source, str) and (reference := split_reference(source)):
         return _function_rows(load_object(source), f"{Path(reference[0]).name}:{reference[1]}")
     if isinstance(source, str | os.PathLike):

@@ -1,5 +1,6 @@
 """Rewards for the shape of a reply, whatever it says: its format and its length."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Self
@@ -9,6 +10,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from sapwood.config import Config
 from sapwood.episode import Episode
 from sapwood.rewards.base import Reward, Verdict
+
+_BYTES_PER_TOKEN = 4
+ESTIMATED = f"the reply came without tokens, so `length` counts one for every {_BYTES_PER_TOKEN} bytes"
 
 
 class FormatConfig(Config):
@@ -74,6 +78,8 @@ class Length(Reward):
 
     def _score(self, episode: Episode) -> Verdict:
         tokens = sum(len(turn.decisions) for turn in episode.turns)
-        if episode.turns and not tokens and episode.reply:
-            return Verdict(None, note="the reply came as text, without the tokens that `length` counts")
-        return Verdict(max(-1.0, min(0.0, (self._free - tokens) / self._span)))
+        note = ""
+        if not tokens and episode.reply:  # written, not sampled
+            size = sum(len(turn.action["content"].encode(errors="replace")) for turn in episode.turns)
+            tokens, note = math.ceil(size / _BYTES_PER_TOKEN), ESTIMATED
+        return Verdict(max(-1.0, min(0.0, (self._free - tokens) / self._span)), note=note)

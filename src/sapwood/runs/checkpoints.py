@@ -24,9 +24,9 @@ class CheckpointConfig(Config):
 
 def remove(folder: Path) -> None:
     """Renamed first, so that a kill cannot leave half of it under its own name."""
+    doomed = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(doomed, ignore_errors=True)
     if folder.exists():
-        doomed = folder.with_name(f".{folder.name}.old")
-        shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(folder.rename(doomed))
 
 
@@ -42,6 +42,10 @@ def whole_folder(target: Path) -> Iterator[Path]:
         remove(target)
         partial.rename(target)
         files.sync(target.parent)
+    except Exception as error:
+        if "(os error " in str(error):  # how safetensors and tokenizers report a full disk
+            raise OSError(f"{target}: cannot be written: {error}") from None
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -55,7 +59,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         names = [path.name.removeprefix("step-") for path in self._root.glob("step-*")]
-        return sorted(int(name) for name in names if name.isdigit())
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def state(self, step: int) -> dict[str, Any]:
         return files.read_json(self.path(step) / _STATE)
@@ -65,9 +69,7 @@ class Checkpoints:
             expected = self.state(step)["files"]
         except (BadInput, KeyError, TypeError):
             return [f"{_STATE} is missing or damaged"]
-        return [
-            problem for problem in differences(self.path(step), expected) if not problem.endswith("added")
-        ]
+        return differences(self.path(step), expected)
 
     def latest(self, notify: Callable[[str], None]) -> int | None:
         """The newest that is whole."""
@@ -76,9 +78,7 @@ class Checkpoints:
                 return step
             notify(f"The checkpoint {self.path(step)} is damaged and is passed over: {'; '.join(problems)}.")
         if self.steps():
-            raise BadInput(
-                f"{self._root}: no checkpoint is whole. Restore one, or remove them to start again"
-            )
+            raise BadInput(f"{self._root}: no checkpoint is whole. Restore one, or set another `out`")
         return None
 
     def save(self, step: int, write: Callable[[Path], None], state: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Writes that survive a kill or a full disk, and reads that forgive a torn last line."""
 
+import errno
 import json
 import math
 import os
@@ -37,9 +38,13 @@ def sync(path: Path) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -51,7 +56,7 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
         line, end = (to_json(record) + "\n").encode(), file.tell()
         if file.write(line) != len(line):
             file.truncate(end)
-            raise OSError(f"{path}: the disk is full")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

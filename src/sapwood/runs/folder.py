@@ -13,14 +13,23 @@ from sapwood.runs import files
 FORMAT = 1
 _LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl")
 _LOCK = ".lock"
+_MANIFEST: dict[str, type] = {
+    **dict.fromkeys(("model", "data", "rewards", "env", "settings", "budget", "versions"), dict),
+    "steps": int,
+    "accepted_changes": list,
+}
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path, complete: bool = True) -> dict[str, Any]:
     manifest = files.read_json(path / "manifest.json") if (path / "manifest.json").is_file() else None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise BadInput(f"{path}: not a run folder (it has no manifest.json from Sapwood)")
     if manifest["format"] > FORMAT:
         raise BadInput(f"{path}: has format {manifest['format']}, newer than {FORMAT}; upgrade Sapwood")
+    if complete and (
+        lost := [key for key, kind in _MANIFEST.items() if not isinstance(manifest.get(key), kind)]
+    ):
+        raise BadInput(f"{path / 'manifest.json'}: damaged: it has no `{lost[0]}` as Sapwood writes it")
     return manifest
 
 
@@ -55,6 +64,9 @@ class RunFolder:
             raise BadInput(f"out: {self.path} is a file, not a folder")
         if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise BadInput(f"out: {self.path} holds files that are not a run; choose another folder")
+        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise BadInput(f"out: cannot write to {self.path}: {nearest} is not a folder that you may change")
         return None
 
     def lock(self) -> None:

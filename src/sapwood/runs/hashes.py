@@ -1,10 +1,16 @@
-"""SHA-256 of files and folders."""
+"""SHA-256 of values, files and folders."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 _MODEL_FILES = (".safetensors", ".json", ".txt", ".model", ".jinja", ".tiktoken")
+
+
+def hash_value(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def hash_file(path: Path) -> str:
@@ -27,9 +33,15 @@ def hash_model(folder: Path) -> str:
 
 
 def differences(folder: Path, expected: Mapping[str, str]) -> list[str]:
-    found = hash_files(folder)
+    """Of the expected files. `additions` has the others."""
     return [
-        f"{name} {'is missing' if name not in found else 'has changed' if name in expected else 'was added'}"
-        for name in sorted({*found, *expected})
-        if found.get(name) != expected.get(name)
+        f"{name} {'has changed' if (folder / name).is_file() else 'is missing'}"
+        for name, digest in sorted(expected.items())
+        if not (folder / name).is_file() or hash_file(folder / name) != digest
     ]
+
+
+def additions(folder: Path, expected: Mapping[str, str]) -> list[str]:
+    """Hidden files do not count, since file managers leave them wherever they look."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
+    return sorted(set(names) - set(expected))

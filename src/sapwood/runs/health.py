@@ -26,9 +26,8 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "no_signal",
             f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
             f"{last['reward']:.3g} on average), so there is nothing to learn. "
-            "If that is the lowest reward, add "
-            "examples to the prompt, use easier tasks or give partial credit; if the highest, "
-            "use harder tasks.",
+            "If that is the lowest reward, add examples to the prompt, use easier tasks or give partial "
+            "credit; if the highest, use harder tasks.",
         )
     cut = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
     if cut > (episodes := sum(step["episodes"] for step in recent)) / 2:
@@ -43,8 +42,7 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
         yield (
             "entropy_collapse",
             f"Entropy has collapsed, from {before:.2f} to {now:.3f}: attempts are nearly all alike. "
-            "Unless the "
-            "task is solved, lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
+            "Unless the task is solved, lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
         )
     before, now = _mean(first, "logprob_gap"), _mean(recent, "logprob_gap")
     if before is not None and now is not None and now > max(4 * before, 0.05):
@@ -67,6 +65,6 @@ def eval_warnings(
             "overfitting",
             f"Training reward rose from {before:.3g} to {now:.3g} while the held-out score fell from "
             f"{best['mean']:.3g} (step {best['step']}) to {last['mean']:.3g}. "
-            "The model may be memorising tasks "
-            "or gaming the reward: read some episodes, and consider the best checkpoint.",
+            "The model may be memorising tasks or gaming the reward: read some episodes, and consider the "
+            "best checkpoint.",
         )

@@ -10,6 +10,7 @@ from sapwood.runs.folder import RunFolder
 from sapwood.runs.sinks import Sink
 from sapwood.runs.terminal import Terminal, describe_score
 from sapwood.seams import Batch, Metrics, Plan
+from sapwood.text import redact
 
 MAIN_SET = "held_out"
 _QUIET_STEPS = 25  # before a warning of one kind is given again
@@ -20,10 +21,15 @@ def why_unscored(groups: Sequence[Group]) -> str:
     return f"{episode.task.place}: {'; '.join(episode.notes.values()) or 'no reward applies to it'}"
 
 
+def _comparable(evals: Sequence[Metrics]) -> list[Metrics]:
+    """The scores of the main set that have the same tasks and rewards as its latest."""
+    scores = [score for score in evals if score["set"] == MAIN_SET]
+    return [score for score in scores if score["basis"] == scores[-1]["basis"]]
+
+
 def best_step(evals: Sequence[Metrics]) -> int | None:
-    """Of the trained policies that were evaluated on today's held-out tasks; the later one wins a tie."""
-    scores = [score for score in evals if score["set"] == MAIN_SET and score["step"]]
-    ranked = [(score["mean"], score["step"]) for score in scores if score["tasks"] == scores[-1]["tasks"]]
+    """Of the trained policies that were evaluated; the later one wins a tie."""
+    ranked = [(score["mean"], score["step"]) for score in _comparable(evals) if score["step"]]
     return max(ranked)[1] if ranked else None
 
 
@@ -42,14 +48,12 @@ class Journal:
         if len(self._first) < health.WINDOW:
             self._first.append(metrics)
 
-    def scores(self, name: str = MAIN_SET) -> list[Metrics]:
-        return [score for score in self.evals if score["set"] == name]
-
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
         for kind, message in warnings:
             if kind not in self._warned or step >= self._warned[kind] + _QUIET_STEPS:
                 self._warned[kind] = step
-                self._folder.append("warnings.jsonl", {"step": step, "kind": kind, "message": message})
+                line = {"step": step, "kind": kind, "message": redact(message)}
+                self._folder.append("warnings.jsonl", line)
                 self._terminal.warn(message)
 
     def write_step(self, metrics: Metrics, batch: Batch, plan: Plan) -> None:
@@ -78,4 +82,4 @@ class Journal:
             sink.write(step, {"eval": {name: score}})
         self._terminal.say(f"{name} at step {step}: {describe_score(score)}", "cyan")
         if name == MAIN_SET:
-            self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))
+            self.warn(step, health.eval_warnings(self._first, self.recent, _comparable(self.evals)))

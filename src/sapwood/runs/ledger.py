@@ -125,6 +125,11 @@ class Ledger:
             self._write({"event": "spend", "what": what, "cost": dict(cost)})
 
     def _write(self, line: Mapping[str, Any]) -> None:
-        if self._path is not None:
-            append_line(self._path, line)
+        try:
+            if self._path is not None:
+                append_line(self._path, line)
+        except OSError as error:  # as an OSError it would pass for one reward's failure, and the run go on
+            if line["event"] == "settle":  # or others would wait for its room for ever
+                self.account.apply({**line, "event": "forfeit", "cost": self.account.open[line["id"]]})
+            raise RunFailed(f"{self._path}: cannot be written: {error.strerror or error}") from None
         self.account.apply(line)

@@ -11,6 +11,7 @@ from sapwood.seams import Batch, Metrics, Plan
 
 _Z = 1.959964
 _FIRST_T = (12.706, 4.303, 3.182, 2.776)
+_T_SERIES = (2.3723, 2.8225, 2.5559, 1.5895)
 
 
 def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
@@ -31,7 +32,7 @@ def student_interval(values: Sequence[float]) -> tuple[float | None, float | Non
     t = (
         _FIRST_T[freedom - 1]
         if freedom < 5
-        else _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.556 / freedom**3
+        else _Z + sum(term / freedom**power for power, term in enumerate(_T_SERIES, 1))
     )
     half = t * stdev(values) / math.sqrt(len(values))
     return fmean(values) - half, fmean(values) + half

@@ -3,17 +3,15 @@
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from sapwood.episode import Episode, Group, Task
-from sapwood.errors import RunFailed
+from sapwood.errors import BudgetReached, RunFailed
 from sapwood.recipe import Recipe
-from sapwood.rewards.base import Reward
-from sapwood.rewards.qa import gold_answers
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Times
 from sapwood.runs.journal import why_unscored
@@ -21,22 +19,15 @@ from sapwood.runs.terminal import Terminal, duration
 from sapwood.seams import Target
 from sapwood.training import provenance
 from sapwood.training.evaluation import worst_cost
+from sapwood.training.findings import Finding
 from sapwood.training.inputs import Inputs
-from sapwood.training.score import written_episode
+from sapwood.training.probes import probe_rewards
 from sapwood.training.train import check_folder
 
 if TYPE_CHECKING:
     from sapwood.training.machine import Machine
 
-_PROBED_TASKS = 8
 _GROUPS = 8
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "problem"]
-    text: str
-    shown: Sequence[tuple[str, bool]] = ()  # pieces of an episode, each with whether it is trained
 
 
 def check_recipe(recipe: Recipe) -> Iterator[Finding]:
@@ -64,58 +55,21 @@ def check_recipe(recipe: Recipe) -> Iterator[Finding]:
                 "With under 30 held-out tasks, few gains can be told from noise. Give more as data.eval.",
             )
         order = TaskOrder(inputs.tasks.train, recipe.seed)
-        tasks = [order.task(draw) for draw in range(max(_PROBED_TASKS, _GROUPS))]
-        for name, reward in inputs.scorer.rewards.items():
-            if recipe.env is None:
-                yield _probe(inputs, name, reward, tasks[:_PROBED_TASKS])
-        machine.start()
-        yield from (Finding("warning", notice) for notice in machine.notices)
-        yield from _trial(inputs, machine, tasks[:_GROUPS])
+        tasks = [order.task(draw) for draw in range(_GROUPS)]
+        try:
+            if recipe.env is None:  # or a reward may need the environment that was played
+                yield from probe_rewards(inputs, tasks, partial(_encode, machine))
+            machine.start()
+            yield from (Finding("warning", notice) for notice in machine.notices)
+            yield from _trial(inputs, machine, tasks)
+        except BudgetReached as cap:
+            yield Finding("problem", f"Even a trial of {_GROUPS} groups does not fit {cap}. Raise the cap.")
+        except RunFailed as error:
+            yield Finding("problem", f"The run would fail: {error}")
 
 
-def _probe(inputs: Inputs, name: str, reward: Reward, tasks: Sequence[Task]) -> Finding:
-    sign = -1 if inputs.scorer.weights[name] < 0 else 1
-    means: dict[str, list[float]] = {"the reference": [], "an empty reply": [], "a copy of the prompt": []}
-    own_reference = True
-    for task in tasks:
-        reference = reward.reference_reply(task)
-        own_reference &= reference is not None
-        reference = reference or task.columns.get("reference") or next(iter(gold_answers(task.answer)), None)
-        probes = zip(means, (reference, "", task.messages[-1]["content"]), strict=True)
-        replies = {kind: reply for kind, reply in probes if isinstance(reply, str)}
-        scored = inputs.background.run(
-            inputs.scorer.score([written_episode(task, text) for text in replies.values()])
-        )
-        for kind, episode in zip(replies, scored, strict=True):
-            if (value := episode.parts.get(name)) is not None:
-                means[kind].append(value)
-            elif name in episode.notes:
-                return Finding(
-                    "problem",
-                    f"Reward `{name}` fails on {kind} at {task.place}: {episode.notes[name]}. "
-                    "Make it score any reply.",
-                )
-    scores = {kind: fmean(values) for kind, values in means.items() if values}
-    seen = (
-        f"Reward `{name}`: "
-        + (", ".join(f"{kind} gets {value:.3g}" for kind, value in scores.items()) or "no probe applies")
-        + "."
-    )
-    if "the reference" not in scores:
-        return Finding(
-            "warning", f"{seen} No row has a reply that should win; add a `reference` column to test one."
-        )
-    best = sign * scores.pop("the reference")
-    if not (rivals := [kind for kind, value in scores.items() if sign * value >= best]):
-        return Finding("ok", seen)
-    # Among several rewards, one such as a length penalty is not meant to prefer the reference.
-    gamed = len(inputs.scorer.rewards) == 1 and any(sign * value > 0 for value in scores.values())
-    return Finding(
-        "problem" if own_reference or gamed else "warning",
-        f"{seen} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. "
-        "Mend the "
-        "reward or data.answer; if a bare answer is not a whole reply, give one in a `reference` column.",
-    )
+def _encode(machine: "Machine", text: str) -> list[int]:
+    return machine.chat.template.encode(machine.chat.template.protect(text))
 
 
 def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
@@ -140,6 +94,7 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         _pieces(machine, example),
     )
     yield from _signal(groups, scored)
+    yield from _silent_rewards(groups, inputs.scorer.rewards)
 
     # Timed as if every group had signal. The step that it takes is thrown away.
     some = [
@@ -149,11 +104,7 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         Target(episode, (-1.0) ** index, 1 / episode.length / len(some)) for index, episode in enumerate(some)
     ]
     started = time.perf_counter()
-    try:
-        update = machine.learner.update(machine.objective, targets, 1.0)
-    except RunFailed as error:
-        yield Finding("problem", f"{str(error)[0].upper()}{str(error)[1:]}.")
-        return
+    update = machine.learner.update(machine.objective, targets, 1.0)
     updating = (time.perf_counter() - started) * rollout.group_size / len(some)
     yield Finding(
         "ok",
@@ -194,6 +145,18 @@ def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Find
         yield Finding(
             "warning", f"{cut:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
         )
+
+
+def _silent_rewards(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:
+    """A length penalty gives most groups a signal, and would hide that the task itself gives none."""
+    for name in names if any(group.has_signal for group in groups) else ():
+        values = [{episode.parts.get(name) for episode in group.episodes} - {None} for group in groups]
+        if max(map(len, values)) == 1:
+            yield Finding(
+                "warning",
+                f"None of that signal is from `{name}`, which scored the attempts of each group alike. "
+                "If it is the reward that matters, add examples to the prompt, or use easier tasks.",
+            )
 
 
 def _estimates(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sapwood.episode import Group
 from sapwood.errors import RunFailed
-from sapwood.rollout.player import Player, Times
+from sapwood.rollout.player import Plays, Times
 from sapwood.runs.journal import why_unscored
 from sapwood.runs.records import eval_metrics
 from sapwood.seams import Metrics
@@ -16,7 +16,7 @@ from sapwood.training.inputs import Inputs
 
 
 def evaluate(
-    inputs: Inputs, player: Player, name: str, check: Callable[[], None] = lambda: None
+    inputs: Inputs, player: Plays, name: str, check: Callable[[], None] = lambda: None
 ) -> tuple[list[Group], Metrics]:
     started = time.perf_counter()
     # Not keyed by the run's seed or the step, so that every evaluation poses the same problems.
@@ -28,7 +28,7 @@ def evaluate(
     score = eval_metrics([group.episodes[0] for group in groups])
     if score["mean"] is None:
         raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
-    return groups, score | {"tasks": inputs.tasks.fingerprint[name], "seconds": time.perf_counter() - started}
+    return groups, score | {"basis": inputs.basis(name), "seconds": time.perf_counter() - started}
 
 
 def worst_cost(inputs: Inputs, longest_episode: int) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Everything that a recipe names, read and checked before the weights load."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,8 +12,8 @@ from sapwood.envs.chat import row_tools
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import PYTHON_OBJECT, to_table
 from sapwood.rewards.scorer import Scorer
+from sapwood.runs.hashes import hash_value
 from sapwood.runs.ledger import Ledger
 
 _TASKS_WITHOUT_DATA = 1024
@@ -40,6 +41,11 @@ class Rewards:
             scorer.check_tasks(tasks)
             self.background.run(scorer.prepare(tasks))
 
+    def set_step(self, step: int) -> None:
+        """For rewards that read TRL's `trainer_state`."""
+        for scorer in (self.scorer, self.eval_scorer):
+            scorer.progress.global_step, scorer.progress.max_steps = step, self.recipe.steps
+
     def fingerprint(self) -> dict[str, str]:
         own = self.eval_scorer.fingerprint() if self.eval_scorer is not self.scorer else {}
         return self.scorer.fingerprint() | {f"eval.{name}": digest for name, digest in own.items()}
@@ -53,6 +59,13 @@ class Inputs(Rewards):
             raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
         if not recipe.rewards and recipe.env is None:
             raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
+        if recipe.eval.rewards == {} and recipe.env is None:
+            raise BadInput(
+                "eval.rewards is empty: name a reward, or leave it out to use the training rewards"
+            )
+        for name in recipe.data.extra_eval:
+            if not re.fullmatch(r"[\w .-]{1,100}", name):  # it becomes part of a file's name
+                raise BadInput(f"data.extra_eval: `{name}` may hold only letters, digits, spaces and . - _")
         super().__init__(recipe, stack)
         self.tasks = read_tasks(recipe)
         held_out = [task for tasks in self.tasks.held_out.values() for task in tasks]
@@ -67,6 +80,10 @@ class Inputs(Rewards):
         if not any("judge" in table for table in (recipe.rewards, recipe.eval.rewards or {})):
             for unit in sorted({"judge_requests", "judge_tokens", "dollars"} & set(self.ledger.caps)):
                 self.warnings.append(f"budget.{unit} has no effect: only the `judge` reward spends it.")
+
+    def basis(self, name: str) -> str:
+        """A hash of a held-out set and of its rewards. Two scores compare only if theirs agree."""
+        return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint()])
 
     def prompts(self) -> list[tuple[Task, list[dict[str, Any]]]]:
         """Every task, with the tools that its prompt shows, as far as that is known before it is played."""
@@ -86,14 +103,3 @@ def read_tasks(recipe: Recipe) -> TaskSets:
     held_out = [Task(f"held-out episode {number + 1}", prompt) for number in range(count)]
     train = [Task(f"episode {number + 1}", prompt) for number in range(_TASKS_WITHOUT_DATA)]
     return TaskSets(train, {"held_out": held_out} if held_out else {}, [])
-
-
-def refuse_python_objects(recipe: Recipe, keys: tuple[str, ...]) -> None:
-    """A run that was started from Python cannot write its rows and functions into its recipe."""
-    table = to_table(recipe)
-    if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
-        raise BadInput(
-            f"this run took its {' and '.join(lost)} from Python objects, which its folder does not hold. "
-            "Name "
-            """them in overrides, such as data.train=tasks.jsonl or 'rewards={"rewards.py:correct"=1}'"""
-        )

@@ -1,6 +1,5 @@
 """The manifest: what a run was made from, and whether that is still what the recipe names."""
 
-import hashlib
 import json
 import platform
 import subprocess
@@ -16,7 +15,7 @@ from sapwood.rewards.identity import describe
 from sapwood.rewards.judge import Judge
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import FORMAT
-from sapwood.runs.hashes import hash_model
+from sapwood.runs.hashes import hash_model, hash_value
 from sapwood.training.inputs import Inputs
 from sapwood.usercode import split_reference
 
@@ -40,7 +39,7 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
 def env_identity(recipe: Recipe) -> dict[str, str]:
     identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
     if recipe.env is not None:
-        identity |= {"class": _hash_code(recipe.env), "options": _hash(to_table(recipe)["env_options"])}
+        identity |= {"class": _hash_code(recipe.env), "options": hash_value(to_table(recipe)["env_options"])}
     return identity
 
 
@@ -49,15 +48,11 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     return {section: table.get(section) for section in _SECTIONS}
 
 
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
 def _hash_code(entry: Any) -> str:
     reference = split_reference(entry) if isinstance(entry, str) else None
     if reference and reference[0].endswith(".py"):
-        return _hash([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
-    return _hash(describe(entry))
+        return hash_value([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
+    return hash_value(describe(entry))
 
 
 def new_manifest(inputs: Inputs, recipe: Recipe) -> dict[str, Any]:
@@ -113,9 +108,12 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
                 f"{'changed' if name in old and name in new else 'is new' if name in new else 'is gone'}"
                 for name in names
             )
+    defaults = json.loads(to_json(settings(Recipe.model_validate({}))))
     for section, new in now.get("settings", {}).items():
-        old = before["settings"].get(section)
+        # A setting that is newer than the run had its default then.
+        old = before["settings"].get(section, defaults[section])
         if isinstance(old, dict) and isinstance(new, dict):
+            old = (defaults[section] or {}) | old
             keys = [key for key in sorted({*old, *new} - _FREE_KEYS) if old.get(key) != new.get(key)]
             if keys:
                 found[section] = ", ".join(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import read_recipe
+from sapwood.recipe_files import PYTHON_OBJECT, hidden_keys, read_recipe, to_table
+from sapwood.recipes import bundled
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder, read_manifest
 from sapwood.runs.journal import best_step
@@ -14,7 +15,7 @@ from sapwood.runs.terminal import Terminal
 from sapwood.seams import Metrics
 from sapwood.training import provenance
 from sapwood.training.evaluation import evaluate
-from sapwood.training.inputs import Inputs, refuse_python_objects
+from sapwood.training.inputs import Inputs
 from sapwood.training.summary import model_card
 
 
@@ -23,13 +24,9 @@ def _pick(run: Path, which: str, terminal: Terminal) -> int | None:
     checkpoints = Checkpoints(run)
     if which == "latest":
         return checkpoints.latest(terminal.warn)
-    step = (
-        best_step(RunFolder(run).lines("evals.jsonl"))
-        if which == "best"
-        else int(which)
-        if which.isdigit()
-        else None
-    )
+    step = int(which) if which.isdecimal() else None
+    if which == "best":
+        step = best_step(RunFolder(run).lines("evals.jsonl"))
     if step is None or step not in checkpoints.steps():
         raise BadInput(
             f"{run}: has no checkpoint `{which}`; choose latest, best or a step of {checkpoints.steps()}"
@@ -45,13 +42,26 @@ def _check_base(run: Path, recipe: Recipe) -> None:
         raise BadInput(f"{run}: {found['model']}. If the model has moved, give model=FOLDER")
 
 
+def _refuse_gaps(run: Path, recipe: Recipe) -> None:
+    """A run's recipe.toml holds neither Python objects nor secrets, and evaluation may need them."""
+    table = to_table(recipe)
+    keys = ("data", "rewards", "tools", "env", "env_options", "eval")
+    if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
+        raise BadInput(
+            f"{run}: took its {' and '.join(lost)} from Python objects, which the folder does not hold. Name "
+            """them in overrides, such as data.train=tasks.jsonl or 'rewards={"rewards.py:correct"=1}'"""
+        )
+    if hidden := hidden_keys(recipe):
+        raise BadInput(f"{run}: keeps no secrets, so give {' and '.join(hidden)} again as KEY=VALUE")
+
+
 def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics:
     """Of a run's checkpoint, or of a recipe's model as it is. Nothing is written."""
-    terminal, run, step = Terminal(), Path(source), None
-    if run.is_dir() and (run / "manifest.json").exists():
-        read_manifest(run)
+    terminal, run, step, manifest = Terminal(), Path(source), None, None
+    if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
+        manifest = read_manifest(run)
         recipe = read_recipe(run / "recipe.toml", overrides)
-        refuse_python_objects(recipe, ("data", "rewards", "tools", "env", "eval"))
+        _refuse_gaps(run, recipe)
         if (step := _pick(run, which, terminal)) is not None:
             _check_base(run, recipe)
         elif (run / "model").is_dir():
@@ -66,6 +76,10 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         inputs = Inputs(recipe, stack)
         if not inputs.tasks.held_out:
             raise BadInput("there are no held-out tasks: set data.eval, or a data.eval_fraction above 0")
+        now = {"data": inputs.tasks.fingerprint, "rewards": inputs.fingerprint()}
+        for kind, change in provenance.changes(manifest, now).items() if manifest else ():
+            terminal.warn(f"This is not what the run used: {kind}: {change}.")
+        inputs.set_step(step or 0)
 
         from sapwood.training.machine import Machine
 
@@ -88,8 +102,8 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
         raise BadInput(f"{run}: has no checkpoint yet")
     _check_base(run, recipe)
 
+    from sapwood.parts import load_policy
     from sapwood.policies.causal.files import ModelFiles
-    from sapwood.training.machine import load_policy
 
     assert recipe.model is not None
     on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32"})

@@ -1,10 +1,13 @@
 """`sapwood score`: the recipe's rewards on replies that are already written. It loads no model."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from sapwood.data.columns import MISSING, lookup
 from sapwood.data.files import read_rows
@@ -19,7 +22,8 @@ from sapwood.training.inputs import Rewards
 _AT_ONCE = 32
 
 
-def written_episode(task: Task, completion: str | list[Message]) -> Episode:
+def written_episode(task: Task, completion: str | list[Message], ids: Sequence[int] = ()) -> Episode:
+    """`ids` are the tokens of all the assistant's messages, for rewards that count or read them."""
     messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
     turns, seen = [], list(task.messages)
     for message in messages:
@@ -30,6 +34,7 @@ def written_episode(task: Task, completion: str | list[Message]) -> Episode:
             seen.append(message)
     if not turns:
         raise BadInput(f"{task.place}: `completion` holds no message from the assistant")
+    turns[-1] = replace(turns[-1], decisions=np.array(ids, dtype=np.int64))
     return Episode(task, tuple(turns), last_observation=seen or None)
 
 
@@ -39,11 +44,17 @@ def _episode(place: str, row: dict[str, Any], recipe: Recipe) -> Episode:
         raise BadInput(
             f"{place}: no `completion`, the reply to score; the row has: {', '.join(map(str, row)):.200}"
         )
-    columns = {key: value for key, value in row.items() if str(key).strip().lower() != "completion"}
+    columns = {key: value for key, value in row.items() if key not in ("completion", "completion_ids")}
     task = to_task(place, columns, recipe.data, need_prompt=False)
-    return written_episode(
-        task, checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
-    )
+    reply = checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
+    return written_episode(task, reply, _token_ids(place, row))
+
+
+def _token_ids(place: str, row: dict[str, Any]) -> list[int]:
+    ids = row.get("completion_ids") or []
+    if not isinstance(ids, list) or not all(isinstance(id_, int) and 0 <= id_ < 2**63 for id_ in ids):
+        raise BadInput(f"{place}: `completion_ids` must be a list of token ids (got {ids!r:.60})")
+    return ids
 
 
 def score_file(recipe: Recipe, source: str) -> Iterator[Episode]:

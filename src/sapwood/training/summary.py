@@ -36,7 +36,7 @@ def _compare(scores: Sequence[Metrics], step: int) -> Metrics:
         result[when] = score and score["mean"]
         result[f"{when}_interval"] = score and [score["low"], score["high"]]
     result["change"] = result["change_interval"] = None
-    if 0 in at and step in at and at[0]["tasks"] == at[step]["tasks"]:
+    if 0 in at and step in at and at[0]["basis"] == at[step]["basis"]:
         pairs = zip(at[0]["rewards"], at[step]["rewards"], strict=True)
         if gains := [after - before for before, after in pairs if before is not None and after is not None]:
             result |= {"change": fmean(gains), "change_interval": list(student_interval(gains))}
@@ -66,6 +66,8 @@ def results(summary: Mapping[str, Any], evals: Sequence[Metrics]) -> list[str]:
                 f"{name} change: {compared['change']:+.3f} (95% interval {number(low)} to "
                 f"{number(high)}{noise})"
             )
+        elif len({at[step]["basis"] for step in (0, summary["steps"]) if step in at}) > 1:
+            lines.append(f"{name} change: unknown, since its tasks or rewards were changed during the run")
     return lines
 
 

@@ -62,8 +62,13 @@ class RunSupervisor:
             self._plan_time()
         if self._is_due(self._recipe.checkpoint.every) or self.step == best_step(self._journal.evals):
             self.save()
+            self.prune()
         self.check()
-        # Sapwood's own randomness is keyed. This is for rewards and tools that use the global generators.
+        self._prepare_user_code()
+
+    def _prepare_user_code(self) -> None:
+        """Rewards and tools may read the step or the global generators. A resume must give them the same."""
+        self._inputs.set_step(self.step)
         seed = keyed_seed(self._recipe.seed, "global", self.step)
         random.seed(seed)
         np.random.seed(seed)
@@ -79,7 +84,9 @@ class RunSupervisor:
 
     def _evaluate(self, check: Callable[[], None]) -> None:
         for name in self._inputs.tasks.held_out:
-            if not any(score["step"] == self.step for score in self._journal.scores(name)):
+            done = {(score["step"], score["set"], score["basis"]) for score in self._journal.evals}
+            if (self.step, name, self._inputs.basis(name)) not in done:
+                self._prepare_user_code()
                 self._journal.write_eval(
                     self.step, name, *evaluate(self._inputs, self._machine.player, name, check)
                 )
@@ -126,10 +133,8 @@ class RunSupervisor:
             self._folder.flush()
             self._checkpoints.save(self.step, self._machine.learner.save, {"source": self.source.state()})
             self._saved = self.step
-        self.prune()
 
     def prune(self) -> None:
-        latest = [step for step in self._checkpoints.steps() if step <= self._saved][
-            -self._recipe.checkpoint.keep :
-        ]
+        whole = [step for step in self._checkpoints.steps() if step <= self._saved]
+        latest = whole[-self._recipe.checkpoint.keep :]
         self._checkpoints.keep_only({*latest, best_step(self._journal.evals)})

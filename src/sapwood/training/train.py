@@ -17,7 +17,7 @@ from sapwood.rollout.source import RolloutSource
 from sapwood.runs import files
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder
-from sapwood.runs.hashes import differences, hash_files
+from sapwood.runs.hashes import additions, differences, hash_files
 from sapwood.runs.journal import Journal, best_step
 from sapwood.runs.sinks import check_sinks, open_sinks
 from sapwood.runs.terminal import Terminal
@@ -63,6 +63,11 @@ class _Training:
         self.checkpoints = Checkpoints(self.folder.path)
         self.manifest = provenance.new_manifest(self.inputs, self.recipe)
         self.step = self.checkpoints.latest(self.terminal.warn) or 0
+        if self.earlier and not self.step and self.earlier.get("export_step"):
+            raise BadInput(
+                f"out: {self.folder.path} holds a trained model, and no checkpoint to go on from. "
+                f"Set another `out`; to train it further, also set model={self.folder.path / 'model'}"
+            )
         self.changes: dict[str, str] = {}
         if self.earlier and (self.step or self.folder.lines("metrics.jsonl")):
             self.changes = provenance.check_resume(self.earlier, self.manifest, self.recipe)
@@ -76,8 +81,9 @@ class _Training:
         return self.folder.look()
 
     def run(self) -> Run:
-        if (finished := self._already_finished()) is not None:
-            return finished
+        if (ended := self._already_ended()) is not None:
+            return ended
+        self._protect_additions()
         machine = self.machine
         machine.start()
         if self.step:
@@ -93,23 +99,25 @@ class _Training:
                 self._abort(error)
                 raise
 
-    def _already_finished(self) -> Run | None:
-        path = self.folder.path
-        if (
-            not self.earlier
-            or self.changes
-            or self.step != self.recipe.steps
-            or not (path / "summary.json").exists()
-        ):
+    def _protect_additions(self) -> None:
+        export, expected = self.folder.path / "model", (self.earlier or {}).get("export")
+        if expected and (added := additions(export, expected)):
+            raise BadInput(f"{export / added[0]}: the next export would remove it; move it elsewhere first")
+
+    def _already_ended(self) -> Run | None:
+        path, earlier = self.folder.path, self.earlier
+        if not earlier or provenance.changes(earlier, self.manifest) or not (path / "summary.json").exists():
             return None
         summary = files.read_json(path / "summary.json")
-        if (
-            summary["status"] != "finished"
-            or summary["steps"] != self.step
-            or differences(path / "model", self.earlier.get("export", {}))
-        ):
+        if summary["steps"] != self.step or differences(path / "model", earlier.get("export", {})):
             return None
-        self.terminal.say(f"{path} has already finished. Raise `steps` to train further.")
+        same_plan = all(earlier[key] == self.manifest[key] for key in ("budget", "steps"))
+        if summary["status"] == "finished" and self.step == self.recipe.steps:
+            self.terminal.say(f"{path} has already finished. Raise `steps` to train further.")
+        elif summary["status"] == "budget" and same_plan:  # trying again would itself spend minutes
+            self.terminal.say(f"{path} has already stopped at a cap. Raise it to train further.")
+        else:
+            return None
         return self._report(summary, self.folder.lines("evals.jsonl"))
 
     def _open(self, signals: Signals) -> None:
@@ -146,9 +154,8 @@ class _Training:
         held_out = sum(map(len, inputs.tasks.held_out.values()))
         self.terminal.say(
             f"{f'Resuming at step {self.step}' if self.step else 'Training'}: "
-            f"{recipe.model} on {sizes['device']} in "
-            f"{sizes['precision']}, {sizes['trainable']:,} trainable weights, "
-            f"{len(inputs.tasks.train):,} tasks and "
+            f"{recipe.model} on {sizes['device']} in {sizes['precision']}, "
+            f"{sizes['trainable']:,} trainable weights, {len(inputs.tasks.train):,} tasks and "
             f"{held_out:,} held out. Watch it with: sapwood view {folder.path}"
         )
         notices = [*inputs.warnings, *machine.notices]
@@ -161,7 +168,6 @@ class _Training:
             recipe.seed,
             self.checkpoints.state(self.step)["source"] if self.step else None,
         )
-        inputs.scorer.progress.max_steps = recipe.steps
         supervisor.source = RolloutSource(
             recipe.rollout,
             order,
@@ -215,8 +221,11 @@ class _Training:
         with contextlib.suppress(OSError, RunFailed):
             if self.supervisor.can_save and not isinstance(error, OSError):
                 self.supervisor.save()
-        with contextlib.suppress(OSError):
+                if status == "interrupted":  # the weights of a run that failed may be the cause
+                    self.supervisor.prune()
+        with contextlib.suppress(RunFailed):
             self.supervisor.charge(status)
+        with contextlib.suppress(OSError):
             self._write_summary(status, f"{type(error).__name__}: {error}" if status == "failed" else None)
         self.terminal.close()
         if saved := self.checkpoints.steps():

@@ -11,7 +11,7 @@ from sapwood.recipe_files import PYTHON_OBJECT, read_recipe, to_table
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import read_json
 from sapwood.runs.folder import RunFolder, is_live, read_manifest
-from sapwood.runs.hashes import differences
+from sapwood.runs.hashes import additions, differences
 from sapwood.runs.ledger import Account
 from sapwood.training import provenance
 from sapwood.training.inputs import Rewards, read_tasks
@@ -49,6 +49,16 @@ def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
     return results
 
 
+def _without_key(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
+    """The judge's secrets are no part of its identity, and whoever verifies a run may not have them."""
+    if not rewards or not isinstance(rewards.get("judge"), dict):
+        return rewards
+    judge = rewards["judge"] | {"key_env": None}
+    if isinstance(judge.get("url"), str):
+        judge["url"] = judge["url"].replace("***", "hidden")
+    return rewards | {"judge": judge}
+
+
 class _Checks:
     def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
         self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
@@ -78,13 +88,17 @@ class _Checks:
     def rewards(self) -> list[str] | None:
         if self._from_python("rewards", "eval"):
             return None
+        held_out = self.recipe.eval.model_copy(update={"rewards": _without_key(self.recipe.eval.rewards)})
+        recipe = self.recipe.model_copy(
+            update={"rewards": _without_key(self.recipe.rewards), "eval": held_out}
+        )
         with ExitStack() as stack:
-            return self._changed({"rewards": Rewards(self.recipe, stack).fingerprint()})
+            return self._changed({"rewards": Rewards(recipe, stack).fingerprint()})
 
     def env(self) -> list[str] | None:
         return (
             None
-            if self._from_python("env", "tools")
+            if self._from_python("env", "env_options", "tools")
             else self._changed({"env": provenance.env_identity(self.recipe)})
         )
 
@@ -116,7 +130,7 @@ class _Checks:
         account, summary = Account.read(self.run / "ledger.jsonl"), read_json(self.run / "summary.json")
         problems = [f"reservation {number} was never settled" for number in account.open]
         for unit, cap in self.manifest["budget"].items():
-            if account.spent[unit] > cap:
+            if account.spent[unit] > cap and not math.isclose(account.spent[unit], cap):
                 problems.append(f"{account.spent[unit]:g} {unit} were spent, over the cap of {cap:g}")
         for unit in sorted({*account.spent, *summary["spent"]}) if summary["status"] != "running" else ():
             if not math.isclose(account.spent[unit], summary["spent"].get(unit, 0)):
@@ -138,4 +152,6 @@ class _Checks:
     def export(self) -> list[str] | None:
         if "export" not in self.manifest:
             return None
-        return [f"model/{problem}" for problem in differences(self.run / "model", self.manifest["export"])]
+        folder, expected = self.run / "model", self.manifest["export"]
+        added = [f"{name} was added" for name in additions(folder, expected)]
+        return [f"model/{problem}" for problem in differences(folder, expected) + added]

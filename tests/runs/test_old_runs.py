@@ -1,0 +1,63 @@
+"""A run folder that was written in format 1 must open, verify and resume for good."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import sapwood
+from sapwood.viewer.reader import open_runs
+from support.runs import command, contents, episodes, exported, lines, summary
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "copy") / "run"
+
+
+def test_it_opens_verifies_evaluates_and_exports(run, tmp_path, capsys):
+    overview = open_runs([run])[0].overview()
+    assert (overview["status"], len(overview["metrics"]), overview["problems"]) == ("finished", 2, [])
+    assert command("verify", run) == 0 and capsys.readouterr().out.count(": ok") == 9
+    assert command("eval", run, "--json") == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == summary(run)["eval"]["after"]
+    assert command("export", run, tmp_path / "again") == 0
+    again = load_file(tmp_path / "again/model.safetensors")
+    assert all(weight.equal(again[name]) for name, weight in exported(run).items())
+
+
+@pytest.mark.parametrize("recipe", ["recipe.toml", "run/recipe.toml"])
+def test_it_resumes_with_the_tasks_that_it_had_not_reached(run, recipe):
+    assert command("train", run.parent / recipe, "steps=4") == command("verify", run) == 0
+    assert lines(run)[:2] == lines(FIXTURE / "run") and summary(run)["steps"] == 4
+    assert len({episode["task"] for episode in episodes(run)}) == 8
+    moments = load_file(run / "checkpoints/step-000004/optimizer-0000.safetensors")
+    counts = {int(count) for name, count in moments.items() if name.endswith("/step")}
+    assert counts == {sum(line["optimizer_steps"] for line in lines(run))} == {4}
+
+
+def test_a_new_run_still_writes_every_key_of_format_1(settings_for):
+    new, old = sapwood.train(**settings_for(steps=2)).path, FIXTURE / "run"
+    logs = [
+        "metrics",
+        "evals",
+        "warnings",
+        "ledger",
+        "episodes/train-000001",
+        "episodes/eval-000000-held_out",
+    ]
+    for name in logs:
+        assert set(lines(old, f"{name}.jsonl")[0]) <= set(lines(new, f"{name}.jsonl")[0]), name
+    assert set(episodes(old)[0]["turns"][0]) <= set(episodes(new)[0]["turns"][0])
+    for name in ("manifest.json", "summary.json", "checkpoints/step-000002/state.json"):
+        assert set(json.loads((old / name).read_text())) <= set(json.loads((new / name).read_text())), name
+
+
+def test_it_names_no_folder_of_the_machine_that_made_it():
+    assert not [
+        path for path, content in contents(FIXTURE).items() if b'"/tmp' in content or b"/home/" in content
+    ]
