@@ -25,8 +25,9 @@ CASES = {
     "open on the newest episodes": ("#tab=episodes", "document.querySelector('.attempt')"),
     "open on the episodes of step 1": ("#tab=episodes&from=1&to=1", "document.querySelector('.attempt')"),
     "open on the ledger": ("#tab=ledger", "document.querySelector('#ledger td')"),
+    "open on a text that no episode holds": ("#tab=episodes&text=zzzz", "document.querySelector('.found')"),
+    "open on a reward that no episode has": ("#tab=episodes&least=9", "document.querySelector('.found')"),
 }
-SEARCH = {"search all episodes in vain": ("#tab=episodes&text=zzzz", "document.querySelector('.found')")}
 
 
 def seconds_to_open(browser, run, address, ready):
@@ -46,9 +47,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", nargs="?", type=Path)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--search", action="store_true", help="also time a search through every episode, once"
-    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         run = options.run or write_run(Path(scratch) / "run", steps=3125, groups=4, size=8)
@@ -58,10 +56,8 @@ def main():
         print(
             f"{episodes:,} episodes in {len(files):,} steps, {megabytes:.0f} MB; Chromium {browser.version}"
         )
-        for name, case in (CASES | SEARCH if options.search else CASES).items():
-            times = [
-                seconds_to_open(browser, run, *case) for _ in range(options.repeats if name in CASES else 1)
-            ]
+        for name, case in CASES.items():
+            times = [seconds_to_open(browser, run, *case) for _ in range(options.repeats)]
             print(f"{name}: median {statistics.median(times):.2f} s, slowest {max(times):.2f} s", flush=True)
 
 

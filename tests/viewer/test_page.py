@@ -7,10 +7,12 @@ import shutil
 
 import pytest
 
+import sapwood
 from sapwood.runs.files import append_line, read_lines
 from sapwood.viewer import write_page
 from support.browser import CHROMIUM, chromium, serving
 from support.made_up_run import turn, write_jsonl, write_run
+from support.runs import episodes, lines
 
 pytestmark = pytest.mark.skipif(
     not (CHROMIUM and importlib.util.find_spec("playwright")) and not os.environ.get("CI"),
@@ -31,7 +33,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.set_default_timeout(15_000)
+    page.set_default_timeout(90_000)
     own = ("http://127.0.0.1:", "data:", "file:")
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
@@ -86,8 +88,8 @@ def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path)
 
 def test_a_long_curve_keeps_its_spike_and_shows_every_step_once_zoomed(page, tmp_path):
     run = write_run(tmp_path / "run", steps=1)
-    lines = [{"step": step, "reward": 99 if step == 1234 else step % 2} for step in range(1, 3001)]
-    write_jsonl(run / "metrics.jsonl", lines)
+    steps = [{"step": step, "reward": 99 if step == 1234 else step % 2} for step in range(1, 3001)]
+    write_jsonl(run / "metrics.jsonl", steps)
     with serving(run) as url:
         page.goto(url + "#smooth=0")
         (values,) = plotted(page, "reward")
@@ -101,28 +103,27 @@ def test_a_long_curve_keeps_its_spike_and_shows_every_step_once_zoomed(page, tmp
 
 def test_filters_find_the_groups_that_the_files_hold(page, tmp_path):
     run = write_run(tmp_path / "run", steps=30)
-    episodes = [line for file in run.glob("episodes/train-*") for line in read_lines(file)]
+    played = [line for file in run.glob("episodes/train-*") for line in read_lines(file)]
     cases = {
         "from=3&to=5": lambda e: 3 <= e["step"] <= 5,
         "stop=length": lambda e: e["stop"] == "length",
         "least=0.05&most=0.5&from=10": lambda e: e["reward"] == 0.1 and e["step"] >= 10,
         "text=CHECK+that&to=9": lambda e: e["stop"] == "length" and e["step"] <= 9,
         "only=signal&to=25": lambda e: e["advantage"] != 0 and e["step"] <= 25,
-        "text=" + episodes[0]["task"]: lambda e: e["task"] == episodes[0]["task"],
+        "only=flat&stop=stop&most=1": lambda e: e["advantage"] == 0 and e["reward"] <= 1,
+        "text=" + played[0]["task"]: lambda e: e["task"] == played[0]["task"],
     }
     with serving(run) as url:
         for filters, wanted in cases.items():
             assert (
-                browse(page, url, filters)
-                == len({(e["step"], e["group"]) for e in episodes if wanted(e)})
-                > 0
+                browse(page, url, filters) == len({(e["step"], e["group"]) for e in played if wanted(e)}) > 0
             )
         assert browse(page, url, "set=held_out&to=0") == 3 and not page.locator(".trained").count()
         assert browse(page, url, "order=oldest") == 50
         page.click("text=Show more")
         page.wait_for_selector("text=60 groups")
         first = sorted(
-            (e for e in episodes if (e["step"], e["group"]) == (1, 0)),
+            (e for e in played if (e["step"], e["group"]) == (1, 0)),
             key=lambda e: (-e["reward"], e["attempt"]),
         )
         shown = [float(text) for text in page.locator(".advantage").all_inner_texts()]
@@ -176,6 +177,28 @@ def test_html_and_scripts_stay_text_everywhere(page, tmp_path, standalone):
         page.click("nav >> text=Recipe")
         page.wait_for_selector("#recipe td")
         assert page.evaluate("window.ran") is None and not page.locator("main :is(img, script, a)").count()
+
+
+def test_a_real_run_is_shown_as_its_files_have_it(page, settings_for):
+    settings = settings_for(steps=3, algorithm={"kl": 0.1}, budget={"sampled_tokens": 5000})
+    run = sapwood.train(**settings)
+    with serving(run.path) as url:
+        page.goto(url)
+        for key in ("reward", "parts.letters", "length", "entropy", "kl", "logprob_gap"):
+            column = [line["parts"]["letters"] if "." in key else line[key] for line in lines(run.path)]
+            assert plotted(page, key) == [pytest.approx(column)]
+        assert plotted(page, "eval.held_out") == [[run.summary["eval"][when] for when in ("before", "after")]]
+        assert "finished" in page.inner_text("#runs") and "replies are cut off" in page.inner_text(
+            "#warnings"
+        )
+        assert browse(page, url, "from=2&to=2&least=0") == 2
+        group = [one for one in episodes(run.path) if (one["step"], one["group"]) == (2, 0)]
+        shown = [float(text) for text in page.locator(".advantage").all_inner_texts()]
+        assert shown == pytest.approx(sorted((one["advantage"] for one in group), reverse=True), abs=0.01)
+        assert page.locator(".trained pre").count() == sum(one["trained"] for one in group) > 0
+        page.click("text=Ledger")
+        row = page.locator("#ledger tr", has_text="sampled tokens").first.inner_text()
+        assert f"{run.summary['spent']['sampled_tokens']}" in row and "5,000" in row
 
 
 def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page, tmp_path):

@@ -12,7 +12,7 @@ from sapwood.runs.ledger import Account, Ledger
 from sapwood.viewer import page, serve, write_page
 from sapwood.viewer.reader import open_runs
 from support.browser import serving
-from support.made_up_run import write_run
+from support.made_up_run import turn, write_jsonl, write_run
 
 
 @pytest.fixture
@@ -43,6 +43,31 @@ def test_only_loopback_names_and_episode_files_are_served(run):
             assert get(f"{url}runs/0/episodes/{name}").status_code == 400
         assert get(url + "runs/1/overview").status_code == get(url + "manifest.json").status_code == 404
         assert get(url + "runs/0/episodes/train-000001.jsonl").text.count("\n") == 8
+
+
+@pytest.mark.parametrize(
+    ("query", "steps"),
+    [
+        ({"text": 'ÉTÉ "😀"\nc:\\U'}, [2]),
+        ({"text": "winter"}, []),
+        ({"least": 2}, [2]),
+        ({"most": 0, "stop": "length"}, []),
+        ({"least": 2, "text": "plain"}, []),
+        ({"only": "unscored"}, [3]),
+        ({"only": "flat"}, [1, 3]),
+        ({"only": "signal", "stop": "length"}, [2]),
+        ({"from": 2, "text": "plain"}, [2, 3]),
+    ],
+)
+def test_a_search_keeps_just_the_files_in_which_one_episode_meets_every_filter(tmp_path, query, steps):
+    run = write_run(tmp_path / "run", steps=3)
+    plain = {"group": 0, "reward": 0, "stop": "stop", "trained": True, "turns": [turn([], "plain", 1)]}
+    odd = {"reward": 2.5, "stop": "length", "turns": [turn([], 'An été "😀"\nC:\\users', 1)]}
+    for step, other in enumerate([{}, odd, {"reward": None}], 1):
+        write_jsonl(run / f"episodes/train-{step:06d}.jsonl", [plain, plain | other])
+    with serving(run) as url:
+        assert get(url + "runs/0/search", params=query).json() == [f"train-{n:06d}.jsonl" for n in steps]
+        assert get(url + "runs/0/search?least=many").status_code == 400
 
 
 def test_bad_input_is_named(run, tmp_path):

@@ -1,11 +1,12 @@
 """Reads a run folder for the page. It never writes, and training may be under way."""
 
 import json
+import math
 import os
 import re
 import threading
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from sapwood.runs.files import read_json, read_lines
 from sapwood.runs.folder import is_live, read_manifest
 from sapwood.runs.ledger import Account
 from sapwood.text import redact
+from sapwood.viewer.sieve import Sieve, bound
 
 _EPISODE_FILE = re.compile(r"(?:train-(\d+)|eval-(\d+)-(.+))\.jsonl")
 _OVERVIEW_FILES = (
@@ -37,7 +39,7 @@ def _without_secrets(value: Any) -> Any:
 
 class RunReader:
     def __init__(self, path: Path, name: str) -> None:
-        read_manifest(path)
+        read_manifest(path, complete=False)
         self.path, self.name = path, name
         self._ledger_lock = threading.Lock()
         self._forget_ledger()
@@ -100,6 +102,17 @@ class RunReader:
             return (self.path / "episodes" / name).read_bytes()
         except FileNotFoundError:
             return b""
+
+    def search(self, filters: Mapping[str, str]) -> list[str]:
+        """The names of the episode files that may hold a match."""
+        first, last, sieve = bound(filters, "from", 0), bound(filters, "to", math.inf), Sieve(filters)
+        return [
+            file["name"]
+            for file in self.episode_files()
+            if file["set"] == filters.get("set")
+            and first <= file["step"] <= last
+            and sieve.may_match(self.episodes(file["name"]))
+        ]
 
     def _forget_ledger(self) -> None:
         self._account = Account()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from sapwood.errors import BadInput
 from sapwood.runs.files import to_json
@@ -40,7 +40,8 @@ class Viewer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/"
 
     def answer(self, path: str) -> tuple[str, bytes] | None:
-        match [unquote(part) for part in path.partition("?")[0].split("/")[1:]]:
+        route, _, query = path.partition("?")
+        match [unquote(part) for part in route.split("/")[1:]]:
             case [""]:
                 return "text/html", page.render(self._scripts).encode()
             case [name] if name in self._scripts:
@@ -52,6 +53,8 @@ class Viewer(ThreadingHTTPServer):
                 return _JSON, _encode(self._runs[run].overview())
             case ["runs", run, "ledger"] if run in self._runs:
                 return _JSON, _encode(self._runs[run].ledger())
+            case ["runs", run, "search"] if run in self._runs:
+                return _JSON, _encode(self._runs[run].search(dict(parse_qsl(query))))
             case ["runs", run, "episodes", name] if run in self._runs:
                 return _TEXT, self._runs[run].episodes(name)
         return None

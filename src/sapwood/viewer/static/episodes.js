@@ -1,9 +1,11 @@
 // The episode browser. It reads one step's file after another, until it has a page of matching groups.
+// Under a filter, the server first rules out the files that cannot match.
 "use strict";
 
 (() => {
   const PAGE = 50;
   const MOST_FILES_AT_ONCE = 12;
+  const MOST_FILES_SIEVED_AT_ONCE = 1024;
   const ONLY = {
     "": ["any", () => true],
     signal: ["with signal", (_, group) => hasSignal(group)],
@@ -68,21 +70,32 @@
     return element;
   }
 
+  // Moves the next stretch of files to the queue, less those that cannot match. Each stretch is longer.
+  async function sieve(mine) {
+    const files = mine.files.slice(mine.sieved, mine.sieved + Math.min(16 + 3 * mine.sieved, MOST_FILES_SIEVED_AT_ONCE));
+    const [from, to] = [files[0].step, files.at(-1).step].sort((a, b) => a - b);
+    const asked = Object.values(mine.query).some(Boolean) && source.search(mine.run.index, { ...mine.query, set: files[0].set ?? "", from, to });
+    const kept = asked && (await asked.catch(() => null)); // without an answer, all are read
+    mine.queue.push(...files.filter(({ name }) => !kept || kept.includes(name)));
+    mine.sieved += files.length;
+  }
+
   async function more(mine) {
     const goal = list.children.length + PAGE;
+    const read = () => mine.sieved - mine.queue.length;
     for (let atOnce = 1; ; atOnce = Math.min(2 * atOnce, MOST_FILES_AT_ONCE)) {
       list.append(...mine.found.splice(0, goal - list.children.length).map((group) => row(group, mine.matches)));
       if (!list.querySelector(".on")) list.firstChild?.click();
-      if (list.children.length === goal || mine.read === mine.files.length) break;
-      fill(status, `Searching: ${number(mine.read)} of ${count(mine.files.length, "step")} read`);
-      const files = mine.files.slice(mine.read, mine.read + atOnce);
+      if (list.children.length === goal || read() === mine.files.length) break;
+      fill(status, `Searching: ${number(read())} of ${count(mine.files.length, "step")} read`);
+      if (!mine.queue.length) await sieve(mine);
+      const files = mine.queue.splice(0, atOnce);
       const unreadable = (error) => (mine.problems.push(error.message), []);
       const groups = (await Promise.all(files.map((file) => readGroups(mine.run, file).catch(unreadable)))).flat();
       if (mine !== search) return;
-      mine.read += files.length;
       mine.found.push(...groups.filter((group) => group.some((episode) => mine.matches(episode, group))));
     }
-    const left = mine.found.length > 0 || mine.read < mine.files.length;
+    const left = mine.found.length > 0 || read() < mine.files.length;
     const leftOut = mine.run.files_left_out;
     fill(status,
       h("span.found", `${count(list.children.length, "group")}${left ? " so far " : ""}`),
@@ -93,7 +106,8 @@
   }
 
   function start() {
-    search = { run: currentRun(), filters: filters(), files: wantedFiles(), matches: matcher(), read: 0, found: [], problems: [] };
+    const query = { stop: selects.stop.value, only: selects.only.value, least: view.get("least"), most: view.get("most"), text: view.get("text") };
+    search = { run: currentRun(), filters: filters(), query, files: wantedFiles(), matches: matcher(), sieved: 0, queue: [], found: [], problems: [] };
     newer.hidden = true;
     fill(list);
     fill(detail);

@@ -15,12 +15,14 @@ const source = embedded
       overview: async (run) => embedded[run].overview,
       ledger: async (run) => embedded[run].ledger,
       episodes: async (run, name) => embedded[run].episodes[name],
+      search: async (run) => Object.keys(embedded[run].episodes),
     }
   : {
       versions: async () => (await request("runs")).json(),
       overview: async (run) => (await request(`runs/${run}/overview`)).json(),
       ledger: async (run) => (await request(`runs/${run}/ledger`)).json(),
       episodes: async (run, name) => (await request(`runs/${run}/episodes/${encodeURIComponent(name)}`)).text(),
+      search: async (run, filters) => (await request(`runs/${run}/search?${new URLSearchParams(filters)}`)).json(),
     };
 
 // A file's episodes, as a list of groups. A last line without its newline is torn, and is left out.
