@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sapwood.episode import Message
+from sapwood.rollout.markup import EXAMPLE_ARGUMENTS, EXAMPLE_NAME, Markup
 from sapwood.rollout.template import MARK, TEMPLATE_ERRORS, Template
 
 Call = dict[str, Any]
@@ -86,7 +87,8 @@ class TagCalls:
             return _json_calls(body)
         if not closed:
             return [_call(name, error=f"the call does not end with </{name}>")]
-        properties = _properties(next(tool for tool in tools if tool["function"]["name"] == name))
+        schema = next(tool for tool in tools if tool["function"]["name"] == name)
+        properties = _properties(schema)
         only = next(iter(properties)) if len(properties) == 1 else None
         try:
             value = json.loads(body.strip() or "{}", strict=False)
@@ -95,8 +97,7 @@ class TagCalls:
                 return [_call(name, error=f"the arguments are not valid JSON ({error})")]
             value = body.strip()
         if only and not (isinstance(value, dict) and list(value) == [only]):
-            is_text = properties[only].get("type", "string") == "string"
-            value = {only: body.strip("\n").strip(" ") if is_text else value}
+            value = {only: body.strip("\n").strip(" ") if _text_arguments(schema) else value}
         return [_call(name, value)]
 
     def stand_in(self, reply: Message) -> Message:
@@ -107,15 +108,19 @@ def _properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     return (schema["function"].get("parameters") or {}).get("properties") or {}
 
 
+def _text_arguments(schema: Mapping[str, Any]) -> set[str]:
+    return {name for name, spec in _properties(schema).items() if spec.get("type", "string") == "string"}
+
+
 def _tags(tools: Schemas) -> list[str]:
     return [*(tool["function"]["name"] for tool in tools), "tool_call"]
 
 
 class NativeCalls:
-    """The template's own form. It is JSON after `opener`, or else the tokenizer brings a parser."""
+    """The template's own form. It is JSON after `opener`, or `markup`, or read by the tokenizer's parser."""
 
-    def __init__(self, template: Template, opener: str | None) -> None:
-        self._template, self._opener = template, opener
+    def __init__(self, template: Template, opener: str | None = None, markup: Markup | None = None) -> None:
+        self._template, self._opener, self._markup = template, opener, markup
 
     def present(self, messages: Sequence[Message], tools: Schemas) -> tuple[list[Message], Schemas]:
         return [
@@ -126,6 +131,12 @@ class NativeCalls:
         return []
 
     def read(self, reply: str, tools: Schemas, context: Sequence[int]) -> list[Call]:
+        if self._markup:
+            texts = {tool["function"]["name"]: _text_arguments(tool) for tool in tools}
+            try:
+                return [_call(*call) for call in self._markup.read(_after_reasoning(reply), texts)]
+            except (ValueError, RecursionError) as error:
+                return [_call("", error=f"the call cannot be read ({error})")]
         if self._opener is None:
             try:
                 parsed = self._template.tokenizer.parse_response(
@@ -155,31 +166,31 @@ class NativeCalls:
 
 def call_form(template: Template) -> TagCalls | NativeCalls:
     """The native form, if a trial shows that the template presents tools, writes calls and shows results."""
-    parameters = {
-        "type": "object",
-        "properties": {"a": {"type": "string", "description": "b"}},
-        "required": ["a"],
-    }
+    properties = {key: {"type": "string", "description": "a"} for key in EXAMPLE_ARGUMENTS}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
     tools = [
-        {"type": "function", "function": {"name": "trial_tool", "description": "c", "parameters": parameters}}
+        {"type": "function", "function": {"name": EXAMPLE_NAME, "description": "b", "parameters": parameters}}
     ]
-    form = NativeCalls(template, None)
     question: Message = {"role": "user", "content": "trial question"}
-    call = form.stand_in({"tool_calls": [_call("trial_tool", {})]})
-    result: Message = {"role": "tool", "name": "trial_tool", "content": "trial result"}
+    calls = [{"id": _CALL_ID, **_call(EXAMPLE_NAME, EXAMPLE_ARGUMENTS)}]
+    reply: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+    result: Message = {"role": "tool", "name": EXAMPLE_NAME, "content": "trial result"}
     try:
         prompt = template.render([question], tools)
-        before, found, after = template.render(*form.present([question, call, result], tools)).rpartition(
-            MARK
-        )
+        exchange = template.render(*NativeCalls(template).present([question, reply, result], tools))
     except TEMPLATE_ERRORS:
         return TagCalls()
-    if "trial_tool" not in prompt or not found or "trial result" not in after:
+    written, shows_result, _ = exchange.rpartition("trial question")[2].partition("trial result")
+    if EXAMPLE_NAME not in prompt or "first value" not in written or not shows_result:
         return TagCalls()
-    written = before.rpartition("trial question")[2]
-    if start := re.search(r'(\S*?)\s*\[?\{\s*"name": ?"trial_tool",\s*"(?:arguments|parameters)"', written):
+    reply_start = prompt.rpartition("trial question")[2]
+    if start := re.search(
+        rf'(\S*?)\s*\[?\{{\s*"name": ?"{EXAMPLE_NAME}",\s*"(?:arguments|parameters)"', written
+    ):
         marker = re.search(r"(<[^<>]*>|\[[^\[\]]*\])$", start[1])
-        return NativeCalls(
-            template, marker[0] if marker and marker[0] not in prompt.rpartition("trial question")[2] else ""
-        )
-    return form if getattr(template.tokenizer, "response_template", None) else TagCalls()
+        return NativeCalls(template, marker[0] if marker and marker[0] not in reply_start else "")
+    if getattr(template.tokenizer, "response_template", None):
+        return NativeCalls(template)
+    # Markup that begins in the prompt would never be seen whole in a reply.
+    markup = Markup.learn(written.removeprefix(reply_start))
+    return NativeCalls(template, markup=markup) if markup else TagCalls()

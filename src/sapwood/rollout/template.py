@@ -34,9 +34,11 @@ class Template:
         self._bos = [tokenizer.bos_token_id] if adds_bos else []
         # A base model's files often leave out the token with which its template ends a reply.
         exchange: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
+        if MARK not in self.render([{"role": "user", "content": MARK}]):
+            raise ValueError("it leaves out the text of a user's message")
         ending = self._special.match(self.render(exchange, reply=False).rpartition(MARK)[2].lstrip())
         self.stop_ids = frozenset([*eos_ids, *([special[ending[0]]] if ending else [])])
-        self._stop_texts = [text for text, id_ in special.items() if id_ in self.stop_ids]
+        self._stop_texts = [text for id_ in self.stop_ids if (text := self.decode([id_], True).strip())]
 
     def protect(self, value: Any) -> Any:
         """Breaks the spelling of each special token, so that `encode` can tell it from the template's."""
