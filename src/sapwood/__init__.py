@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ _HOMES = {
 }
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    # torch then puts large tensors on huge pages. Page faults took a third of an update's time without it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def __getattr__(name: str) -> Any:

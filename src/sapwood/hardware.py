@@ -1,5 +1,7 @@
 """Chooses the device and the precision."""
 
+import ctypes
+import platform
 from typing import Literal
 
 import torch
@@ -37,6 +39,12 @@ def fast_dtype(device: torch.device, width: int) -> torch.dtype:
 
 def choose_dtype(precision: Precision, device: torch.device, width: int) -> torch.dtype:
     return fast_dtype(device, width) if precision == "auto" else getattr(torch, precision)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what small tensors have freed, and cannot use it for large ones."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:

@@ -167,3 +167,15 @@ def test_bfloat16_stays_near_float32(models):
     folder, asked = models(dtype=torch.bfloat16), requests(temperature=1.0)
     replies = generate(LocalSampler(policy_for(folder, lora=LoraConfig(), precision="bfloat16"), 8), asked)
     assert_sampled_by(tiny.plain_model(folder), asked, replies, tolerance=0.05)
+
+
+def test_the_learner_gets_the_samplers_memory_and_sampling_goes_on_without_an_update(models):
+    policy, asked = policy_for(models(), precision="bfloat16"), requests(4)
+    sampler = LocalSampler(policy, 8)
+    before = generate(sampler, asked)
+    policy.score(policy.pack([episode(turn([5, 6], [7]))])[0])
+    copies = [one.matrix for one in sampler.engine.replica.network.modules() if hasattr(one, "matrix")]
+    assert copies and not any(copy.numel() for copy in copies)
+    assert sampler.engine.cache.room == sampler.engine.cache.capacity
+    after = generate(sampler, asked)
+    assert [reply.logprobs.tolist() for reply in after] == [reply.logprobs.tolist() for reply in before]

@@ -59,12 +59,15 @@ class LocalSampler:
         self._fresh = False
         self._futures: dict[Draft, asyncio.Future[Reply]] = {}
         self._pump: asyncio.Task[None] | None = None
+        self._dropped: Mapping[str, Any] = {}
         self._cores = torch.get_num_threads()
         self._thread = None
         if overlap:
             half = max(1, self._cores // 2)
             torch.set_num_threads(half)
             self._thread = ThreadPoolExecutor(1, "sapwood-sampler", torch.set_num_threads, (half,))
+        else:  # a lambda, since copying the model would copy a bound method's object too
+            policy.model.register_forward_pre_hook(lambda *_: self._make_room(policy.model))
 
     def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
         drafts = [Draft(request, self._decode) for request in requests]
@@ -106,6 +109,8 @@ class LocalSampler:
             )
             if not self.engine.busy:
                 return []
+            self.engine.replica.load(self._dropped)  # if no update came of the learner's work
+            self._dropped = {}
             self.forward_passes += 1
             return self.engine.step(self.version)
 
@@ -114,7 +119,15 @@ class LocalSampler:
             if weights:
                 self.engine.forget()
                 self.engine.replica.load(weights)
+                self._dropped = {}
             self.version = version
+
+    def _make_room(self, model: torch.nn.Module) -> None:
+        """The learner is about to compute, and can use the memory of the cache and of the copied weights."""
+        with self._lock:
+            self._dropped = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            self.engine.forget()
+            self.engine.replica.drop(self._dropped)
 
     def close(self) -> None:
         if self._thread:

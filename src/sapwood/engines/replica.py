@@ -1,6 +1,6 @@
 """The sampler's copy of the policy: frozen weights are shared, and linear layers are laid out for speed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -85,6 +85,7 @@ class Replica:
         self.network = copy_with(network, lambda parameter: parameter)
         self._names = {id(parameter): name for name, parameter in self.network.named_parameters()}
         self._setters: dict[str, list[Callable[[Tensor], Any]]] = {name: [] for name in self._names.values()}
+        self._layers: dict[str, list[_Linear]] = {name: [] for name in self._names.values()}
         if fast:
             self._speed_up(self.network)
         for parameter in self.network.parameters():
@@ -97,6 +98,7 @@ class Replica:
             if isinstance(child, nn.Linear) and type(child) in _LINEAR:
                 fast = _Linear(child, self.dtype)
                 self._setters[self._names[id(child.weight)]].append(fast.set_weight)
+                self._layers[self._names[id(child.weight)]].append(fast)
                 if child.bias is not None:
                     self._setters[self._names[id(child.bias)]].append(fast.set_bias)
                 setattr(parent, key, fast)
@@ -120,6 +122,12 @@ class Replica:
     def computing(self) -> Iterator[None]:
         with torch.no_grad(), compute_in(self.dtype, self.device):
             yield
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Frees its converted copies of these weights. They must be loaded again before it computes."""
+        for name in names:
+            for layer in self._layers[name]:
+                layer.matrix = layer.weight
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in weights.items():

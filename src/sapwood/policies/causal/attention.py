@@ -87,8 +87,7 @@ class Layout:
         self.layers_seen = 0
         positions = np.concatenate([np.arange(branch.start, len(branch.slots)) for branch in branches])
         self.positions = torch.as_tensor(positions, device=device)
-        self.distances: list[Tensor] = []
-        keys = []
+        keys, distances = [], []
         for stack in _stacks(_tiles(branches)):
             width = max(len(tile.keys) for tile in stack)
             slots = np.empty((len(stack), width), np.int64)
@@ -98,7 +97,11 @@ class Layout:
                 slots[index, : len(tile.keys)] = tile.keys
                 distance[index, :, : len(tile.keys)] = tile.distance
             keys.append(slots.ravel())
-            self.distances.append(torch.as_tensor(distance, device=device))
+            distances.append(distance)
+        # In one transfer, since each makes the host wait for a GPU.
+        joined = torch.as_tensor(np.concatenate([one.ravel() for one in distances]), device=device)
+        parts = joined.split([one.size for one in distances])
+        self.distances = [part.view(one.shape) for part, one in zip(parts, distances, strict=True)]
         self.keys = torch.as_tensor(np.concatenate(keys), device=device)
         self.key_counts = [len(slots) for slots in keys]
         self.query_counts = [len(distance) * distance.shape[1] for distance in self.distances]

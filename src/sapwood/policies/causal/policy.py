@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.episode import Episode
-from sapwood.hardware import Precision, choose_dtype, compute_in
+from sapwood.hardware import Precision, choose_dtype, compute_in, return_free_memory
 from sapwood.policies.base import Pack, Scores
 from sapwood.policies.causal.attention import Layout
 from sapwood.policies.causal.config import LoraConfig
@@ -62,6 +62,10 @@ class CausalPolicy:
         self.files, self.device, self.temperature, self.pack_tokens = files, device, temperature, pack_tokens
         self.dtype = choose_dtype(precision, device, files.width)
         self.gap_tolerance = (0.15 if self.dtype == torch.bfloat16 else 0.01) / min(temperature, 1)
+        if (
+            device.type == "cuda"
+        ):  # cuDNN's attention builds a plan for each new shape, and tiles seldom repeat
+            torch.backends.cuda.enable_cudnn_sdp(False)
         model, self._wrapper = load_model(files.name, lora, self.dtype, seed)
         vocabulary = min(
             max(files.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
@@ -128,6 +132,7 @@ class CausalPolicy:
             return self.reference(pack.inputs, self.temperature, False)[0]
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+        return_free_memory()
         export_model(self.model, self._wrapper, self.files, folder, adapter)
         if prove:
             prove_export(self.model, self.files, folder, adapter)

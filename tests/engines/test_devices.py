@@ -1,0 +1,112 @@
+"""What a GPU needs of the sampler and the update. The tests that need one skip without it."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import sapwood
+from sapwood.engines.base import Request
+from sapwood.engines.decoding import Draft
+from sapwood.engines.local import LocalSampler
+from support import tiny
+from support.batches import objective, policy_for, random_groups, sampled_by, sgd_step
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+
+class Transfers(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU, in either direction."""
+
+    WAITING = frozenset(
+        [
+            "item",
+            "tolist",
+            "cpu",
+            "numpy",
+            "nonzero",
+            "unique",
+            "masked_select",
+            "__bool__",
+            "__int__",
+            "__float__",
+            "__index__",
+            "tensor",
+            "as_tensor",
+            "new_tensor",
+        ]
+    )
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += getattr(function, "__name__", "") in self.WAITING
+        return function(*args, **(kwargs or {}))
+
+
+def drafts(count):
+    prompts = [np.arange(10, 20 + 3 * number) + number for number in range(count)]
+    return [Draft(Request(prompt, 4, 0.7, seed), str) for seed, prompt in enumerate(prompts)]
+
+
+def sample(policy, asked):
+    sampler = LocalSampler(policy, max_batch=64)
+    with Transfers() as transfers:
+        sampler._step(asked, False)
+        while sampler.engine.busy:
+            sampler._step([], False)
+    return transfers.count
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_sampler_waits_no_more_often_for_more_sequences(models, device):
+    policy = policy_for(models(), device)
+    assert 0 < sample(policy, drafts(32)) <= sample(policy, drafts(2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_update_waits_no_more_often_for_more_sequences(models, device):
+    counts = []
+    for prompts in (1, 12):
+        policy, groups = policy_for(models(), device), random_groups(prompts=prompts)
+        groups = sampled_by(tiny.plain_model(models()), groups)
+        with Transfers() as transfers:
+            learner_metrics = sgd_step(policy, objective(name="gspo"), groups)[1]
+        assert learner_metrics["update_passes"] == 1
+        counts.append(transfers.count)
+    assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+def test_gradients_and_samples_agree_with_float32_on_the_cpu(
+    models, device, architecture, precision, tolerance
+):
+    folder = models(architecture)
+    plain = tiny.plain_model(folder)
+    groups = sampled_by(plain, random_groups(system=150))
+    policy, asked = policy_for(folder, device, precision=precision), drafts(6)
+    sample(policy, asked)
+    for draft in asked:
+        expected = tiny.plain_logprobs(plain, draft.request.prompt, draft.reply().tokens, 0.7)
+        assert np.abs(expected.detach().numpy() - draft.logprobs).max() < tolerance
+    ours, theirs = (
+        torch.cat([change.flatten().cpu() for change in sgd_step(one, objective(), groups)[0].values()])
+        for one in (policy, policy_for(folder, pack_tokens=160))
+    )
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@needs_gpu
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+@pytest.mark.parametrize(("optimizer", "staleness"), [("adamw", 0), ("muon", 1)])
+def test_a_run_on_the_gpu_trains_resumes_and_exports(settings_for, lora, optimizer, staleness):
+    settings = settings_for(device="auto", lora=lora, optimizer={"name": optimizer})
+    settings["rollout"]["max_staleness"] = staleness
+    sapwood.train(**settings | {"steps": 2})
+    run = sapwood.train(**settings | {"steps": 3})
+    assert (run.status, run.summary["steps"]) == ("finished", 3)
+    assert json.loads((run.path / "manifest.json").read_text())["hardware"]["device"].startswith("cuda")
