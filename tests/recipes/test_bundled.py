@@ -1,0 +1,97 @@
+"""The bundled recipes and the examples, on a tiny model."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sapwood
+from sapwood.recipe_files import read_recipe
+from sapwood.recipes import agent, bundled, code_tasks, quickstart
+from sapwood.training.inputs import read_tasks
+from support.scripts import Stage, play
+
+ROOT = Path(__file__).parents[2]
+SMALL = {"steps": 1, "rollout": {"prompts": 1, "group_size": 2, "max_tokens": 4}}
+OWN_ROWS = {
+    "gsm8k": [{"question": f"What is {n} + 1?", "answer": f"{n} + 1\n#### {n + 1}"} for n in range(40)],
+    "qa": [{"context": f"It is {n}.", "question": "What?", "answers": {"text": [str(n)]}} for n in range(40)],
+}
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_it_trains(name, models, tmp_path):
+    data = {"eval_limit": 2} | ({"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
+    run = sapwood.train(name, model=models(), out=tmp_path / "run", data=data, **SMALL)
+    (line,) = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
+    assert (run.status, line["unscored"]) == ("finished", 0) and run.summary["eval"]["after"] is not None
+
+
+@pytest.mark.parametrize("name", ["quickstart", "agent", "code"])
+def test_no_generated_held_out_task_is_trained_on(name):
+    tasks = read_tasks(read_recipe(name))
+    trained = {task.messages[-1]["content"] for task in tasks.train}
+    for held_out in tasks.held_out.values():
+        assert len(held_out) == 100 and not trained & {task.messages[-1]["content"] for task in held_out}
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        ("calc(3 * (2 + 2))", 1),
+        ("So: calc(24 / 2).", 1),
+        ("12", 0),
+        ("calc(1) calc(12)", 0),
+        ("calc(1/0)", 0),
+    ],
+)
+def test_the_quickstart_reward(reply, reward):
+    assert quickstart.right_call(reply, "12") == reward
+
+
+def test_the_agents_questions_can_be_answered_with_its_tool():
+    for row in agent.generate(3, seed=1):
+        (template,) = (
+            kind.format(**dict(zip("abc", order, strict=False)))
+            for kind, wordings in agent.KINDS.items()
+            for order in [numbers_in(row["question"])]
+            if any(
+                wording.format(**dict(zip("abc", order, strict=True))) == row["question"]
+                for wording in wordings
+            )
+        )
+        episode = play([f"<python>print({template})</python>", "done"], tools=["python"])
+        assert episode.completion[1]["content"] == row["answer"]
+
+
+def numbers_in(question):
+    """The generator's three numbers have four, three and two digits."""
+    found = {len(word): word for word in "".join(c if c.isdigit() else " " for c in question).split()}
+    return [found.get(digits, "0") for digits in (4, 3, 2)]
+
+
+def test_every_kind_of_code_task_passes_with_its_reference_and_not_with_the_identity():
+    for row in {row["text"]: row for row in code_tasks.tasks()}.values():
+        tests = "\n".join(row["test_list"])
+        exec(f"{row['code']}\n{tests}", {})
+        with pytest.raises(AssertionError):
+            exec(f"{row['code'].splitlines()[0]} return xs\n{tests}", {})
+
+
+def test_the_example_environment_is_short_and_can_be_won():
+    path = ROOT / "examples/guess_number.py"
+    assert len(path.read_text().splitlines()) < 40
+    stage = Stage(["no", *"123456789"], env=runpy.run_path(str(path))["GuessNumber"], max_turns=10)
+    (episode,) = stage.play()
+    assert episode.reward == pytest.approx(0.9) and episode.parts == {"format": -0.1, "found": 1, "env": 0}
+
+
+def test_the_example_that_joins_passages(tmp_path):
+    (tmp_path / "questions").write_text('{"question": "Q", "gold_ids": ["b"]}\n')
+    (tmp_path / "corpus").write_text('{"id": "a", "text": "A"}\n{"id": "b", "text": "B\u2028C"}\n', "utf-8")
+    command = [sys.executable, ROOT / "examples/join_passages.py", "questions", "corpus"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, timeout=60).stdout
+    assert json.loads(printed)["context"] == "B\u2028C"
