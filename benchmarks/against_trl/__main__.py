@@ -1,0 +1,111 @@
+"""Times whole GRPO steps of Sapwood and of TRL in turn, on the same prompts, training all weights with AdamW.
+
+python benchmarks/against_trl --data FOLDER             SmolLM2-135M, on real prompts
+python benchmarks/against_trl --shape 1.5B --device cuda    random weights, with no downloads
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean, median
+
+from trainers import TRL_SETTINGS
+from workloads import (
+    ATTEMPTS,
+    SHAPES,
+    TASKS_PER_STEP,
+    WORKLOADS,
+    random_prompts,
+    real_prompts,
+    save_random_model,
+)
+
+import sapwood  # noqa: F401  Its settings for telemetry and huge pages then reach TRL's process too.
+
+DEADLINE_SECONDS = 3600
+
+
+def measure(job: dict) -> dict | None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.json").write_text(json.dumps(job))
+        command = [sys.executable, Path(__file__).with_name("trainers.py"), folder]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        if done.returncode:
+            print(f"{job['setting'] or 'Sapwood'} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
+            return None
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def typical(result: dict, key: str = "seconds") -> float:
+    """The first step is a warm-up."""
+    return median(result[key][1:])
+
+
+def show(workload: str, trainer: str, result: dict, remark: str) -> None:
+    steps = " ".join(f"{seconds:.2f}" for seconds in result["seconds"][1:])
+    print(
+        f"{workload:10} {trainer:15} {typical(result):6.2f} s a step ({steps})  {result['peak_gb']:5.2f} GB  "
+        f"{fmean(result['tokens_sampled'][1:]):5.0f} sampled  {remark}",
+        flush=True,
+    )
+
+
+def compare(name: str, job: dict, settings: list[str]) -> None:
+    if not (ours := measure(job | {"setting": None})):
+        sys.exit(1)
+    split = (
+        f"sampling {typical(ours, 'seconds_sampling'):.2f} s, update {typical(ours, 'seconds_update'):.2f} s"
+    )
+    show(name, "Sapwood", ours, f"{fmean(ours['tokens_trained'][1:]):.0f} distinct; {split}")
+    for setting in settings:
+        if theirs := measure(job | {"setting": setting, "prompts": ours["order"]}):
+            speed, memory = typical(theirs) / typical(ours), ours["peak_gb"] / theirs["peak_gb"]
+            show(
+                name,
+                f"TRL {setting}",
+                theirs,
+                f"Sapwood: {speed:.1f} times the speed, {memory:.0%} of the memory",
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--data", type=Path, help="holds gsm8k/train.jsonl and xquad/{corpus,questions}.jsonl"
+    )
+    source.add_argument("--shape", choices=SHAPES)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with --data")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
+    parser.add_argument("--tasks", type=int, default=TASKS_PER_STEP)
+    parser.add_argument("--attempts", type=int, default=ATTEMPTS)
+    options = parser.parse_args()
+    steps = options.steps + 1
+    count = steps * options.tasks
+    with tempfile.TemporaryDirectory() as model:
+        if options.shape:
+            os.environ["HF_HUB_OFFLINE"] = "1"
+            save_random_model(options.shape, Path(model))
+        for name in options.workloads:
+            job = {
+                "model": model if options.shape else options.model,
+                "prompts": random_prompts(name, count)
+                if options.shape
+                else real_prompts(name, options.data, count),
+                "new_tokens": WORKLOADS[name].new_tokens,
+                "steps": steps,
+            }
+            compare(
+                name, job | {key: vars(options)[key] for key in ("device", "tasks", "attempts")}, options.trl
+            )
+
+
+if __name__ == "__main__":
+    main()
