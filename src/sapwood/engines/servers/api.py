@@ -59,6 +59,7 @@ def require_success(response: httpx.Response) -> None:
 
 class Api(ABC):
     after_temperature: ClassVar[str]  # how to make the server give such log-probabilities
+    known_staleness: ClassVar[str] = ""  # added to the error when the weights prove stale
     context_flag: ClassVar[str]
     reserved_tokens: ClassVar[int] = 0  # of its context, which a prompt may not use
 

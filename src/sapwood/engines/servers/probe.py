@@ -59,7 +59,7 @@ class Probe:
 
     async def ask(self, short: bool = False, temperature: float | None = None, phase: str = _AFTER) -> Scores:
         """One prompt at a time: batches that form by chance would round differently each time."""
-        scores = {}
+        scores: Scores = {}
         for length in self._lengths[: _SHORT_PROMPTS if short else None]:
             request = Request(self._ids[:length], 1, temperature or self._temperature, seed=0)
             piece = await self._api.generate(phase, request, _CANDIDATES)
@@ -126,7 +126,7 @@ class Probe:
             raise self._failure(
                 f"it still uses old weights or an old cache. The update moved the learner's "
                 f"log-probabilities by {step:.3g} and the server's by {_distance(server, last.server):.3g}, "
-                f"and they now differ by {gap:.3g}"
+                f"and they now differ by {gap:.3g}.{self._api.known_staleness}"
             )
 
     def _episode(self, length: int, token: int) -> Episode:

@@ -26,6 +26,7 @@ def _read(response: httpx.Response) -> Piece:
 
 class Vllm(Api):
     after_temperature = "Start it with --logprobs-mode processed_logprobs"
+    known_staleness = " vLLM on a CPU never reloads a head that is tied to the embeddings; there, use [lora]."
     context_flag = "--max-model-len"
 
     async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece:
