@@ -75,4 +75,7 @@ class Learner(Protocol):
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None: ...
 
+    def memory(self) -> tuple[int, int]:
+        """The most bytes that were in use on a learner's device, and how many it has."""
+
     def close(self) -> None: ...

@@ -27,7 +27,7 @@ def load_object(reference: str) -> Any:
         raise BadInput(f"`{reference}` is not of the form file.py:name or module:name")
     where, name = parts
     try:
-        module = _load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        module = load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except BadInput:
         raise
     except Exception as error:
@@ -40,13 +40,14 @@ def load_object(reference: str) -> Any:
     return getattr(module, name)
 
 
-def _load_file(path: Path) -> ModuleType:
+def load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise BadInput(f"{path}: no such file")
     path = path.resolve()
     source = path.read_bytes()
     # Named by content too, so that a file edited between two runs of one process is read again.
-    name = f"sapwood_user_{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    stem = re.sub(r"\W", "_", path.stem)
+    name = f"sapwood_user_{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None

@@ -13,6 +13,7 @@ from torch import Tensor
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner import state
+from sapwood.learner.memory import peak_memory
 from sapwood.learner.ranks import Ranks
 from sapwood.policies.base import Pack, Policy
 from sapwood.seams import Metrics, Objective, Target
@@ -47,13 +48,11 @@ class LocalLearner:
         packs = self.policy.pack([target.episode for target in targets], self.ranks.size)
         metrics["tokens_trained"] = sum(pack.size for pack in packs)
         own = self.ranks.share(packs)
-        references = [
-            self.policy.score_reference(pack) if objective.needs_reference else None for pack, _ in own
-        ]
+        references = self._references([pack for pack, _ in own]) if objective.needs_reference else None
         metrics["update_passes"] = len(packs) * objective.needs_reference
         for epoch in range(objective.epochs):
             self.optimizer.zero_grad()
-            measured = self._backward(objective, targets, own, references)
+            measured = self._backward(objective, targets, own, references or [None] * len(own))
             metrics["update_passes"] += len(packs)
             if epoch:  # by now the policy has moved, so the gap no longer tests the sampler
                 del measured["logprob_gap"]
@@ -66,6 +65,9 @@ class LocalLearner:
             metrics["optimizer_steps"] += 1
         self.optimizer.zero_grad()
         return metrics
+
+    def _references(self, packs: Sequence[Pack]) -> list[Tensor]:
+        return [self.policy.score_reference(pack) for pack in packs]
 
     def _backward(
         self,
@@ -113,7 +115,7 @@ class LocalLearner:
         return norm, None
 
     def weights(self) -> Mapping[str, Tensor]:
-        return {name: self.ranks.whole(parameter.detach()) for name, parameter in self.parameters.items()}
+        return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
@@ -132,6 +134,9 @@ class LocalLearner:
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         self.policy.export(folder, adapter, prove)
+
+    def memory(self) -> tuple[int, int]:
+        return peak_memory(next(iter(self.parameters.values())).device)
 
     def close(self) -> None:
         pass

@@ -1,7 +1,6 @@
 """What a learner does together with other learners. One learner alone has nothing to do."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -28,12 +27,7 @@ class Ranks:
         """The rows that this rank holds."""
         return tensor
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def spread(self, whole: Tensor, like: Tensor) -> Tensor:
-        """Lays a whole tensor out as the parameter `like` is."""
-        return whole.to(like.device, copy=True)
-
-    def unsharded(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def rows(self, count: int) -> slice:
+        """Which of a tensor's rows are this rank's. The last ranks may have fewer, or none."""
+        each = -(-count // self.size)
+        return slice(min(self.rank * each, count), min((self.rank + 1) * each, count))

@@ -1,6 +1,6 @@
 """Weights and optimizer state as safetensors. Each rank writes its rows, and any number reads them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -28,37 +28,57 @@ def save(
             raise OSError(f"{folder}: {error}") from None
 
 
-def _read(folder: Path, kind: str) -> Iterator[tuple[str, Tensor]]:
-    shards = [safe_open(path, "pt") for path in sorted(folder.glob(f"{kind}-*.safetensors"))]
-    if not shards:
-        raise BadInput(f"{folder}: the checkpoint has no {kind} file")
-    for name in list(shards[0].keys()):
-        parts = [shard.get_tensor(name) for shard in shards]
-        yield name, torch.cat(parts) if parts[0].ndim and len(parts) > 1 else parts[0]
+class _Saved:
+    def __init__(self, folder: Path, kind: str) -> None:
+        self._shards = [safe_open(path, "pt") for path in sorted(folder.glob(f"{kind}-*.safetensors"))]
+        if not self._shards:
+            raise BadInput(f"{folder}: the checkpoint has no {kind} file")
+        self.names = list(self._shards[0].keys())
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        shapes = [shard.get_slice(name).get_shape() for shard in self._shards]
+        return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
+
+    def scalar(self, name: str) -> Tensor:
+        return self._shards[0].get_tensor(name)
+
+    @torch.no_grad()
+    def fill(self, name: str, tensor: Tensor, ranks: Ranks) -> Tensor:
+        """Reads only this rank's rows."""
+        if not tensor.ndim:
+            return tensor.copy_(self.scalar(name))
+        own, rows, start = ranks.part(tensor), ranks.rows(len(tensor)), 0
+        for shard in self._shards:
+            saved = shard.get_slice(name)
+            end = start + saved.get_shape()[0]
+            if (low := max(start, rows.start)) < (high := min(end, rows.stop)):
+                own[low - rows.start : high - rows.start] = saved[low - start : high - start]
+            start = end
+        return tensor
 
 
-@torch.no_grad()
 def load_weights(folder: Path, parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
-    missing = set(parameters)
-    for name, saved in _read(folder, "weights"):
-        if name not in parameters or saved.shape != parameters[name].shape:
+    saved = _Saved(folder, "weights")
+    for name in saved.names:
+        if name not in parameters or saved.shape(name) != parameters[name].shape:
             raise BadInput(f"{folder}: its `{name}` does not fit the recipe's model and [lora]")
-        parameters[name].copy_(ranks.spread(saved, parameters[name]))
-        missing.remove(name)
-    if missing:
+    if missing := set(parameters) - set(saved.names):
         raise BadInput(f"{folder}: has no `{min(missing)}`, so it does not fit the recipe's model and [lora]")
+    for name, parameter in parameters.items():
+        saved.fill(name, parameter, ranks)
 
 
 def load_optimizer(
     folder: Path, parameters: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> None:
-    fused = optimizer.defaults.get("fused")
-    for label, saved in _read(folder, "optimizer"):
+    saved, fused = _Saved(folder, "optimizer"), optimizer.defaults.get("fused")
+    for label in saved.names:
         name, key = label.rsplit("/", 1)
         parameter = parameters[name]
-        value = (
-            ranks.spread(saved, parameter)
-            if saved.ndim
-            else saved.to(parameter.device if fused else "cpu", copy=True)
-        )
+        if not (shape := saved.shape(label)):
+            value = saved.scalar(label).to(parameter.device if fused else "cpu", copy=True)
+        elif shape == parameter.shape:
+            value = saved.fill(label, torch.empty_like(parameter), ranks)
+        else:
+            raise BadInput(f"{folder}: its `{label}` does not fit the recipe's model and [lora]")
         optimizer.state[parameter][key] = value

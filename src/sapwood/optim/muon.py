@@ -12,8 +12,14 @@ from torch.optim.adamw import adamw
 from sapwood.hardware import fast_dtype
 from sapwood.optim.orthogonalise import orthogonalise
 from sapwood.optim.routing import route
+from sapwood.optim.sharing import ranks_of, share_out
 
 _STACK_ELEMENTS = 1 << 23  # bounds the memory of one batched iteration
+
+
+def _orthogonalise_stack(stack: Tensor) -> Tensor:
+    dtype = fast_dtype(stack.device, min(stack.shape[-2:]))
+    return orthogonalise(stack.flatten(0, -3), dtype).reshape(stack.shape)
 
 
 class Muon(torch.optim.Optimizer):
@@ -58,14 +64,14 @@ class Muon(torch.optim.Optimizer):
     def _muon(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         alike = defaultdict(list)
         for parameter in parameters:
-            alike[parameter.shape, parameter.device].append(parameter)
-        for (shape, _), members in alike.items():
+            alike[parameter.shape, parameter.device, ranks_of(parameter)].append(parameter)
+        for (shape, _, ranks), members in alike.items():
             rows, columns = reversed(shape[-2:]) if group["transposed"] else shape[-2:]
             if group["scale"] == "adamw":
                 scale = 0.2 * math.sqrt(max(rows, columns))
             else:
                 scale = math.sqrt(max(1, rows / columns))
-            count = max(1, _STACK_ELEMENTS // shape.numel())
+            count = ranks * max(1, _STACK_ELEMENTS // shape.numel())
             for start in range(0, len(members), count):
                 stack = members[start : start + count]
                 updates = self._orthogonalise([self._direction(parameter, group) for parameter in stack])
@@ -83,9 +89,9 @@ class Muon(torch.optim.Optimizer):
         return gradient.lerp(average, group["momentum"]) if group["nesterov"] else average
 
     def _orthogonalise(self, directions: list[Tensor]) -> list[Tensor]:
-        stack = torch.stack(directions)
-        dtype = fast_dtype(stack.device, min(stack.shape[-2:]))
-        return list(orthogonalise(stack.flatten(0, -3), dtype).reshape(stack.shape))
+        if ranks_of(directions[0]) > 1:
+            return share_out(directions, _orthogonalise_stack)
+        return list(_orthogonalise_stack(torch.stack(directions)))
 
     def _adamw(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]

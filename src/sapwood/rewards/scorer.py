@@ -20,6 +20,8 @@ from sapwood.runs.ledger import Ledger
 if TYPE_CHECKING:
     from sapwood.sandbox import SandboxConfig
 
+Verdicts = Mapping[str, Sequence[Verdict]]  # by the name of the reward
+
 # How many replies, over how many groups, must fail in a row to stop the run.
 _PATIENCE_AT_FIRST = (16, 2)
 _PATIENCE = (64, 4)
@@ -120,14 +122,20 @@ class Scorer:
             if isinstance(result, BaseException):
                 raise result
 
-    async def score(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """Scores the attempts at one task."""
+    async def verdicts(self, episodes: Sequence[Episode], known: Verdicts | None = None) -> Verdicts:
+        """Of each reward that applies, on the attempts that did not fail. Those `known` are not asked."""
+        known = known or {}
         played = [episode for episode in episodes if episode.stop is not Stop.ERROR]
         parts = [part for part in self._parts.values() if played and self._applies(part, played[0].task)]
-        columns = await gather([self._ask(part, played) for part in parts])
+        asked = iter(await gather([self._ask(part, played) for part in parts if part.name not in known]))
+        return {part.name: known[part.name] if part.name in known else next(asked) for part in parts}
+
+    async def score(self, episodes: Sequence[Episode], known: Verdicts | None = None) -> list[Episode]:
+        """Scores the attempts at one task."""
+        columns = await self.verdicts(episodes, known)
         totals = (
-            _total(episode, [(part, column[number]) for part, column in zip(parts, columns, strict=True)])
-            for number, episode in enumerate(played)
+            _total(episode, [(self._parts[name], column[number]) for name, column in columns.items()])
+            for number, episode in enumerate(one for one in episodes if one.stop is not Stop.ERROR)
         )
         return [
             replace(episode, reward=None, env=None) if episode.stop is Stop.ERROR else next(totals)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from sapwood.engines.base import Sampler
 from sapwood.episode import Episode, Group, Task
@@ -23,6 +23,20 @@ class Times:
     sampling: Stopwatch = field(default_factory=Stopwatch)
     tools: Stopwatch = field(default_factory=Stopwatch)
     rewards: Stopwatch = field(default_factory=Stopwatch)
+
+
+class ScoresGroups(Protocol):
+    async def score(self, episodes: Sequence[Episode]) -> list[Episode]: ...
+
+
+class Plays(Protocol):
+    """A `Player`, or what deals groups out to the players of a cluster."""
+
+    longest_episode: int
+
+    async def play(
+        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Times, greedy: bool = False
+    ) -> list[Group]: ...
 
 
 class Player:
@@ -51,7 +65,7 @@ class Player:
         )
 
     async def play(
-        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Times, greedy: bool = False
+        self, tasks: Sequence[Task], attempts: int, scorer: ScoresGroups, times: Times, greedy: bool = False
     ) -> list[Group]:
         """Each task's `seed` decides its randomness. A group is scored as soon as it is complete."""
         count = len(tasks) * attempts

@@ -9,7 +9,7 @@ from sapwood.episode import Group
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.player import Player, Times
+from sapwood.rollout.player import Plays, Times
 from sapwood.seams import Batch
 
 
@@ -23,7 +23,7 @@ class RolloutSource:
         self,
         config: RolloutConfig,
         order: TaskOrder,
-        player: Player,
+        player: Plays,
         scorer: Scorer,
         background: Background,
         last_step: int,

@@ -1,7 +1,5 @@
 """`sapwood check`: everything that can go wrong before step 1, each finding with what to do about it."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -162,11 +160,7 @@ def _silent_rewards(groups: Sequence[Group], names: Iterable[str]) -> Iterator[F
 def _estimates(
     inputs: Inputs, machine: "Machine", step_seconds: float, group_seconds: float, length: float
 ) -> Iterator[Finding]:
-    import torch
-
-    from sapwood.engines.local import total_memory
-
-    recipe, device = machine.recipe, torch.device(str(machine.facts["device"]))
+    recipe, device = machine.recipe, machine.facts["device"]
     held_out = sum(map(len, inputs.tasks.held_out.values()))
     evaluations = 2 + (recipe.steps // recipe.eval.every if recipe.eval.every else 0)
     total = recipe.steps * step_seconds + evaluations * held_out * group_seconds / 2
@@ -175,11 +169,7 @@ def _estimates(
         f"Time: about {step_seconds:.2g} s a step, and {duration(total)} in all, "
         "if replies keep their length.",
     )
-    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak, room = (
-        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else own,
-        total_memory(device),
-    )
+    peak, room = machine.learner.memory()
     text = f"Memory: a trial step peaked at {peak / 1e9:.1f} GB of {room / 1e9:.0f} GB on {device}."
     advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
     yield Finding("ok", text) if peak < 0.8 * room else Finding("warning", text + advice)

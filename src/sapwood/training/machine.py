@@ -1,50 +1,20 @@
-"""Builds the parts that need the model: the policy, its learner, its sampler and the player."""
+"""Puts together the parts that need the model, in this process or on a cluster."""
 
 from contextlib import ExitStack
 from pathlib import Path
 
+from sapwood.cluster.connection import connected
 from sapwood.engines.base import Sampler
 from sapwood.engines.local import LocalSampler
 from sapwood.errors import BadInput
-from sapwood.hardware import choose_device
-from sapwood.learner import state
-from sapwood.learner.local import LocalLearner
-from sapwood.learner.ranks import Ranks
 from sapwood.objectives.policy_gradient import PolicyGradient
+from sapwood.parts import build_chat, build_learner, load_policy
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
-from sapwood.recipe import Recipe
-from sapwood.rollout.chat import Chat
-from sapwood.rollout.player import Player
-from sapwood.rollout.template import TEMPLATE_ERRORS, Template
+from sapwood.rollout.player import Player, Plays
 from sapwood.runs.terminal import Terminal
 from sapwood.seams import Learner
-from sapwood.seeds import keyed_seed
 from sapwood.training.inputs import Inputs
-
-
-def load_policy(recipe: Recipe, files: ModelFiles, checkpoint: Path | None = None) -> CausalPolicy:
-    policy = CausalPolicy(
-        files,
-        choose_device(recipe.device),
-        lora=recipe.lora,
-        precision=recipe.precision,
-        temperature=recipe.rollout.temperature,
-        pack_tokens=recipe.update.pack_tokens,
-        seed=keyed_seed(recipe.seed, "lora"),
-    )
-    if checkpoint is not None:
-        trained = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
-        state.load_weights(checkpoint, trained, Ranks())
-    return policy
-
-
-def build_learner(recipe: Recipe, policy: CausalPolicy) -> LocalLearner:
-    if recipe.algorithm.kl:
-        policy.keep_reference()
-    if recipe.update.activation_checkpointing:
-        policy.recompute_activations()
-    return LocalLearner(policy, recipe.optimizer.build(policy.model), recipe.optimizer.max_grad_norm)
 
 
 class Machine:
@@ -52,7 +22,7 @@ class Machine:
 
     learner: Learner
     sampler: Sampler
-    player: Player
+    player: Plays
 
     def __init__(self, inputs: Inputs, terminal: Terminal, stack: ExitStack) -> None:
         assert inputs.recipe.model is not None
@@ -66,26 +36,64 @@ class Machine:
             raise BadInput(
                 f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
             )
-        try:
-            template = Template(self.files.tokenizer, self.files.eos_ids, recipe.rollout.template_options)
-        except TEMPLATE_ERRORS as error:
-            raise BadInput(f"model: its chat template does not work: {error}") from None
-        self.chat = Chat(template, recipe.rollout, recipe.data.chat)
+        self.chat = build_chat(recipe, self.files)
         self.chat.check_prompts(inputs.prompts())
-        self.objective = PolicyGradient(
-            recipe.algorithm, recipe.rollout.max_turns * recipe.rollout.max_tokens
-        )
+        self._longest_episode = recipe.rollout.max_turns * recipe.rollout.max_tokens
+        self.objective = PolicyGradient(recipe.algorithm, self._longest_episode)
         self.notices: list[str] = []
         self.facts: dict[str, object] = {}
 
     def start(self) -> None:
         """For training."""
+        if self.recipe.cluster is not None:
+            self._start_cluster()
+            return
         recipe, policy = self.recipe, self._load()
         if recipe.engine is None:
             self._play_with(LocalSampler(policy, recipe.rollout.max_batch, recipe.rollout.max_staleness > 0))
         self.learner = build_learner(recipe, policy)
         if recipe.engine is not None:
             self._play_with(self._connect(policy.gap_tolerance))
+
+    def _start_cluster(self) -> None:
+        recipe, inputs, warn = self.recipe, self._inputs, self._terminal.warn
+        assert recipe.cluster is not None
+        self._check_cluster()
+        self._stack.enter_context(connected(recipe.cluster.address))
+
+        from sapwood.cluster.learner import ClusterLearner  # only now, since Ray is an extra
+        from sapwood.cluster.player import ClusterPlayer
+        from sapwood.cluster.samplers import ClusterSamplers
+        from sapwood.cluster.start import start
+
+        scorers = [inputs.scorer, inputs.eval_scorer]
+        started = start(recipe, scorers, [task for task, _ in inputs.prompts()], self._stack)
+        crew, policy = started.crew, started.policy
+        counts = {"learners": recipe.cluster.learners, "samplers": recipe.cluster.samplers or 0}
+        self._describe(policy["facts"] | counts, policy["no_tree"])
+        self.learner = learner = ClusterLearner(crew, policy["names"])
+        server = None if recipe.engine is None else self._connect(policy["gap_tolerance"])
+        if server is not None:
+            self._play_with(server)
+        if crew.players:
+            self.sampler = samplers = ClusterSamplers(
+                crew, started.briefing, learner, server, recipe.cluster.sampler_restarts, warn
+            )
+            self._stack.callback(samplers.close)
+            self._stack.callback(inputs.background.cancel_all)
+            self.player = ClusterPlayer(crew, samplers, scorers, inputs.ledger, self._longest_episode, warn)
+
+    def _check_cluster(self) -> None:
+        recipe = self.recipe
+        assert recipe.cluster is not None
+        if recipe.device not in ("auto", "cpu", "cuda"):
+            raise BadInput(
+                f'device: with [cluster] it is "auto", "cpu" or "cuda" (got `{recipe.device}`). Ray deals '
+                "out the GPUs; CUDA_VISIBLE_DEVICES says which it may use"
+            )
+        players = recipe.cluster.samplers or (0 if recipe.engine else recipe.cluster.learners)
+        if recipe.rollout.max_envs < players:
+            raise BadInput(f"rollout.max_envs: must be at least {players}, one for each of the samplers")
 
     def _connect(self, gap_tolerance: float) -> Sampler:
         from sapwood.engines.servers.sampler import ServerSampler
@@ -108,13 +116,16 @@ class Machine:
 
     def _load(self, checkpoint: Path | None = None) -> CausalPolicy:
         policy = load_policy(self.recipe, self.files, checkpoint)
-        self.facts = policy.facts()
-        if reason := policy.model.no_tree:
+        self._describe(policy.facts(), policy.model.no_tree)
+        return policy
+
+    def _describe(self, facts: dict[str, object], no_tree: str | None) -> None:
+        self.facts = facts
+        if no_tree:
             self.notices.append(
-                f"The prefix tree cannot serve this model, because {reason}. Plain batches are used: "
+                f"The prefix tree cannot serve this model, because {no_tree}. Plain batches are used: "
                 "the results are the same, but shared prompts are computed again for each attempt."
             )
-        return policy
 
     def _play_with(self, sampler: Sampler) -> None:
         inputs = self._inputs

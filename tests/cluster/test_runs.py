@@ -1,0 +1,276 @@
+"""Whole runs that join a real Ray cluster."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+import torch
+
+import sapwood
+from sapwood.cluster import sameness
+from sapwood.cluster.learner import ClusterLearner
+from sapwood.cluster.samplers import ClusterSamplers
+from sapwood.errors import BadInput, RunFailed
+from sapwood.runs.ledger import Account
+from support import runs
+from support.inference_server import KEY, KEY_ENV, Vllm
+from support.judge_server import JudgeServer
+
+GAME = """
+import os, signal
+import sapwood
+
+class Game:
+    def reset(self, task):
+        self.said, self.lock = "", __import__("threading").Lock()  # so it cannot leave its process
+
+    def step(self, action):
+        self.said += action["content"]
+        return sapwood.Step("Go on.")
+
+def letters(env, level):
+    from game_rules import share  # a neighbour that the launcher never imports
+
+    signal.alarm(0)  # only the main thread may
+    return {"score": share(env.said), "process": os.getpid(), "has_level": level is not None}
+"""
+RULES = "def share(text):\n    return sum(c.isascii() and c.isalpha() for c in text) / 12\n"
+
+
+@pytest.fixture
+def settings_on(connection, settings_for):
+    def settings(cluster, **changes):
+        return settings_for(cluster={"address": connection, "timeout": 200, **cluster}, **changes)
+
+    yield settings
+    deadline = time.monotonic() + 30
+    while ray.available_resources().get("CPU") != 4 or workers():
+        assert time.monotonic() < deadline, f"left behind: {workers()}"
+        time.sleep(0.1)
+
+
+def workers():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            found += [process] * process.cmdline()[0].startswith("ray::Worker")
+        except (psutil.Error, IndexError):
+            continue
+    return found
+
+
+def process_of(member):
+    return ray.get(member.actor.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
+
+
+def before_call(monkeypatch, kind, method, number, action):
+    """Acts once, as that call of the method begins."""
+    real, calls = getattr(kind, method), []
+
+    def watched(self, *arguments):
+        calls.append(None)
+        if len(calls) == number:
+            action(self._crew)
+        return real(self, *arguments)
+
+    monkeypatch.setattr(kind, method, watched)
+
+
+def in_one_process(settings, out, **changes):
+    sapwood.train(**settings | {"cluster": None, "out": out} | changes)
+    return out
+
+
+def tokens(line):
+    return tuple(token for turn in line["turns"] for token in turn["decisions"])
+
+
+def played(run):
+    return [(line["step"], line["task"], tokens(line), line["reward"]) for line in runs.episodes(run)]
+
+
+def assert_same_model(one, other):
+    weights = runs.exported(other)
+    for name, weight in runs.exported(one).items():
+        torch.testing.assert_close(weight, weights[name], atol=1e-3, rtol=0)
+
+
+def account(run):
+    return Account.read(run / "ledger.jsonl")
+
+
+def test_a_dead_learner_is_named_and_the_same_command_ends_as_one_process_would(
+    settings_on, tmp_path, monkeypatch
+):
+    (tmp_path / "the game.py").write_text(GAME)
+    (tmp_path / "game_rules.py").write_text(RULES)
+    settings = settings_on(
+        {"learners": 2},
+        data={"train": [{"prompt": f"task {n}"} | ({"level": n} if n % 2 else {}) for n in range(8)]},
+        env=f"{tmp_path}/the game.py:Game",
+        rewards={f"{tmp_path}/the game.py:letters": 1.0},
+        rollout={"prompts": 3, "group_size": 5, "max_turns": 2},
+        optimizer={"name": "muon"},
+        checkpoint={"every": 1},
+    )
+    run, killed = settings["out"], []
+
+    def kill(crew):
+        os.kill(process_of(crew.learners[1]), signal.SIGKILL)
+        killed.append(time.monotonic())
+
+    before_call(monkeypatch, ClusterLearner, "update", 3, kill)
+    with pytest.raises(RunFailed, match=r"learner 1 on 127\.0\.0\.1 died while updating the policy"):
+        sapwood.train(**settings)
+    assert time.monotonic() - killed[0] < 60
+    assert (runs.summary(run)["status"], runs.checkpoints(run)[-1], account(run).open) == ("failed", 2, {})
+
+    assert sapwood.train(**settings).status == "finished"
+    assert len(list(run.glob("checkpoints/step-000004/weights-*"))) == 2
+    assert all(line["logprob_gap"] < 1e-4 for line in runs.lines(run))
+    assert runs.command("verify", run) == 0
+    alone = in_one_process(settings, tmp_path / "alone")
+    assert played(run) == played(alone)
+    assert_same_model(run, alone)
+
+    groups = defaultdict(list)
+    for line in runs.episodes(run):
+        groups[line["step"], line["group"]].append(line)
+    places = {key: {line["parts"]["letters/process"] for line in lines} for key, lines in groups.items()}
+    assert all(len(own) == 1 and os.getpid() not in own for own in places.values())
+    assert len(places[1, 0] | places[1, 1] | places[1, 2]) == 2
+    assert all(len(set(map(tokens, lines))) == 5 for lines in groups.values())
+
+
+def test_a_dead_sampler_is_replaced_as_often_as_allowed_and_then_ends_the_run(settings_on, tmp_path, capfd):
+    launcher = os.getpid()
+
+    def letters(completions, trainer_state):
+        step = trainer_state.global_step + 1
+        if step in (2, 4) and os.getpid() != launcher and not (tmp_path / f"died {step}").exists():
+            (tmp_path / f"died {step}").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [runs.letters(completion) for completion in completions]
+
+    settings = settings_on({"learners": 2, "samplers": 1, "sampler_restarts": 1}, rewards=[letters])
+    run = settings["out"]
+    with pytest.raises(
+        RunFailed, match=r"(?s)sampler 0 .* died while sampling.*sampler_restarts are used up"
+    ):
+        sapwood.train(**settings)
+    assert "It is being replaced (1 of" in " ".join("".join(capfd.readouterr()).split())
+    assert [line["samplers_replaced"] for line in runs.lines(run)] == [0, 1, 0]
+    assert all(line["logprob_gap"] < 1e-4 and line["staleness"] == 0 for line in runs.lines(run))
+    assert runs.checkpoints(run)[-1] == 3  # the learners were still there to be saved
+
+    # Two ranks' checkpoint goes on in one process.
+    in_one_process(settings, run)
+    alone = in_one_process(settings, tmp_path / "alone")
+    assert played(run) == played(alone)
+    assert_same_model(run, alone)
+    evaluation = 3 * 6  # at most; the two runs may each have evaluated once more or less
+    lost = account(run).spent["sampled_tokens"] - account(alone).spent["sampled_tokens"]
+    assert lost in range(2 * (2 * 4 * 6), 2 * (2 * 4 * 6) + evaluation) and not account(run).open
+
+
+def test_a_sampler_runs_ahead_under_one_ledger_and_a_stalled_update_ends_the_run(settings_on, monkeypatch):
+    def stall(crew):
+        os.kill(process_of(crew.players[0]), signal.SIGSTOP)
+        crew.timeout = 3
+
+    before_call(monkeypatch, ClusterSamplers, "load", 5, stall)
+    with JudgeServer() as judge:
+        settings = settings_on(
+            {"samplers": 1},
+            steps=8,
+            lora={"rank": 2},
+            rollout={"max_staleness": 1},
+            rewards={"judge": {"url": judge.url, "model": "grader", "rubric": "Good?"}, runs.letters: 2.0},
+        )
+        with pytest.raises(RunFailed, match=r"sampler 0 .* stalled while sending new weights .* in 3 s"):
+            sapwood.train(**settings)
+    run = settings["out"]
+    assert [line["step"] for line in runs.lines(run)] == [1, 2, 3, 4]
+    assert all(line["staleness"] <= 1 for line in runs.lines(run))
+    for line in runs.episodes(run):
+        assert line["reward"] == pytest.approx(0.7 + 2 * line["parts"]["letters"])
+    assert account(run).spent["judge_requests"] >= len(judge.requests) > 32 and not account(run).open
+
+
+def test_learners_and_environments_on_the_cluster_sample_from_a_server(settings_on, models, monkeypatch):
+    monkeypatch.setenv(KEY_ENV, KEY)
+    with closing(Vllm(models(seed=1))) as server:
+        engine = {"name": server.name, "url": server.url, "key_env": KEY_ENV}
+        settings = settings_on(
+            {"learners": 2, "samplers": 1}, engine=engine, steps=2, rollout={"context": 512}, lora={"rank": 2}
+        )
+        assert sapwood.train(**settings).status == "finished"
+        held = server.model.state_dict()
+    for line in runs.lines(settings["out"]):
+        assert line["logprob_gap"] < 1e-4 and line["probe_gap"] < 1e-4 and line["optimizer_steps"] == 1
+    assert all(torch.equal(weight, held[name]) for name, weight in runs.exported(settings["out"]).items())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cluster": {"learners": 60}}, "learners = 60 need 60 CPUs, and the cluster has 4 CPUs"),
+        (
+            {"cluster": {"samplers": 2}, "device": "cuda"},
+            r"learners = 1 and samplers = 2 need 3 CPUs and 3 GPUs, and the cluster has 4 CPUs and \d+ GPU",
+        ),
+    ],
+)
+def test_a_cluster_that_is_too_small_says_what_is_needed_and_what_there_is(settings_on, changes, message):
+    if torch.cuda.device_count() > 2 and "device" in changes:
+        pytest.skip("this machine has enough GPUs")
+    settings = settings_on(**changes)
+    with pytest.raises(BadInput, match=message):
+        sapwood.train(**settings)
+    assert not settings["out"].exists()
+
+
+def test_a_cluster_that_is_busy_is_not_waited_for(settings_on):
+    others = ray.util.placement_group([{"CPU": 3}])
+    assert others.wait(60)
+    try:
+        with pytest.raises(BadInput, match=r"need 2 CPUs\. The cluster has 4 CPUs, with \d CPUs? free"):
+            sapwood.train(**settings_on({"learners": 2, "timeout": 0.5}))
+    finally:
+        ray.util.remove_placement_group(others)
+
+
+def test_a_worker_whose_code_or_versions_differ_is_refused(settings_on, tmp_path, monkeypatch):
+    """It is the launcher that is changed here, since the worker is a real one."""
+    (tmp_path / "__init__.py").write_text("# another Sapwood\n")
+    monkeypatch.setattr(sameness, "sapwood", SimpleNamespace(__file__=tmp_path / "__init__.py"))
+    version = sameness.metadata.version
+    older = SimpleNamespace(version=lambda name: "0.1" if name == "peft" else version(name))
+    monkeypatch.setattr(sameness, "metadata", older)
+    monkeypatch.setattr(sameness, "_hash_module", lambda name: "edited")
+    with pytest.raises(BadInput, match=r"learner 0 on 127\.0\.0\.1 is refused") as refusal:
+        sapwood.train(**settings_on({}, tools=["shlex:quote"]))
+    differences = [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:-1]]
+    assert differences == ["peft", "Sapwood's code", "the code of shlex"]
+    assert f"peft: {version('peft')} there, 0.1 here" in str(refusal.value)
+
+
+def test_a_learner_that_cannot_see_the_run_folder_is_refused_at_the_start(settings_on, tmp_path, monkeypatch):
+    unseen = nullcontext(SimpleNamespace(name=str(tmp_path / "only on the launcher")))
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda **_: unseen)
+    with pytest.raises(BadInput, match=r"out: learner 0 on 127\.0\.0\.1 does not see"):
+        sapwood.train(**settings_on({}))
+
+
+def test_a_reward_that_cannot_travel_says_what_to_do(settings_on):
+    lock = threading.Lock()
+    with pytest.raises(BadInput, match=r"rewards: cannot be sent .* name it as file\.py:name"):
+        sapwood.train(**settings_on({}, rewards=[lambda completion: lock.locked()]))
