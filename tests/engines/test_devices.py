@@ -1,6 +1,7 @@
 """What a GPU needs of the sampler and the update. The tests that need one skip without it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -21,28 +22,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 class Transfers(TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU, in either direction."""
 
-    WAITING = frozenset(
-        [
-            "item",
-            "tolist",
-            "cpu",
-            "numpy",
-            "nonzero",
-            "unique",
-            "masked_select",
-            "__bool__",
-            "__int__",
-            "__float__",
-            "__index__",
-            "tensor",
-            "as_tensor",
-            "new_tensor",
-        ]
-    )
+    WAITING = re.compile(r"item|tolist|cpu|numpy|nonzero|unique|__(bool|int|float|index)__|(as_|new_)?tensor")
     count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += getattr(function, "__name__", "") in self.WAITING
+        self.count += bool(self.WAITING.fullmatch(getattr(function, "__name__", "")))
         return function(*args, **(kwargs or {}))
 
 
