@@ -65,7 +65,11 @@ RIGHT = [
     (1 / 3, r"\boxed{\frac13}"),
     (1.5, "The answer is 1 1/2"),
     (["3", "5"], "5"),
-    (1024, "2**10"),
+    ("2^{10}", "2**10"),
+    ("4/2", "4/2"),
+    (3000, r"\boxed{3 \times 10^{3}}"),
+    (-0.5, r"\boxed{-\frac{2}{4}}"),
+    (2**-0.5, r"\boxed{\frac{\sqrt{2}}{2}}"),
     (r"\frac{\sqrt{2}}{2}", r"\frac{1}{\sqrt{2}}"),
     (r"2\sqrt{3}", "The answer is sqrt(12)."),
     (r"2\pi", "The answer is 2π"),
@@ -98,6 +102,15 @@ WRONG = [
     (42, "The answer is 42 million"),
     (42, "-42"),
     (42, "4.2"),
+    (42, "<python>print(6 * 7)"),
+    (42, "I found that 40 + 2 equals."),
+    (42, "The answer is 50 - 8"),
+    (42, r"\boxed{6 \times 7}"),
+    (42, "84/2"),
+    (42, r"\boxed{\frac{84}{2}}"),
+    (49, "The answer is 7**2"),
+    (49, r"\boxed{7^2}"),
+    (7, r"\boxed{\sqrt{49}}"),
     (2, "1/2"),
     (2, r"\sqrt{2}"),
     (2, r"2\pi"),
@@ -172,7 +185,7 @@ def test_one_scorer_serves_the_event_loops_of_any_thread():
     scorer = make_scorer({"math": {"timeout": 1}})
 
     def reward(reply):
-        return asyncio.run(scorer.score([attempt(reply)]))[0]
+        return asyncio.run(scorer.score([attempt(reply, task_with(r"\sqrt{16}"))]))[0]
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(reward, r"\boxed{2^2}").result().reward == reward(r"\boxed{2^2}").reward == 1
@@ -188,7 +201,7 @@ from sapwood.episode import *
 from sapwood.rewards.maths import *
 reward = Math(MathConfig(timeout=100))
 for reply in "2^2", "9^{9^{9^{9^{9}}}}":
-    episode = Episode(Task("", "", 4), (Turn([], {"content": reply}),))
+    episode = Episode(Task("", "", "4^1"), (Turn([], {"content": reply}),))
     print(asyncio.run(reward.score([episode]))[0].value, flush=True)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as parent:

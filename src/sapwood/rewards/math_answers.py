@@ -40,6 +40,13 @@ _NUMBER = re.compile(
     rf"|(?: (?!(?:{_MATH_WORDS}|or|and|squared|cubed)\b)[A-Za-z]{{2,}}){{1,3}})?",
     re.ASCII,
 )
+_TIMES = r"(?:[*\u00d7]|\\times|\\cdot)"
+_POWER_OF_TEN = re.compile(rf"(?:{_TIMES} ?|^-?)10 ?(?:\^|\*\*) ?(?:-?\d+|\{{-?\d+\}})$")
+_OPERATION = re.compile(
+    rf"[\d)}}] *(?:[-+\u00f7]|\\div|{_TIMES})[ $-]*(?:[\d.(]|\\[dt]?frac|\\left)"
+    r"|[\d)] ?(?:(?:\^|\*\*)[ {(-]*\d|[\u00b2\u00b3])|sqrt|\u221a"
+)
+_DIVISION = re.compile(r"[\d)] */ *[\d(]|\\[dt]?frac")
 _RESPELLINGS = [
     (re.compile(r"\{,\}|,\\!"), ","),
     (re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox)\{([^{}]*)\}"), r" \1 "),
@@ -140,6 +147,13 @@ def plain_number(text: str) -> tuple[Fraction, bool] | None:
     value = Fraction(re.sub("[, ]", "", match["digits"]) + (match["exponent"] or ""))
     value = value * _SCALES.get(match["scale"], 1) / int(match["below"] or 1)
     return value * (-1) ** (match["sign"] + match["inner_sign"]).count("-"), bool(match["percent"])
+
+
+def is_worked_out(answer: str, reference: str, value: Fraction) -> bool:
+    """False of the likes of 6 * 7, or a model would be paid for restating the question."""
+    if value.denominator == 1 and _DIVISION.search(answer) and not _DIVISION.search(reference):
+        return False
+    return bool(plain_number(answer)) or not _OPERATION.search(_POWER_OF_TEN.sub("", answer))
 
 
 def same_number(answer: tuple[Fraction, bool], reference: tuple[Fraction, bool]) -> bool:

@@ -19,6 +19,7 @@ from sapwood.rewards.math_answers import (
     LONGEST_ANSWER,
     final_answer,
     is_rounded,
+    is_worked_out,
     plain_number,
     right_side,
     same_number,
@@ -139,6 +140,8 @@ class Math(Reward):
     async def _same(self, answer: str, reference: str) -> bool | None:
         wanted, rounded = plain_number(reference), is_rounded(reference)
         answer = answer if "=" in reference else right_side(answer)
+        if wanted and not rounded and not is_worked_out(answer, reference, wanted[0]):
+            return False
         if given := plain_number(answer):
             if wanted and not rounded:
                 return same_number(given, wanted)
