@@ -80,7 +80,7 @@ def test_a_length_penalty_beside_a_sound_reward_is_only_a_warning(check):
 
 def test_length_is_probed_with_the_models_tokens_and_may_not_outweigh_the_rest(check):
     status, found = check("good", "rewards.length.max_tokens=100", "data.prompt=It is {answer:.1}?")
-    assert status == 0 and "`length`" not in found["warning"] and "All rewards together" in found["ok"]
+    assert status == 0 and "Reward `length`" not in found["warning"] and "All rewards together" in found["ok"]
     assert "an empty reply gets 0, a copy of the prompt gets -0.08" in found["ok"]  # a byte is a token here
     status, found = check("good", "rewards.mine.py:brevity=100")
     assert status == 1 and "All rewards together" in found["problem"]

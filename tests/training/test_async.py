@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import random
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 
 import sapwood
 from sapwood.episode import Task
+from sapwood.learner.local import LocalLearner
 from sapwood.rollout.order import TaskOrder
 from support import tiny
 from support.runs import ANY_CHARACTER, command, episodes, interrupt_after, letters, lines
@@ -41,6 +44,31 @@ def test_the_bound_is_reached_and_never_passed_and_nothing_is_thrown_away(settin
     evaluated = sum(line["length"] * line["count"] for line in lines(run.path, "evals.jsonl"))
     trained = sum(episode["length"] for episode in episodes(run.path))
     assert run.summary["spent"]["sampled_tokens"] == pytest.approx(trained + evaluated)
+
+
+def test_the_next_batch_is_scored_while_this_one_trains_and_the_time_is_split(settings_for, monkeypatch):
+    updating, scored, update = threading.Event(), itertools.count(), LocalLearner.update
+    scored_meanwhile = threading.Event()
+
+    def needs_an_update(completions, **_):
+        if next(scored) and updating.wait(60):
+            scored_meanwhile.set()
+        time.sleep(0.05)
+        return [letters(completion) for completion in completions]
+
+    def needs_a_score(*given):
+        updating.set()
+        assert scored_meanwhile.wait(60)
+        time.sleep(0.05)
+        return update(*given)
+
+    monkeypatch.setattr(LocalLearner, "update", needs_a_score)
+    rollout, data = {"max_staleness": 1, "prompts": 1}, {"eval_fraction": 0}
+    run = sapwood.train(**settings_for(steps=2, rewards=[needs_an_update], rollout=rollout, data=data))
+    first = lines(run.path)[0]
+    assert min(first[f"seconds_{part}"] for part in ("rewards", "idle", "update")) >= 0.05
+    assert first["seconds"] >= first["seconds_idle"] + first["seconds_update"]
+    assert first["seconds_sampling"] > 0 and first["seconds_tools"] > 0
 
 
 def test_the_bound_holds_across_a_resume_at_step_100(settings_for):

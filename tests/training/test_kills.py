@@ -4,6 +4,8 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -52,13 +54,14 @@ def test_twenty_kills_leave_no_trace_in_the_result(launcher, recipe, tmp_path):
     words = ["train", recipe, "steps=56", "checkpoint.every=2", "eval.every=7", "algorithm.kl=0.05"]
     words += ["optimizer.schedule=cosine", "optimizer.name=muon", "rollout.refill=1"]
     step_written, saving = r"train-\d+\.jsonl\.partial$", r"\.step-\d+\.partial/"
-    moments = [(step_written, 1, rng.uniform(0.001, 0.08)) for _ in range(6)]
-    moments += [(f"^{run}/", rng.randint(1, 120), 0) for _ in range(6)]
+    # Three uses of the file write one step, so a timed kill comes after a new checkpoint on any machine.
+    moments = [(step_written, 7, rng.uniform(0.001, 0.03)) for _ in range(7)]
+    moments += [(f"^{run}/", rng.randint(1, 120), 0) for _ in range(7)]
     moments += [(saving, rng.randint(1, 6), 0) for _ in range(6)]
     rng.shuffle(moments)
     progress = set()
     for moment in moments:
-        # Three uses of the file write one step. The second kill only keeps a fast machine from finishing.
+        # The second kill only keeps a fast machine from finishing.
         assert launcher.run(*words, kills=[moment, (step_written, 12, 0)]) == -signal.SIGKILL, launcher.output
         if moment[0] == saving:
             assert list(run.glob("checkpoints/.step-*.partial/*.safetensors"))
@@ -168,3 +171,14 @@ def test_no_child_outlives_a_signal(launcher, recipe, tmp_path, capsys, number):
     if number == signal.SIGKILL:
         forfeits = [line["cost"] for line in lines(run, "ledger.jsonl") if line["event"] == "forfeit"]
         assert forfeits == [{"sampled_tokens": 2 * 4 * 6}]
+
+
+def test_a_later_signal_ends_a_run_that_is_slow_to_stop():
+    program = (
+        "import signal, time; from sapwood.training.stopping import Signals\n"
+        "with Signals():\n"
+        "    signal.raise_signal(signal.SIGINT); print('saving', flush=True); time.sleep(1.1)\n"
+        "    signal.raise_signal(signal.SIGINT); print('still here')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (-signal.SIGINT, "saving\n") and "Ctrl-C again" in done.stderr

@@ -1,0 +1,146 @@
+"""The public surface is promised for good. A name may be added here, and never removed or changed."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import typer
+
+import sapwood
+from sapwood.cli.main import app
+from sapwood.config import Config
+from sapwood.recipe import Recipe
+from sapwood.recipes import bundled
+from sapwood.rewards.catalog import BUILT_IN
+from sapwood.rewards.functions import FunctionConfig
+from sapwood.sandbox.sandbox import Result
+from sapwood.viewer.server import Viewer
+
+DOCS = Path(__file__).parents[1] / "docs"
+API = (DOCS / "api.md").read_text(encoding="utf-8")
+
+NAMES = ["BadInput", "Env", "Muon", "Run", "RunFailed", "Sandbox", "Step", "Task", "train"]
+SIGNATURES = {
+    "train": "(recipe=None, **settings)",
+    "Env.reset": "(self, task)",
+    "Env.step": "(self, action)",
+    "Env.close": "(self)",
+    "Step": "(observation=None, reward=0.0, done=False)",
+    "Task": "(place, prompt, answer=None, columns=<factory>, seed=0)",
+    "Run": "(path, summary)",
+    "Sandbox": "(**options)",
+    "Sandbox.run": "(self, code, stdin='')",
+    "Sandbox.run_async": "(self, code, stdin='')",
+    "Muon": "(model, lr=1e-05, *, adamw_lr=None, weight_decay=0.0, momentum=0.95, nesterov=True, "
+    "scale='adamw', betas=(0.9, 0.999), eps=1e-08)",
+}
+COMMANDS = {
+    "train": "RECIPE [KEY=VALUE]...",
+    "check": "RECIPE [KEY=VALUE]...",
+    "score": "RECIPE FILE [KEY=VALUE]...",
+    "eval": "RUN|RECIPE [KEY=VALUE]... --json --checkpoint",
+    "export": "RUN DIR [KEY=VALUE]... --checkpoint --adapter",
+    "verify": "RUN [KEY=VALUE]...",
+    "view": "RUN... --port --out",
+    "init": "[NAME]",
+}
+RECIPE_KEYS = {
+    "": "model out steps seed device precision accept_changes tools env env_options rewards",
+    "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
+    "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
+    "template_options refill max_staleness max_batch max_envs timeout",
+    "algorithm": "name advantage clip_low clip_high kl entropy epochs",
+    "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
+    "lora": "rank alpha targets adapter",
+    "update": "pack_tokens activation_checkpointing",
+    "eval": "every rewards",
+    "checkpoint": "every keep",
+    "budget": "sampled_tokens judge_requests judge_tokens minutes dollars",
+    "sandbox": "backend seconds memory_mb processes file_mb output_bytes workers",
+    "log": "tensorboard wandb",
+    "engine": "name url key_env timeout concurrency",
+    "cluster": "address learners samplers sampler_restarts timeout",
+}
+REWARD_OPTIONS = {
+    "a function": "timeout concurrency",
+    "math": "timeout workers",
+    "exact": "",
+    "f1": "",
+    "format": "tags pattern",
+    "length": "max_tokens free_tokens",
+    "unit_tests": "format_weight passed_weight efficiency_weight",
+    "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
+    "input_price output_price rubric max_score max_attempt_bytes",
+}
+ROUTES = ["/", "/runs", "/runs/N/overview", "/runs/N/ledger", "/runs/N/search", "/runs/N/episodes/NAME"]
+
+
+def test_names():
+    assert sapwood.__all__ == dir(sapwood) == NAMES
+    assert all(getattr(sapwood, name) and re.search(rf"\| `{name}\b", API) for name in NAMES)
+    assert issubclass(sapwood.BadInput, ValueError) and issubclass(sapwood.RunFailed, RuntimeError)
+    assert all(hasattr(sapwood.Run, name) for name in ("status", "model_path")) and sapwood.Task.messages
+    fields = [field.name for field in dataclasses.fields(Result)]
+    assert fields == ["stdout", "stderr", "exit_code", "timed_out", "truncated"]
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_arguments(name):
+    owner, _, method = name.partition(".")
+    public = getattr(sapwood, owner)
+    parameters = inspect.signature(getattr(public, method) if method else public).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_commands_and_flags():
+    found = {
+        name: " ".join(one.opts[0] if one.opts[0].startswith("--") else one.metavar for one in command.params)
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    assert found == COMMANDS
+    for name, words in COMMANDS.items():
+        (row,) = re.findall(rf"\| `sapwood {name} .*", API)
+        assert all(flag in row for flag in re.findall(r"--\w+", words))
+
+
+def test_recipe_keys():
+    found = {"": set()}
+    for name, field in Recipe.model_fields.items():
+        kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
+        if sections := [kind for kind in kinds if Config in getattr(kind, "__mro__", ())]:
+            found[name] = set(sections[0].model_fields)
+        else:
+            found[""].add(name)
+    assert found == {section: set(keys.split()) for section, keys in RECIPE_KEYS.items()}
+
+
+def test_rewards_and_their_options():
+    found = {"a function": set(FunctionConfig.model_fields)}
+    for name, reward in BUILT_IN.items():
+        module = importlib.import_module(f"sapwood.rewards.{reward.module}")
+        found[name] = set(getattr(module, reward.config).model_fields)
+    assert found == {name: set(keys.split()) for name, keys in REWARD_OPTIONS.items()}
+
+
+def test_bundled_recipes():
+    assert sorted(bundled()) == ["agent", "code", "gsm8k", "qa", "quickstart"]
+    assert all(f"`{name}`" in API for name in bundled())
+
+
+def test_routes():
+    tree = ast.parse(textwrap.dedent(inspect.getsource(Viewer.answer)))
+    cases = [node.patterns for node in ast.walk(tree) if isinstance(node, ast.MatchSequence)]
+    names = {"run": "N", "name": "NAME"}
+    found = {
+        "/"
+        + "/".join(names[part.name] if isinstance(part, ast.MatchAs) else part.value.value for part in case)
+        for case in cases
+    }
+    assert found - {"/NAME"} == set(ROUTES)  # the page's own scripts are not promised
+    assert all(f"| `{route}` |" in API for route in ROUTES)
