@@ -254,6 +254,12 @@ def test_the_probe_finds_what_is_stale_after_a_step_far_below_the_tolerance(rig,
         rig.step(1e-5, version=2)
 
 
+def test_the_probe_finds_an_ignored_step_that_is_barely_above_rounding(rig):
+    rig.serve().connect().server.faults.add("ignore_update")
+    with pytest.raises(RunFailed, match=r"old weights.* by [\d.]+e-06 and the server's by 0,"):
+        rig.step(3e-7)
+
+
 def test_the_probe_passes_steps_of_every_size(rig):
     rig.serve().connect()
     for version, size in enumerate((1e-8, 1e-5, 0.1), 1):
@@ -262,11 +268,11 @@ def test_the_probe_passes_steps_of_every_size(rig):
 
 def test_in_bfloat16_the_probe_allows_rounding_but_not_unchanged_weights(rig):
     rig.serve(precision="bfloat16").connect()
-    for version, size in enumerate((1e-6, 1e-4, 1e-2), 1):
+    for version, size in enumerate((1e-6, 1e-4, 1e-2, 0), 1):
         assert 1e-3 < rig.step(size, version)["probe_gap"] < 0.1
     rig.server.faults.add("ignore_update")
     with pytest.raises(RunFailed, match="old weights"):
-        rig.step(1e-4, version=4)
+        rig.step(1e-4, version=5)
 
 
 def test_the_first_weights_are_proved_too(rig):

@@ -117,8 +117,8 @@ def test_a_stalled_update_fails_the_command_and_the_same_command_resumes(serve, 
             server.stalled.add(path)
 
     server.before = stall_the_second_update
-    assert command("train", server, *words, "engine.timeout=3") == 1
-    assert re.search(r"while loading new weights.*no answer within 3 s", printed(capsys))
+    assert command("train", server, *words, "engine.timeout=5") == 1
+    assert re.search(r"while loading new weights.*no answer within 5 s", printed(capsys))
     assert runs.checkpoints(run) == [1] and not server.paused
 
     restarted = serve()

@@ -97,13 +97,12 @@ class Probe:
 
     def verify(self, server: Scores, learner: Learner) -> float:
         """Gives the mean gap between the two."""
-        last = self._last
-        keys = sorted(server.keys() | (last.server.keys() if last else set()))
-        values = learner.logprobs([self._episode(*key) for key in keys])
-        own = {key: float(value[0]) for key, value in zip(keys, values, strict=True)}
+        last, own = self._last, self._score(server, learner)
         gap = _distance(server, own)
         if last:
-            self._require_movement(last, server, gap, _distance(own, last.learner))
+            # The very batch of last time, since another would round differently and look like movement.
+            again = own if own.keys() == last.learner.keys() else self._score(last.learner, learner)
+            self._require_movement(last, server, gap, _distance(again, last.learner))
         if not gap <= self._tolerance:
             raise self._failure(
                 f"its log-probabilities differ from the learner's by {gap:.3g} on average, and rounding "
@@ -111,21 +110,27 @@ class Probe:
                 "unquantised, and load what it is sent"
             )
         self._first_gap = self._first_gap if last else gap
-        self._last = _Reading(server, {key: own[key] for key in server})
+        self._last = _Reading(server, own)
         return gap
+
+    def _score(self, like: Scores, learner: Learner) -> Scores:
+        keys = sorted(like)
+        values = learner.logprobs([self._episode(*key) for key in keys])
+        return {key: float(value[0]) for key, value in zip(keys, values, strict=True)}
 
     def _require_movement(self, last: _Reading, server: Scores, gap: float, step: float) -> None:
         """One step may move the model by much less than the tolerance, so the gap alone proves little."""
         rounding = max(_distance(last.server, last.learner), _LEAST_ROUNDING)
+        moved = _distance(server, last.server)
         if self._first_gap < _FLOAT32_GAP:
-            stale = gap > 10 * rounding and gap > step / 4
+            stale = (gap > 10 * rounding and gap > step / 4) or (step > 2 * rounding and moved < step / 100)
         else:
             # In 16 bits the server may rightly round most of a step away, but never every digit of it.
-            stale = step > rounding / 4 and _distance(server, last.server) < step / 100
+            stale = step > rounding / 4 and moved < step / 100
         if stale:
             raise self._failure(
                 f"it still uses old weights or an old cache. The update moved the learner's "
-                f"log-probabilities by {step:.3g} and the server's by {_distance(server, last.server):.3g}, "
+                f"log-probabilities by {step:.3g} and the server's by {moved:.3g}, "
                 f"and they now differ by {gap:.3g}.{self._api.known_staleness}"
             )
 
