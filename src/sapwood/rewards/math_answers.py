@@ -46,6 +46,7 @@ _OPERATION = re.compile(
     rf"[\d)}}] *(?:[-+\u00f7]|\\div|{_TIMES})[ $-]*(?:[\d.(]|\\[dt]?frac|\\left)"
     r"|[\d)] ?(?:(?:\^|\*\*)[ {(-]*\d|[\u00b2\u00b3])|sqrt|\u221a"
 )
+_CONSTANT = re.compile(r"-?(?:\\[dt]?frac\{-?\d+\}\{\d+\}|\d+\^(?:\d+|\{-?\d+\})|\\sqrt\{\d+\})")
 _DIVISION = re.compile(r"[\d)] */ *[\d(]|\\[dt]?frac")
 _RESPELLINGS = [
     (re.compile(r"\{,\}|,\\!"), ","),
@@ -147,6 +148,11 @@ def plain_number(text: str) -> tuple[Fraction, bool] | None:
     value = Fraction(re.sub("[, ]", "", match["digits"]) + (match["exponent"] or ""))
     value = value * _SCALES.get(match["scale"], 1) / int(match["below"] or 1)
     return value * (-1) ** (match["sign"] + match["inner_sign"]).count("-"), bool(match["percent"])
+
+
+def is_boxed_constant(answer: str, reply: str) -> bool:
+    """One fraction, power or root in a box is how a mathematician may write a number."""
+    return bool(_CONSTANT.fullmatch(answer)) and f"\\boxed{{{answer}}}" in reply
 
 
 def is_worked_out(answer: str, reference: str, value: Fraction) -> bool:

@@ -18,6 +18,7 @@ from sapwood.rewards.functions import gather
 from sapwood.rewards.math_answers import (
     LONGEST_ANSWER,
     final_answer,
+    is_boxed_constant,
     is_rounded,
     is_worked_out,
     plain_number,
@@ -110,15 +111,19 @@ class Math(Reward):
         return next((f"\\boxed{{{reference}}}" for reference in _references(task)), None)
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        cases = [(final_answer(e.reply) or _lone_word(e.reply), id(e.task)) for e in episodes]
+        answers = [final_answer(e.reply) or _lone_word(e.reply) for e in episodes]
+        cases = [
+            (answer, is_boxed_constant(answer or "", e.reply), id(e.task))
+            for answer, e in zip(answers, episodes, strict=True)
+        ]
         distinct = dict(zip(cases, episodes, strict=True))
         verdicts = await gather(
-            [self._grade(answer, episode.task) for (answer, _), episode in distinct.items()]
+            [self._grade(answer, constant, one.task) for (answer, constant, _), one in distinct.items()]
         )
         by_case = dict(zip(distinct, verdicts, strict=True))
         return [by_case[case] for case in cases]
 
-    async def _grade(self, answer: str | None, task: Task) -> Verdict:
+    async def _grade(self, answer: str | None, constant: bool, task: Task) -> Verdict:
         references = _references(task)
         if not references:
             return Verdict(None, note=_unreadable(task))
@@ -127,7 +132,7 @@ class Math(Reward):
         verdict = Verdict(0.0, note=f"read as {answer:.80}")
         for reference in references:
             try:
-                same = await self._same(answer, reference)
+                same = await self._same(answer, constant, reference)
             except OSError as error:
                 verdict = Verdict(None, note=f"comparing {answer:.80}: {error}")
                 continue
@@ -137,10 +142,10 @@ class Math(Reward):
                 verdict = Verdict(None, note=_unreadable(task))
         return verdict
 
-    async def _same(self, answer: str, reference: str) -> bool | None:
+    async def _same(self, answer: str, constant: bool, reference: str) -> bool | None:
         wanted, rounded = plain_number(reference), is_rounded(reference)
         answer = answer if "=" in reference else right_side(answer)
-        if wanted and not rounded and not is_worked_out(answer, reference, wanted[0]):
+        if wanted and not (rounded or constant or is_worked_out(answer, reference, wanted[0])):
             return False
         if given := plain_number(answer):
             if wanted and not rounded:
