@@ -89,6 +89,11 @@ def test_names():
     assert fields == ["stdout", "stderr", "exit_code", "timed_out", "truncated"]
 
 
+def test_names_below_the_top():
+    assert issubclass(importlib.import_module("sapwood.sandbox").SandboxError, Exception)
+    assert importlib.import_module("sapwood.envs.calculator").evaluate(expression="1 / 3") * 3 == 1
+
+
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_arguments(name):
     owner, _, method = name.partition(".")
