@@ -69,11 +69,14 @@ def test_no_signal_leaves_a_process_and_the_next_run_starts(launcher, models, tm
         path = run / "metrics.jsonl"
         return path.read_text().count("\n") if path.exists() else 0
 
+    def has_gone_on():
+        return steps() > saved
+
     saved = 0
     for number, ready, status in (
         (signal.SIGTERM, has_a_worker, -signal.SIGTERM),
         (signal.SIGINT, steps, 130),
-        (signal.SIGKILL, lambda: steps() > saved, -signal.SIGKILL),
+        (signal.SIGKILL, has_gone_on, -signal.SIGKILL),
     ):
         launcher.start("train", recipe, "steps=100000", "cluster.learners=1")
         wait_for(ready, 180, lambda: launcher.output)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -17,6 +18,7 @@ import torch
 import sapwood
 from sapwood.cluster import sameness
 from sapwood.cluster.learner import ClusterLearner
+from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
@@ -184,25 +186,78 @@ def test_a_dead_sampler_is_replaced_as_often_as_allowed_and_then_ends_the_run(se
 def test_a_sampler_runs_ahead_under_one_ledger_and_a_stalled_update_ends_the_run(settings_on, monkeypatch):
     def stall(crew):
         os.kill(process_of(crew.players[0]), signal.SIGSTOP)
-        crew.timeout = 3
+        time.sleep(1)  # a call for episodes that is on its way keeps the long deadline
+        crew.timeout = 5
 
+    def kill(crew):
+        os.kill(process_of(crew.players[0]), signal.SIGKILL)
+
+    before_call(monkeypatch, ClusterSamplers, "load", 2, kill)
     before_call(monkeypatch, ClusterSamplers, "load", 5, stall)
     with JudgeServer() as judge:
         settings = settings_on(
-            {"samplers": 1},
+            {"samplers": 1, "sampler_restarts": 1},
             steps=8,
             lora={"rank": 2},
             rollout={"max_staleness": 1},
             rewards={"judge": {"url": judge.url, "model": "grader", "rubric": "Good?"}, runs.letters: 2.0},
         )
-        with pytest.raises(RunFailed, match=r"sampler 0 .* stalled while sending new weights .* in 3 s"):
+        with pytest.raises(RunFailed, match=r"sampler 0 .* stalled while sending new weights .* in 5 s"):
             sapwood.train(**settings)
     run = settings["out"]
     assert [line["step"] for line in runs.lines(run)] == [1, 2, 3, 4]
     assert all(line["staleness"] <= 1 for line in runs.lines(run))
+    assert [line["samplers_replaced"] for line in runs.lines(run)] == [0, 1, 0, 0]
     for line in runs.episodes(run):
         assert line["reward"] == pytest.approx(0.7 + 2 * line["parts"]["letters"])
     assert account(run).spent["judge_requests"] >= len(judge.requests) > 32 and not account(run).open
+
+
+def test_samplers_beside_the_learners_run_ahead_until_the_budget_is_spent(settings_on):
+    settings = settings_on(
+        {"learners": 2}, steps=50, rollout={"max_staleness": 1}, budget={"sampled_tokens": 300}
+    )
+    run = settings["out"]
+    assert sapwood.train(**settings).status == "budget"
+    assert len(runs.lines(run)) >= 3 and max(line["staleness"] for line in runs.lines(run)) == 1
+    assert (
+        sum(line["tokens_sampled"] for line in runs.lines(run)) < account(run).spent["sampled_tokens"] <= 300
+    )
+    assert account(run).spent["forward_passes"] > 6 * len(runs.lines(run)) and runs.exported(run)
+
+
+def test_a_sampler_beside_a_learner_outlasts_an_update_that_was_skipped(settings_on, monkeypatch):
+    """It gives up its weights whenever the learner computes. Then a reward fails, on the workers."""
+    real = ClusterLearner.update
+
+    def without_gradient_at_first(self, objective, targets, rate_factor):
+        monkeypatch.setattr(ClusterLearner, "update", real)
+        return real(self, objective, [replace(target, weight=0.0) for target in targets], rate_factor)
+
+    def letters(completions, trainer_state):
+        if trainer_state.global_step > 1:
+            raise ValueError("out of letters")
+        return [runs.letters(completion) for completion in completions]
+
+    monkeypatch.setattr(ClusterLearner, "update", without_gradient_at_first)
+    settings = settings_on({"learners": 2}, rewards=[letters], rollout={"prompts": 16, "group_size": 8})
+    with pytest.raises(RunFailed, match=r"the reward `letters` failed on .*out of letters"):
+        sapwood.train(**settings)
+    first, second = runs.lines(settings["out"])
+    assert (first["optimizer_steps"], second["optimizer_steps"]) == (0, 1) and second["logprob_gap"] < 1e-4
+    assert runs.checkpoints(settings["out"])[-1] == 2
+
+
+def test_a_learner_that_dies_during_sampling_is_noticed_before_the_batch_ends(settings_on, monkeypatch):
+    def slow(completion):
+        time.sleep(150)
+
+    def kill(crew):
+        os.kill(process_of(crew.learners[0]), signal.SIGKILL)
+
+    before_call(monkeypatch, ClusterPlayer, "_round", 1, kill)
+    with pytest.raises(RunFailed, match=r"learner 0 on 127\.0\.0\.1 died while waiting for episodes"):
+        sapwood.train(**settings_on({"samplers": 1}, rewards=[slow]))
 
 
 def test_learners_and_environments_on_the_cluster_sample_from_a_server(settings_on, models, monkeypatch):

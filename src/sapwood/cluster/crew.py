@@ -54,6 +54,7 @@ class Crew:
         self.learners = [member for member in members if member.learns]
         self.players = [member for member in members if member.plays]
         self._failure: Exception | None = None
+        self._stalls: dict[Member, Exception] = {}
         self._group: Any = None
         self.changing = threading.RLock()  # held while a member is replaced, or its weights are
 
@@ -125,8 +126,8 @@ class Crew:
 
     def failed(self, member: Member, phase: str, error: Exception) -> Exception:
         cause = error.cause if isinstance(error, RayTaskError) else None
-        if cause is None:
-            return self._record([member], Died(member, phase, error))
+        if cause is None:  # one that was ended for stalling did not die of itself
+            return self._record([member], self._stalls.get(member) or Died(member, phase, error))
         if isinstance(cause, BadInput | RunFailed):
             return self._record([member], cause)
         if isinstance(cause, OSError):
@@ -139,6 +140,7 @@ class Crew:
         failure = RunFailed(
             f"{names} stalled while {phase}: no progress in {self.timeout:g} s (cluster.timeout)"
         )
+        self._stalls |= dict.fromkeys(members, failure)
         return self._record(members, failure, kill=True)
 
     def _record(self, members: Sequence[Member], failure: Exception, kill: bool = False) -> Exception:

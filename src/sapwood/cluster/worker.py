@@ -39,6 +39,7 @@ class Worker:
         self._address = ray.util.get_node_ip_address()
         if is_loopback(self._address):
             os.environ |= COLLECTIVES_ON_LOOPBACK
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Ray shows them all in the launcher
         self._scratch = None
         if USER_HOME in os.environ:  # the cluster is Sapwood's own, and its folder goes when it does
             self._scratch, os.environ["HOME"] = os.environ["HOME"], os.environ[USER_HOME]
