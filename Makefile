@@ -10,7 +10,7 @@ quickstart: .venv/.core
 	$(BIN)/sapwood train quickstart
 
 test: .venv/.extras
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
