@@ -15,6 +15,17 @@ from sapwood.errors import BadInput
 from sapwood.sandbox import Sandbox, SandboxConfig
 from sapwood.usercode import load_object, split_reference
 
+BUILT_IN = {"optimizer": "sapwood.envs.optimizer:OptimizerEnv"}  # imported when they are asked for
+
+
+def find_env(env: Any) -> Any:
+    """The class that a built-in name or a reference stands for."""
+    if not isinstance(env, str):
+        return env
+    if env not in BUILT_IN and not split_reference(env):
+        raise BadInput(f"env: unknown environment `{env}`; {nearest(env, BUILT_IN)} (or file.py:Class)")
+    return load_object(BUILT_IN.get(env, env))
+
 
 def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
     built_in: dict[str, Callable[[], Any]] = {
@@ -36,7 +47,7 @@ def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
 def env_maker(
     env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float
 ) -> Callable[[], ChatEnv]:
-    factory = OneReply if env is None else load_object(env) if isinstance(env, str) else env
+    factory = OneReply if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")
     if inspect.isclass(factory):

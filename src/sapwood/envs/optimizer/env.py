@@ -1,0 +1,150 @@
+"""The optimizer environment. Steps that are awaited together are computed as one batch."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from sapwood.background import OwnThread
+from sapwood.envs.base import Step
+from sapwood.envs.optimizer import forms
+from sapwood.envs.optimizer.baselines import baseline_curves, pose
+from sapwood.envs.optimizer.inner import Trajectory, advance, descend
+from sapwood.envs.optimizer.tasks import MAX_STEPS, SinusoidSpec, Spec, check_family, find_spec
+from sapwood.envs.optimizer.text import read_text
+from sapwood.episode import Task
+from sapwood.errors import BadInput
+
+T = TypeVar("T")
+
+_FIELDS = tuple(forms.Action.model_fields)
+_PROGRESS = 0.2
+_LOG_PROGRESS = 5.0
+
+_waiting: dict[asyncio.AbstractEventLoop, list[tuple[Trajectory, Sequence[float], asyncio.Future[None]]]] = {}
+_language_thread = OwnThread()
+
+
+def _join_batch(trajectory: Trajectory, action: Sequence[float]) -> "asyncio.Future[None]":
+    loop = asyncio.get_running_loop()
+    if loop not in _waiting:
+        _waiting[loop] = []
+        loop.call_soon(_run_batch, loop)  # after every other episode that is ready to run
+    future = loop.create_future()
+    _waiting[loop].append((trajectory, action, future))
+    return future
+
+
+def _run_batch(loop: asyncio.AbstractEventLoop) -> None:
+    trajectories, actions, futures = zip(*_waiting.pop(loop), strict=True)
+    try:
+        advance(trajectories, actions, descend)
+    except Exception as error:
+        for future in futures:
+            if not future.done():
+                future.set_exception(error)
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
+
+
+async def _compute(spec: Spec, work: Callable[[], T]) -> T:
+    """A transformer would hold up the event loop."""
+    return work() if isinstance(spec, SinusoidSpec) else await _language_thread.call(work)
+
+
+class OptimizerEnv:
+    """Steer the training of a small model, to bring its loss below the threshold in few steps."""
+
+    Action = forms.Action
+    Observation = forms.Observation
+
+    def __init__(self, type: str = "sinusoid", text: str | None = None, shaped: bool = False) -> None:
+        """`type` is for tasks that name none. `text` is a file for the language tasks."""
+        try:
+            self._family = check_family(type)
+        except ValueError as error:
+            raise BadInput(f"env_options.{error}") from None
+        if not isinstance(shaped, bool):
+            raise BadInput(f"env_options.shaped: must be true or false (got {shaped!r:.40})")
+        if text is not None:
+            read_text(text)
+        self._text, self._shaped = text, shaped
+        self._trajectory: Trajectory | None = None
+        self._actions: list[tuple[float, ...]] = []
+
+    async def reset(self, task: Task) -> dict[str, Any]:
+        columns, seed = task.columns, task.seed
+        if type(seed) is not int or not 0 <= seed < 2**64:
+            raise ValueError(f"seed: must be a whole number from 0 to 2^64 - 1 (got {seed!r:.40})")
+        family = self._family if columns.get("type") is None else columns["type"]
+        spec = find_spec(family, columns.get("task_id"), columns.get("task_spec"), seed)
+        trajectory = await _compute(spec, lambda: Trajectory(pose(spec, seed, self._text)))
+        self._trajectory, self._actions = trajectory, []
+        self._seed, self._with_baselines = seed, bool(columns.get("baselines"))
+        return _observe(trajectory, 0.0, _describe(trajectory))
+
+    async def step(self, action: Any) -> Step:
+        """An action that is refused changes nothing, and the episode can go on."""
+        if (trajectory := self._trajectory) is None:
+            raise ValueError("there is no episode yet: call reset first")
+        if trajectory.done:
+            raise ValueError("the episode has ended: call reset to start another")
+        if len(self._actions) > trajectory.steps:
+            raise ValueError("the last step has not been answered yet: wait for it, or call reset")
+        settings = tuple(vars(forms.checked(forms.Action, action, "action")).values())
+        self._actions.append(settings)
+        if trajectory.problem.stacks:
+            await _join_batch(trajectory, settings)
+        else:
+            await _language_thread.call(partial(advance, [trajectory], [settings], descend))
+        reward = _shaped_reward(trajectory) if self._shaped else _plain_reward(trajectory)
+        metadata = await self._report(trajectory) if trajectory.done else {}
+        return Step(_observe(trajectory, reward, metadata), reward, trajectory.done)
+
+    async def _report(self, trajectory: Trajectory) -> dict[str, Any]:
+        actions = [dict(zip(_FIELDS, action, strict=True)) for action in self._actions]
+        report = _describe(trajectory) | {"measures": trajectory.measures(), "action_log": actions}
+        if self._with_baselines:
+            spec = trajectory.problem.spec
+            report["baselines"] = await _compute(spec, partial(baseline_curves, spec, self._seed, self._text))
+        return report
+
+    def measures(self) -> dict[str, float]:
+        """Logged beside the reward, and never added to it."""
+        return self._trajectory.measures() if self._trajectory else {}
+
+    async def close(self) -> None:
+        return
+
+
+def _describe(trajectory: Trajectory) -> dict[str, Any]:
+    return {"task_spec": {"type": trajectory.problem.family, **vars(trajectory.problem.spec)}}
+
+
+def _observe(trajectory: Trajectory, reward: float, metadata: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "loss": trajectory.losses[-1],
+        "step_count": trajectory.steps,
+        "grad_norm": trajectory.grad_norm,
+        "steps_to_threshold": trajectory.steps if trajectory.solved else None,
+        "perplexity": trajectory.perplexity,
+        "done": trajectory.done,
+        "reward": reward,
+        "metadata": metadata,
+    }
+
+
+def _plain_reward(trajectory: Trajectory) -> float:
+    before, after = trajectory.losses[-2:]
+    used = MAX_STEPS if trajectory.diverged else trajectory.steps if trajectory.done else 0
+    return _PROGRESS * (before - after) - used
+
+
+def _shaped_reward(trajectory: Trajectory) -> float:
+    """Diverging costs the steps that were left, at the highest loss there is, so timing out always pays more."""
+    before, after = trajectory.losses[-2:]
+    floor = trajectory.problem.threshold
+    forfeited = MAX_STEPS - trajectory.steps if trajectory.diverged else 0
+    return _LOG_PROGRESS * math.log(max(before, floor) / max(after, floor)) - 1 - forfeited
