@@ -8,6 +8,7 @@ import re
 import textwrap
 from pathlib import Path
 
+import httpx
 import pytest
 import typer
 
@@ -24,7 +25,19 @@ from sapwood.viewer.server import Viewer
 DOCS = Path(__file__).parents[1] / "docs"
 API = (DOCS / "api.md").read_text(encoding="utf-8")
 
-NAMES = ["BadInput", "Env", "Muon", "Run", "RunFailed", "Sandbox", "Step", "Task", "train"]
+NAMES = [
+    "BadInput",
+    "Callback",
+    "Env",
+    "Event",
+    "Muon",
+    "Run",
+    "RunFailed",
+    "Sandbox",
+    "Step",
+    "Task",
+    "train",
+]
 SIGNATURES = {
     "train": "(recipe=None, **settings)",
     "Env.reset": "(self, task)",
@@ -32,6 +45,7 @@ SIGNATURES = {
     "Env.close": "(self)",
     "Step": "(observation=None, reward=0.0, done=False)",
     "Task": "(place, prompt, answer=None, columns=<factory>, seed=0)",
+    "Event": "(path, stage, step, stop_stage, epoch=None, metrics=<factory>, episode=None)",
     "Run": "(path, summary)",
     "Sandbox": "(**options)",
     "Sandbox.run": "(self, code, stdin='')",
@@ -47,18 +61,21 @@ COMMANDS = {
     "export": "RUN DIR [KEY=VALUE]... --checkpoint --adapter",
     "verify": "RUN [KEY=VALUE]...",
     "view": "RUN... --port --out",
+    "serve": "ENV [KEY=VALUE]... --port",
     "init": "[NAME]",
 }
 RECIPE_KEYS = {
-    "": "model out steps seed device precision accept_changes tools env env_options rewards",
+    "": "model out steps seed device precision accept_changes tools env env_options rewards "
+    "freeze callbacks stages",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch max_envs timeout",
-    "algorithm": "name advantage clip_low clip_high kl entropy epochs",
+    "algorithm": "name advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over value_clip",
+    "critic": "model lr weight_decay",
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter",
     "update": "pack_tokens activation_checkpointing",
-    "eval": "every rewards",
+    "eval": "every rewards stop_at patience min_gain",
     "checkpoint": "every keep",
     "budget": "sampled_tokens judge_requests judge_tokens minutes dollars",
     "sandbox": "backend seconds memory_mb processes file_mb output_bytes workers",
@@ -87,6 +104,18 @@ def test_names():
     assert all(hasattr(sapwood.Run, name) for name in ("status", "model_path")) and sapwood.Task.messages
     fields = [field.name for field in dataclasses.fields(Result)]
     assert fields == ["stdout", "stderr", "exit_code", "timed_out", "truncated"]
+
+
+def test_hooks_and_stage_keys():
+    hooks = (
+        "stage_start step_start episode reward epoch_start policy_update critic_update epoch_end step_end "
+    )
+    hooks += "evaluation stage_end train_end"
+    assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
+    keys = (
+        "name steps rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
+    )
+    assert " ".join(importlib.import_module("sapwood.stages").KEYS) == keys + "critic eval update sandbox"
 
 
 def test_names_below_the_top():
@@ -149,3 +178,15 @@ def test_routes():
     }
     assert found - {"/NAME"} == set(ROUTES)  # the page's own scripts are not promised
     assert all(f"| `{route}` |" in API for route in ROUTES)
+
+
+def test_what_serve_offers():
+    from support.openenv_servers import GenericEnvClient, served
+
+    with served("quickstart") as url, GenericEnvClient(url).sync() as client:
+        first = client.reset(seed=0, task_id=0, split="train")
+        assert set(first.observation) == {"messages", "tools", "metadata"}
+        assert set(client.step({"content": "1", "tool_calls": []}).metadata) == {"stop", "parts"}
+        for route in ("/schema", "/metadata", "/health"):
+            assert httpx.get(url + route, trust_env=False).is_success and f"| `{route}` |" in API
+    assert "| `/ws` |" in API

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sapwood.api import train
+    from sapwood.callbacks import Callback, Event
     from sapwood.envs.base import Env, Step
     from sapwood.episode import Task
     from sapwood.errors import BadInput, RunFailed
@@ -14,12 +15,26 @@ if TYPE_CHECKING:
     from sapwood.sandbox import Sandbox
     from sapwood.training.summary import Run
 
-__all__ = ["BadInput", "Env", "Muon", "Run", "RunFailed", "Sandbox", "Step", "Task", "train"]
+__all__ = [
+    "BadInput",
+    "Callback",
+    "Env",
+    "Event",
+    "Muon",
+    "Run",
+    "RunFailed",
+    "Sandbox",
+    "Step",
+    "Task",
+    "train",
+]
 
 # Imported on first use, so that the command starts without torch.
 _HOMES = {
     "BadInput": "errors",
+    "Callback": "callbacks",
     "Env": "envs.base",
+    "Event": "callbacks",
     "Muon": "optim.muon",
     "Run": "training.summary",
     "RunFailed": "errors",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from sapwood.engines.base import Sampler
 from sapwood.seams import Batch, Learner, Metrics, Objective, Plan, Source
@@ -13,35 +13,37 @@ from sapwood.stopwatch import Stopwatch
 class Stage:
     source: Source
     objective: Objective
-    steps: int
     rate_factor: Callable[[int], float]
 
 
 class Supervisor(Protocol):
-    """All that surrounds learning: records, evaluation, checkpoints, and reasons to stop."""
+    """All that surrounds learning: records, evaluation, checkpoints, callbacks, and reasons to stop."""
 
     step: int  # how many are done
 
-    def between_steps(self) -> None:
-        """Evaluates and saves if that is due. Raises to stop the run."""
+    def goes_on(self) -> bool:
+        """Evaluates and saves if that is due. False ends the stage, and raising stops the run."""
 
-    def before_update(self) -> None:
+    def before_update(self, batch: Batch) -> None:
         """From here until `record`, the weights belong to no step, and must not be saved."""
+
+    def tell(self, what: str, **details: Any) -> None:
+        """Of something that happens within the step."""
 
     def record(self, batch: Batch, plan: Plan, metrics: Metrics) -> None:
         """Counts a step as done."""
 
 
 def run_stage(stage: Stage, learner: Learner, sampler: Sampler, supervisor: Supervisor) -> None:
-    while supervisor.step < stage.steps:
-        supervisor.between_steps()
+    while supervisor.goes_on():
         step = supervisor.step + 1
         with Stopwatch() as idle:
             batch = stage.source.batch(step)
-        supervisor.before_update()
+        supervisor.before_update(batch)
         with Stopwatch() as updating:
             plan = stage.objective.plan(batch.groups)
-            metrics = learner.update(stage.objective, plan.targets, stage.rate_factor(step))
+            metrics = learner.update(stage.objective, plan.targets, stage.rate_factor(step), supervisor.tell)
+            plan = plan.with_advantages(metrics.pop("advantages", None))
         with Stopwatch() as sending:
             metrics |= sampler.load(learner.weights() if metrics["optimizer_steps"] else {}, step) or {}
         stage.source.trained(step)

@@ -1,19 +1,26 @@
 """From a recipe to the parts that need the model, in the launcher or on a worker."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from sapwood.errors import BadInput
 from sapwood.hardware import choose_device
-from sapwood.learner import state
+from sapwood.learner import groups, state
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.ranks import Ranks
+from sapwood.objectives.config import CriticConfig
+from sapwood.objectives.policy_gradient import PolicyGradient
+from sapwood.objectives.ppo import Ppo
+from sapwood.objectives.supervised import Supervised
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.recipe import Recipe
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.template import TEMPLATE_ERRORS, Template
+from sapwood.seams import Objective
 from sapwood.seeds import keyed_seed
 
 
@@ -28,32 +35,73 @@ def load_policy(recipe: Recipe, files: ModelFiles, checkpoint: Path | None = Non
         seed=keyed_seed(recipe.seed, "lora"),
     )
     if checkpoint is not None:
-        trained = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
-        state.load_weights(checkpoint, trained, Ranks())
+        state.load_weights(checkpoint, groups.trainable(policy.model), Ranks(), "policy")
+    groups.freeze(policy.model, "policy", recipe.freeze)
     return policy
 
 
-def build_learner(recipe: Recipe, policy: CausalPolicy) -> LocalLearner:
+def _add_critic(recipe: Recipe, policy: CausalPolicy, start: Path | None) -> None:
+    """It goes on from the stage before, if that had the same critic."""
+    if recipe.algorithm.name == "ppo":
+        policy.add_critic((recipe.critic or CriticConfig()).model, keyed_seed(recipe.seed, "critic"))
+        own = groups.only("critic", groups.trainable(policy.model))
+        if start is not None and state.has_group(start, "critic", own):
+            state.load_weights(start, own, Ranks(), "critic")
+        groups.freeze(policy.model, "critic", recipe.freeze)
+    if not groups.trainable(policy.model):
+        raise BadInput("freeze: it leaves nothing to train")
+
+
+def _build_optimizer(recipe: Recipe, model: Any) -> torch.optim.Optimizer:
+    """The critic is always AdamW's."""
+    trainable, config = groups.trainable(model), recipe.critic or CriticConfig()
+    critic: dict[str, Any] = {
+        "params": list(groups.only("critic", trainable).values()),
+        "lr": recipe.optimizer.lr if config.lr is None else config.lr,
+        "weight_decay": config.weight_decay,
+    }
+    if not groups.only("policy", trainable):
+        return torch.optim.AdamW([critic], betas=recipe.optimizer.betas, fused=True)
+    optimizer = recipe.optimizer.build(model.model)
+    if critic["params"]:
+        optimizer.add_param_group(critic)
+    return optimizer
+
+
+def build_learner(recipe: Recipe, policy: CausalPolicy, start: Path | None = None) -> LocalLearner:
+    """`start` is the checkpoint with which the stage began, and from which the policy was loaded."""
     if recipe.algorithm.kl:
         policy.keep_reference()
+    _add_critic(recipe, policy, start)
     if recipe.update.activation_checkpointing:
         policy.recompute_activations()
-    return LocalLearner(policy, recipe.optimizer.build(policy.model), recipe.optimizer.max_grad_norm)
+    return LocalLearner(policy, _build_optimizer(recipe, policy.model), recipe.optimizer.max_grad_norm)
 
 
-def build_rank(recipe: Recipe, policy: CausalPolicy, device: torch.device) -> LocalLearner:
+def build_rank(
+    recipe: Recipe, policy: CausalPolicy, device: torch.device, start: Path | None
+) -> LocalLearner:
     """One of several learners."""
     from sapwood.learner.fsdp import FsdpRanks  # takes a second to import
     from sapwood.learner.sharded import ShardedLearner
 
+    _add_critic(recipe, policy, start)
     return ShardedLearner(
         policy,
-        recipe.optimizer.build,
+        partial(_build_optimizer, recipe),
         recipe.optimizer.max_grad_norm,
         FsdpRanks(device),
         reference=recipe.algorithm.kl > 0,
         recompute=recipe.update.activation_checkpointing,
     )
+
+
+def build_objective(recipe: Recipe, longest_episode: int) -> Objective:
+    if recipe.algorithm.name == "sft":
+        return Supervised(recipe.algorithm.epochs)
+    if recipe.algorithm.name == "ppo":
+        return Ppo(recipe.algorithm, scored_at_end=bool(recipe.rewards))
+    return PolicyGradient(recipe.algorithm, longest_episode)
 
 
 def build_chat(recipe: Recipe, files: ModelFiles) -> Chat:

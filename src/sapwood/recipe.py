@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from sapwood import stages
 from sapwood.cluster.config import ClusterConfig
-from sapwood.config import Config
+from sapwood.config import Config, nearest, parse
 from sapwood.data.tasks import DataConfig
 from sapwood.engines.servers.config import EngineConfig
-from sapwood.objectives.config import AlgorithmConfig
+from sapwood.objectives.config import AlgorithmConfig, CriticConfig
 from sapwood.optim.config import OptimizerConfig
 from sapwood.policies.causal.config import LoraConfig
 from sapwood.rollout.config import RolloutConfig
@@ -28,8 +29,15 @@ def _as_table(rewards: Any) -> Any:
 class EvalConfig(Config):
     every: NonNegativeInt = 0  # 0 is before and after training only
     rewards: dict[Any, Any] | None = None  # the training rewards
+    stop_at: float | None = None
+    patience: PositiveInt | None = None
+    min_gain: NonNegativeFloat = 0.0
 
     _rewards = field_validator("rewards", mode="before")(_as_table)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.stop_at is not None or self.patience is not None
 
 
 class UpdateConfig(Config):
@@ -48,12 +56,16 @@ class Recipe(Config):
     tools: list[Any] = Field([])
     env: Any = None
     env_options: dict[str, Any] = Field({})
+    freeze: list[str] = Field([])
+    callbacks: list[Any] = Field([])
+    stages: list[dict[str, Any]] = Field([], repr=False)
 
     data: DataConfig = DataConfig()
     rewards: dict[Any, Any] = Field({})
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    critic: CriticConfig | None = None
     lora: LoraConfig | None = None
     update: UpdateConfig = UpdateConfig()
     eval: EvalConfig = EvalConfig()
@@ -66,18 +78,55 @@ class Recipe(Config):
 
     _rewards = field_validator("rewards", mode="before")(_as_table)
 
-    @field_validator("accept_changes", "tools", mode="before")
+    @field_validator("accept_changes", "tools", "freeze", "callbacks", mode="before")
     @classmethod
     def _split_names(cls, value: Any) -> Any:
         return value.split(",") if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
+        if self.stages:  # the rest need make sense only in each stage
+            ppo = [stage.algorithm.name == "ppo" for stage in self.each_stage()]
+            if self.critic and not any(ppo):
+                raise ValueError('[critic] needs a stage with algorithm.name = "ppo"')
+            return self
+        name = self.algorithm.name
+        if self.algorithm.compares_attempts and self.rollout.group_size < 2:
+            raise ValueError(
+                "rollout.group_size: must be at least 2: attempts are compared with the others in their group"
+            )
+        if self.rollout.refill and self.rollout.group_size < 2:
+            raise ValueError(
+                "rollout.refill compares the attempts of a group, so it needs a group_size above 1"
+            )
+        if name != "ppo" and (self.critic or "critic" in self.freeze):
+            raise ValueError(f'there is no critic with algorithm.name = "{name}"; it needs "ppo"')
+        if self.eval.stops_early and not self.eval.every:
+            raise ValueError("eval.stop_at and eval.patience need eval.every")
+        if self.eval.min_gain and not self.eval.patience:
+            raise ValueError("eval.min_gain needs eval.patience")
         if self.env_options and self.env is None:
             raise ValueError("`env_options` needs an `env`")
         if (self.rollout.max_turns or 1) > 1 and not self.has_turns:
             raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`")
         return self
+
+    def each_stage(self) -> list["Recipe"]:
+        """A whole recipe for each. A recipe without stages is its own only one."""
+        recipes = []
+        for number, stage in enumerate(self.stages):
+            for key in (key for key in stage if key not in stages.KEYS):
+                if key in type(self).model_fields:
+                    raise ValueError(
+                        f"stages.{number}: `{key}` holds for the whole run; set it above the stages"
+                    )
+                raise ValueError(f"stages.{number}: unknown key `{key}`; {nearest(key, stages.KEYS)}")
+            recipes.append(parse(Recipe, stages.merge(stages.given(self), stage), f"stages.{number}"))
+        return recipes or [self]
+
+    @property
+    def stage_names(self) -> list[str | None]:
+        return [None if (name := stage.get("name")) is None else str(name) for stage in self.stages] or [None]
 
     @property
     def has_turns(self) -> bool:
@@ -90,6 +139,7 @@ class Recipe(Config):
             "context": context,
             "max_tokens": self.rollout.max_tokens or max(1, min(256, context // 4)),
             "max_turns": self.rollout.max_turns or (8 if self.has_turns else 1),
+            "temperature": 1.0 if self.algorithm.name == "sft" else self.rollout.temperature,
         }
         lr = self.optimizer.lr if self.optimizer.lr is not None else 2e-4 if self.lora else 1e-5
         return self.model_copy(

@@ -13,6 +13,7 @@ from sapwood.config import Config, nearest, parse
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
 from sapwood.recipes import bundled
+from sapwood.stages import SECTIONS
 from sapwood.text import redact
 from sapwood.usercode import split_reference
 
@@ -40,8 +41,37 @@ def read_recipe(
             for name in ("eval", "extra_eval"):  # they belong to the tasks that are being replaced
                 table.get("data", {}).pop(name, None)
     for key, value in changes:
-        _set(table, key, value)
+        if key[0] == "stages" and len(key) > 2:
+            _set(_stage(table, key[1]), key[2:], "none" if value is None else value)
+        else:
+            _refuse_if_overridden(table, key)
+            _set(table, key, value)
     return parse(Recipe, _anchor(table, Path.cwd()), place)
+
+
+def _stages(table: Table) -> list[Table]:
+    listed = table.get("stages")
+    return listed if isinstance(listed, list) and all(isinstance(one, dict) for one in listed) else []
+
+
+def _stage(table: Table, which: str) -> Table:
+    known = {str(number): stage for number, stage in enumerate(_stages(table))}
+    known = {str(stage["name"]): stage for stage in known.values() if "name" in stage} | known
+    if which not in known:
+        raise BadInput(
+            f"stages.{which}: no such stage; {nearest(which, known) if known else 'there are none'}"
+        )
+    return known[which]
+
+
+def _refuse_if_overridden(table: Table, key: list[str]) -> None:
+    def sets(stage: Table) -> bool:
+        own = stage.get(key[0])
+        return key[1] in own if key[0] in SECTIONS and key[1:] and isinstance(own, dict) else key[0] in stage
+
+    if _stages(table) and all(map(sets, _stages(table))):
+        name = ".".join(key)
+        raise BadInput(f"{name}: every stage sets its own, so this has no effect; set stages.0.{name}")
 
 
 def _find(source: str) -> Path:
@@ -67,19 +97,26 @@ def _parse_override(text: str) -> tuple[list[str], Any]:
         value = tomllib.loads(f"value = {written}")["value"]
     except tomllib.TOMLDecodeError:
         value = None if written.lower() == "none" else written
+    stage, key = re.findall(r"(stages\.[^.]+\.)?(.+)", key)[0]
     if key in _TEXT_KEYS and not isinstance(value, str | None):
         value = written
+    prefix = stage.split(".")[:2] if stage else []
     if reward := _REWARD_KEY.fullmatch(key):  # "file.py:function" has a dot of its own
-        return [*reward[1].split("."), *filter(None, reward.groups()[1:])], value
-    return key.split("."), value
+        return [*prefix, *reward[1].split("."), *filter(None, reward.groups()[1:])], value
+    return [*prefix, *key.split(".")], value
+
+
+def _as_data(value: Any) -> Table:
+    """From Python, `data` may be the rows themselves."""
+    return value if isinstance(value, dict) else {"train": value}
 
 
 def _flatten(settings: Mapping[str, Any]) -> list[tuple[list[str], Any]]:
     """A section given as a dict changes only the keys that it holds. Rewards are replaced whole."""
     changes: list[tuple[list[str], Any]] = []
     for name, value in settings.items():
-        if name == "data" and not isinstance(value, dict):
-            value = {"train": value}
+        if name == "data":
+            value = _as_data(value)
         if isinstance(value, dict) and value and name not in ("rewards", "env_options"):
             changes += [([name, key], member) for key, member in value.items()]
         else:
@@ -112,7 +149,10 @@ def _anchor(table: Table, base: Path) -> Table:
 
     def path(value: Any) -> Any:
         if isinstance(value, str) and (
-            value.startswith(("hub:", PYTHON_OBJECT)) or "://" in value or _is_module(value)
+            value == "none"
+            or value.startswith(("hub:", PYTHON_OBJECT))
+            or "://" in value
+            or _is_module(value)
         ):
             return value
         return (
@@ -146,8 +186,16 @@ def _anchor(table: Table, base: Path) -> Table:
 
         return apply
 
+    def stages(listed: Any) -> Any:
+        if not isinstance(listed, list | tuple) or not all(isinstance(one, dict) for one in listed):
+            return listed
+        return [_anchor(_convert(one, data=_as_data), base) for one in listed]
+
     return _convert(
         table,
+        stages=stages,
+        callbacks=each(code),
+        critic=lambda section: _convert(section, model=model),
         model=model,
         out=path,
         env=code,
@@ -171,17 +219,29 @@ def _convert(section: Any, **converters: Callable[[Any], Any]) -> Any:
 
 def to_table(recipe: Recipe) -> Table:
     """Plain values, with no secrets. What came as a Python object is only named."""
-    table = _plain(recipe.model_copy(update={"data": _without_rows(recipe.data)}))
+    stages = [_convert(stage, data=_without_rows) for stage in recipe.stages]
+    table = _plain(
+        recipe.model_copy(update={"data": _without_rows(dict(recipe.data)), "stages": _spelt(stages)})
+    )
     del table["accept_changes"]  # a choice for one resume, which must not be inherited
     return table
 
 
-def _without_rows(data: Any) -> Any:
+def _spelt(value: Any) -> Any:
+    """In a stage, None removes a key, and TOML has only the word for it."""
+    if isinstance(value, dict):
+        return {key: "none" if member is None else _spelt(member) for key, member in value.items()}
+    return [_spelt(member) for member in value] if isinstance(value, list) else value
+
+
+def _without_rows(data: Table) -> Table:
     def named(source: Any) -> Any:
         return source if isinstance(source, str | None) else PYTHON_OBJECT
 
-    extra = {name: named(source) for name, source in data.extra_eval.items()}
-    return data.model_copy(update={"train": named(data.train), "eval": named(data.eval), "extra_eval": extra})
+    def each(sources: Any) -> Any:
+        return {name: named(one) for name, one in sources.items()} if isinstance(sources, dict) else sources
+
+    return _convert(data, train=named, eval=named, extra_eval=each)
 
 
 def _plain(value: Any, key: str = "") -> Any:

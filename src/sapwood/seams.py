@@ -1,7 +1,7 @@
 """The parts that plug into the loop. The loop knows nothing else of them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sapwood.policies.base import Scores
 
 Metrics = dict[str, Any]
+Tell = Callable[..., None]  # passes an event's name and its details on to the callbacks
 
 
 @dataclass(frozen=True)
@@ -47,21 +48,36 @@ class Target:
 class Plan:
     targets: list[Target]  # only those with something to learn from
     advantages: Mapping[Episode, float]
+    metrics: Metrics = field(default_factory=dict)
+
+    def with_advantages(self, found: Sequence[float] | None) -> "Plan":
+        """Of the targets, where only the learner's critic could tell them."""
+        episodes = [target.episode for target in self.targets]
+        return self if found is None else replace(self, advantages=dict(zip(episodes, found, strict=True)))
 
 
 class Objective(Protocol):
     epochs: int
-    needs_entropy: bool
-    needs_reference: bool
+    target_kl: float | None = None  # the epochs end once the loss's `step_kl` is past it
+    on_policy: bool = True  # its episodes were sampled, so their log-probabilities test the sampler
+    needs_entropy: bool = False
+    needs_reference: bool = False
+    needs_values: bool = False
 
     def plan(self, groups: Sequence[Group]) -> Plan: ...
+
+    def credit(self, targets: Sequence[Target], values: Sequence[np.ndarray]) -> tuple[list[Target], Metrics]:
+        """With `needs_values`: the targets again, in the light of `Policy.values` for each."""
+        return list(targets), {}
 
     def loss(self, targets: Sequence[Target], scores: "Scores") -> tuple["Tensor", Mapping[str, "Tensor"]]:
         """The loss of one micro-batch, and sums over its decisions, which are logged as means."""
 
 
 class Learner(Protocol):
-    def update(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics: ...
+    def update(
+        self, objective: Objective, targets: Sequence[Target], rate_factor: float, tell: Tell | None = None
+    ) -> Metrics: ...
 
     def weights(self) -> Mapping[str, Any]:
         """The trainable ones, for the sampler."""

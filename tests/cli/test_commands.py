@@ -218,7 +218,7 @@ def without(modules, *words, **options):
 
 def test_help_score_and_a_misspelt_key_need_no_torch(here):
     Path("rows.jsonl").write_text('{"completion": "abc"}\n')
-    heavy = ["torch", "transformers"]
+    heavy = ["torch", "transformers", "openenv"]
     assert "verify" in without([*heavy, "numpy", "pydantic"], "--help").stdout
     assert json.loads(without(heavy, "score", "recipe.toml", "rows.jsonl").stdout)["reward"] == 0.5
     assert without(heavy, "train", "recipe.toml", "out=new", "data.prompt=question").returncode == 2

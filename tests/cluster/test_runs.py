@@ -127,7 +127,7 @@ def test_a_dead_learner_is_named_and_the_same_command_ends_as_one_process_would(
         os.kill(process_of(crew.learners[1]), signal.SIGKILL)
         killed.append(time.monotonic())
 
-    before_call(monkeypatch, ClusterLearner, "update", 3, kill)
+    before_call(monkeypatch, ClusterLearner, "begin", 3, kill)
     with pytest.raises(RunFailed, match=r"learner 1 on 127\.0\.0\.1 died while updating the policy"):
         sapwood.train(**settings)
     assert time.monotonic() - killed[0] < 60

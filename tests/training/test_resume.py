@@ -214,7 +214,7 @@ def test_a_run_without_a_whole_checkpoint_is_never_started_over(settings_for):
 def test_of_two_runs_that_start_together_one_gets_the_folder(settings_for, tmp_path, monkeypatch):
     start = Machine.start
 
-    def overtaken(machine):
+    def overtaken(machine, checkpoint):
         monkeypatch.setattr(Machine, "start", start)
         sapwood.train(**settings_for(steps=1))
         start(machine)

@@ -41,3 +41,11 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     gap = reference - logprobs
     near = gap.clamp(max=_KL_KNEE)
     return near.expm1() - near + (gap - near) * math.expm1(_KL_KNEE)
+
+
+def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error. With `clip`, moving further than that from the old value gains nothing."""
+    error = (values - returns).square()
+    if clip:
+        error = torch.maximum(error, (old + (values - old).clamp(-clip, clip) - returns).square())
+    return error / 2

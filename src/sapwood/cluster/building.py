@@ -9,6 +9,7 @@ from sapwood.cluster.order import Order
 from sapwood.cluster.station import Station
 from sapwood.engines.local import LocalSampler
 from sapwood.hardware import choose_device, choose_dtype
+from sapwood.learner import groups
 from sapwood.parts import build_chat, build_learner, build_rank, load_policy
 from sapwood.policies.causal.files import ModelFiles
 
@@ -28,19 +29,26 @@ def build(
     device, sharded = choose_device(recipe.device), learns and recipe.cluster.learners > 1
     if sharded and not plays:  # the whole model need not fit the device
         precision = str(choose_dtype(recipe.precision, device, files.width)).removeprefix("torch.")
-        policy = load_policy(recipe.model_copy(update={"device": "cpu", "precision": precision}), files)
+        policy = load_policy(
+            recipe.model_copy(update={"device": "cpu", "precision": precision}), files, order.start
+        )
         torch.backends.cuda.enable_cudnn_sdp(False)  # as the policy does when it starts on a GPU
     else:
-        policy = load_policy(recipe, files)
+        policy = load_policy(recipe, files, order.start)
     facts = policy.facts() | {"device": str(device)}
     if plays:  # first, since it copies the model, and a sharded one cannot be copied
         sampler = LocalSampler(policy, rollout.max_batch, overlap=learns and rollout.max_staleness > 0)
         stack.callback(sampler.close)
         worker.station = Station(order, build_chat(recipe, files), sampler, stack)
     if learns:
-        worker.learner = build_rank(recipe, policy, device) if sharded else build_learner(recipe, policy)
+        worker.learner = (
+            build_rank(recipe, policy, device, order.start)
+            if sharded
+            else build_learner(recipe, policy, order.start)
+        )
     return {
         "facts": facts,
+        "kept": list(groups.only("policy", groups.kept(policy.model))),
         "no_tree": policy.model.no_tree,
         "gap_tolerance": policy.gap_tolerance,
         "names": list(worker.learner.parameters) if learns else [],

@@ -12,12 +12,13 @@ from sapwood.cluster.crew import Crew
 from sapwood.cluster.order import pack
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
+from sapwood.learner.epochs import RunsEpochs
 from sapwood.seams import Metrics, Objective, Target
 
 WEIGHTS_PHASE = "sending new weights to the samplers"
 
 
-class ClusterLearner:
+class ClusterLearner(RunsEpochs):
     def __init__(self, crew: Crew, names: Sequence[str]) -> None:
         self._crew, self._names = crew, names
 
@@ -28,8 +29,11 @@ class ClusterLearner:
             pickle.loads(one) for one in self._crew.call(phase, self._crew.learners, "learn", method, shared)
         ]
 
-    def update(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
-        return self._everywhere("updating the policy", "update", objective, targets, rate_factor)[0]
+    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
+        return self._everywhere("updating the policy", "begin", objective, targets, rate_factor)[0]
+
+    def epoch(self, number: int) -> tuple[Metrics, list[str]]:
+        return self._everywhere("updating the policy", "epoch", number)[0]
 
     def weights(self) -> dict[str, None]:
         """Only their names: the values go from worker to worker, and never pass through the launcher."""

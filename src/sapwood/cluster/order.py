@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ray import cloudpickle
@@ -15,13 +16,26 @@ from sapwood.rewards.catalog import BUILT_IN
 from sapwood.rewards.scorer import Scorer
 from sapwood.usercode import split_reference
 
-_SETTINGS = ("model", "seed", "precision", "rollout", "algorithm", "optimizer", "lora", "update", "sandbox")
+_SETTINGS = (
+    "model",
+    "seed",
+    "precision",
+    "rollout",
+    "algorithm",
+    "optimizer",
+    "lora",
+    "update",
+    "sandbox",
+    "critic",
+    "freeze",
+)
 
 
 @dataclass(frozen=True)
 class Order:
     recipe: Recipe
     threads: int | None
+    start: Path | None = None  # the checkpoint with which the stage began
     relay: bool = False  # the launcher passes requests on to a server
     rewards: Sequence[Sequence[tuple[Any, Any]]] = ()  # for each of the launcher's scorers
     kinds_of_task: Sequence[Task] = ()  # one for each set of columns
@@ -30,7 +44,9 @@ class Order:
     def model_names(self) -> dict[str, str]:
         assert self.recipe.model is not None
         adapter = self.recipe.lora and self.recipe.lora.adapter
-        return {"model": self.recipe.model} | ({"lora.adapter": adapter} if adapter else {})
+        critic = self.recipe.critic and self.recipe.critic.model
+        names = {"model": self.recipe.model, "lora.adapter": adapter, "critic.model": critic}
+        return {key: name for key, name in names.items() if name}
 
     def user_code(self) -> Iterator[tuple[str, Any]]:
         """Each piece, with its place in the recipe."""
@@ -58,11 +74,11 @@ def pack(value: Any, place: str) -> bytes:
         ) from None
 
 
-def for_learning(recipe: Recipe, device: str, threads: int | None) -> Order:
+def for_learning(recipe: Recipe, device: str, threads: int | None, start: Path | None = None) -> Order:
     settings = {name: getattr(recipe, name) for name in _SETTINGS}
     data = DataConfig(chat=recipe.data.chat)
     return Order(
-        Recipe.model_construct(**settings, device=device, data=data, cluster=recipe.cluster), threads
+        Recipe.model_construct(**settings, device=device, data=data, cluster=recipe.cluster), threads, start
     )
 
 
@@ -79,6 +95,7 @@ def for_playing(
     order = Order(
         learning.recipe.model_copy(update=changes),
         learning.threads,
+        learning.start,
         recipe.engine is not None,
         [_travelling(table, scorer) for table, scorer in zip(tables, scorers, strict=True)],
         list({(tuple(task.columns), task.answer is None): task for task in tasks}.values()),

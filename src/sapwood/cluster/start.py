@@ -44,14 +44,20 @@ def _threads(recipe: Recipe) -> int | None:
     return max(1, torch.get_num_threads() // (sum(counts) if recipe.rollout.max_staleness else max(counts)))
 
 
-def start(recipe: Recipe, scorers: Sequence[Scorer], tasks: Sequence[Task], stack: ExitStack) -> Started:
+def start(
+    recipe: Recipe,
+    scorers: Sequence[Scorer],
+    tasks: Sequence[Task],
+    stack: ExitStack,
+    checkpoint: Path | None,
+) -> Started:
     """Ray must be connected. `scorers` are the one for training and the one for evaluation."""
     assert recipe.cluster is not None and recipe.out is not None
     device = recipe.device
     if device == "auto":
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
     crew = Crew(roles(recipe, device), recipe.cluster.timeout)
-    playing = learning = for_learning(recipe, device, _threads(recipe))
+    playing = learning = for_learning(recipe, device, _threads(recipe), checkpoint)
     if crew.players:
         playing = for_playing(learning, recipe, scorers, tasks, recipe.rollout.max_envs // len(crew.players))
     stack.callback(crew.close)

@@ -59,6 +59,7 @@ class LocalSampler:
         self._fresh = False
         self._futures: dict[Draft, asyncio.Future[Reply]] = {}
         self._pump: asyncio.Task[None] | None = None
+        self._trained = {name for name, p in policy.model.named_parameters() if p.requires_grad}
         self._dropped: Mapping[str, Any] = {}
         self._cores = torch.get_num_threads()
         self._thread = None
@@ -125,7 +126,7 @@ class LocalSampler:
     def _make_room(self, model: torch.nn.Module) -> None:
         """The learner is about to compute, and can use the memory of the cache and of the copied weights."""
         with self._lock:
-            self._dropped = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            self._dropped = {name: p for name, p in model.named_parameters() if name in self._trained}
             self.engine.forget()
             self.engine.replica.drop(self._dropped)
 

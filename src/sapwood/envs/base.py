@@ -1,5 +1,6 @@
 """What an environment is."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -33,3 +34,16 @@ class Env(Protocol):
     async def close(self) -> None:
         """Called once, however the episode ended."""
         return
+
+
+@dataclass(frozen=True)
+class Report:
+    measures: Mapping[str, float]  # logged with the reward's parts, and never added to it
+    trace: Mapping[str, Any]  # series of numbers, for the episode's record and the viewer
+
+
+class Reporting(ABC):
+    """One of Sapwood's own environments, which has more to tell of an episode than its reward."""
+
+    @abstractmethod
+    async def report(self) -> Report: ...

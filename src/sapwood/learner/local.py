@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
-from sapwood.learner import state
+from sapwood.learner import groups, state
+from sapwood.learner.epochs import RunsEpochs
 from sapwood.learner.memory import peak_memory
 from sapwood.learner.ranks import Ranks
-from sapwood.policies.base import Pack, Policy
+from sapwood.policies.base import Pack, Policy, episode_logprobs
 from sapwood.seams import Metrics, Objective, Target
 
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
@@ -23,7 +25,18 @@ NOT_FINITE = "the loss or the gradient was not finite"
 ZERO_GRADIENT = "the gradient was zero"
 
 
-class LocalLearner:
+@dataclass(frozen=True)
+class _Work:
+    objective: Objective
+    targets: Sequence[Target]
+    packs: Sequence[tuple[Pack, bool]]  # this rank's, each with whether it counts
+    references: Sequence[Tensor | None]
+    passes: int  # of all ranks, in one epoch
+
+
+class LocalLearner(RunsEpochs):
+    _work: _Work
+
     def __init__(
         self,
         policy: Policy,
@@ -33,11 +46,12 @@ class LocalLearner:
     ) -> None:
         self.policy, self.optimizer, self.max_grad_norm = policy, optimizer, max_grad_norm
         self.ranks = ranks or Ranks()
-        self.parameters = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
+        self._trainable, self._kept = groups.trainable(policy.model), groups.kept(policy.model)
+        self.parameters = groups.only("policy", self._trainable)  # what a sampler needs
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self._has_stepped = False
 
-    def update(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
+    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * rate_factor
         metrics: Metrics = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "kl", "clip_share"))
@@ -46,41 +60,51 @@ class LocalLearner:
         if not targets:
             return metrics
         packs = self.policy.pack([target.episode for target in targets], self.ranks.size)
-        metrics["tokens_trained"] = sum(pack.size for pack in packs)
         own = self.ranks.share(packs)
         references = self._references([pack for pack, _ in own]) if objective.needs_reference else None
-        metrics["update_passes"] = len(packs) * objective.needs_reference
-        for epoch in range(objective.epochs):
-            self.optimizer.zero_grad()
-            measured = self._backward(objective, targets, own, references or [None] * len(own))
-            metrics["update_passes"] += len(packs)
-            if epoch:  # by now the policy has moved, so the gap no longer tests the sampler
-                del measured["logprob_gap"]
-            metrics |= measured
-            self._check_agreement(metrics["logprob_gap"])
-            metrics["grad_norm"], problem = self._step(measured["loss"])
-            if problem:
-                metrics["skipped"] = problem
-                break
-            metrics["optimizer_steps"] += 1
-        self.optimizer.zero_grad()
+        if objective.needs_values:
+            targets, measured = objective.credit(targets, self._values(targets, own))
+            metrics |= measured | {"advantages": [target.advantage for target in targets]}
+        metrics["tokens_trained"] = sum(pack.size for pack in packs)
+        metrics["update_passes"] = len(packs) * (objective.needs_reference + objective.needs_values)
+        self._work = _Work(objective, targets, own, references or [None] * len(own), len(packs))
         return metrics
 
     def _references(self, packs: Sequence[Pack]) -> list[Tensor]:
         return [self.policy.score_reference(pack) for pack in packs]
 
-    def _backward(
-        self,
-        objective: Objective,
-        targets: Sequence[Target],
-        packs: Sequence[tuple[Pack, bool]],
-        references: Sequence[Tensor | None],
-    ) -> dict[str, float]:
+    @torch.no_grad()
+    def _values(self, targets: Sequence[Target], packs: Sequence[tuple[Pack, bool]]) -> list[np.ndarray]:
+        """Every rank gets those of all episodes, since advantages are normalised over the whole step."""
+        ends = np.cumsum([target.episode.length + 1 for target in targets])
+        places = np.split(np.arange(ends[-1]), ends[:-1])
+        found = torch.zeros(int(ends[-1]), device=self._device)
+        for pack, counts in packs:
+            values = self.policy.values(pack)
+            if counts:
+                found[np.concatenate([places[index] for index in pack.members])] = values
+        return np.split(self.ranks.add_up(found).cpu().numpy(), ends[:-1])
+
+    def epoch(self, number: int) -> tuple[Metrics, list[str]]:
+        work = self._work
+        self.optimizer.zero_grad()
+        metrics: Metrics = self._backward(work) | {"update_passes": work.passes}
+        gap = metrics.pop("logprob_gap")
+        if work.objective.on_policy and not number:  # later, the gap no longer tests the sampler
+            self._check_agreement(gap)
+            metrics["logprob_gap"] = gap
+        limit = work.objective.target_kl
+        too_far = number and limit and metrics["step_kl"] > limit and math.isfinite(metrics["loss"])
+        changed = [] if too_far else self._step(metrics)
+        self.optimizer.zero_grad()
+        return metrics | {"optimizer_steps": int(bool(changed))}, changed
+
+    def _backward(self, work: _Work) -> dict[str, float]:
         totals: dict[str, Tensor | int] = defaultdict(int)
-        for (pack, counts), reference in zip(packs, references, strict=True):
-            members = [targets[index] for index in pack.members]
-            scores = replace(self.policy.score(pack, objective.needs_entropy), reference=reference)
-            loss, sums = objective.loss(members, scores)
+        for (pack, counts), reference in zip(work.packs, work.references, strict=True):
+            members = [work.targets[index] for index in pack.members]
+            scores = replace(self.policy.score(pack, work.objective.needs_entropy), reference=reference)
+            loss, sums = work.objective.loss(members, scores)
             (loss * counts).backward()
             sampled = np.concatenate([turn.logprobs for target in members for turn in target.episode.turns])
             gap = (scores.logprobs.detach() - scores.logprobs.new_tensor(sampled)).abs().sum()
@@ -89,7 +113,7 @@ class LocalLearner:
         values = self.ranks.add_up(
             torch.stack([torch.as_tensor(value) for value in totals.values()])
         ).tolist()
-        decisions = sum(target.episode.length for target in targets)
+        decisions = sum(target.episode.length for target in work.targets)
         return {name: v if name == "loss" else v / decisions for name, v in zip(totals, values, strict=True)}
 
     def _check_agreement(self, gap: float) -> None:
@@ -101,42 +125,56 @@ class LocalLearner:
                 'Try precision = "float32"; with a server, check its model and its log-probability settings'
             )
 
-    def _step(self, loss: float) -> tuple[float, str | None]:
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        norm = self.ranks.gradient_norm(gradients)
-        if not (math.isfinite(norm) and math.isfinite(loss)):
-            return norm, NOT_FINITE
-        if norm == 0:  # or leftover momentum would take a full-size step
-            return norm, ZERO_GRADIENT
-        if 0 < self.max_grad_norm < norm:
-            torch._foreach_mul_([self.ranks.part(g) for g in gradients], self.max_grad_norm / norm)
-        self.optimizer.step()
-        self._has_stepped = True
-        return norm, None
+    def _step(self, metrics: Metrics) -> list[str]:
+        """Each group is clipped by itself, or a critic's large errors would shrink the policy's step."""
+        members: dict[str, list[Any]] = defaultdict(list)
+        for name, parameter in self._trainable.items():
+            if parameter.grad is not None:
+                members[groups.group_of(name)].append(parameter)
+        norms = {group: self.ranks.gradient_norm([p.grad for p in own]) for group, own in members.items()}
+        metrics |= {
+            "grad_norm" if group == "policy" else f"{group}_grad_norm": n for group, n in norms.items()
+        }
+        if not all(map(math.isfinite, [metrics["loss"], *norms.values()])):
+            metrics["skipped"] = NOT_FINITE
+            return []
+        for group, norm in norms.items():
+            if norm == 0:  # or leftover momentum would take a full-size step
+                for parameter in members[group]:
+                    parameter.grad = None
+            elif 0 < self.max_grad_norm < norm:
+                torch._foreach_mul_(
+                    [self.ranks.part(p.grad) for p in members[group]], self.max_grad_norm / norm
+                )
+        if changed := [group for group, norm in norms.items() if norm]:
+            self.optimizer.step()
+            self._has_stepped = True
+        else:
+            metrics["skipped"] = ZERO_GRADIENT
+        return changed
 
     def weights(self) -> Mapping[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
-    @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        found: dict[int, Tensor] = {}
-        for pack in self.policy.pack(episodes):
-            values = self.policy.score(pack).logprobs.cpu().split([episodes[i].length for i in pack.members])
-            found.update(zip(pack.members, values, strict=True))
-        return [found[index].numpy() for index in range(len(episodes))]
+        return episode_logprobs(self.policy, episodes)
 
     def save(self, folder: Path) -> None:
-        state.save(folder, self.parameters, self.optimizer, self.ranks)
+        state.save(folder, self._kept, self.optimizer, self.ranks)
 
     def load(self, folder: Path) -> None:
-        state.load_weights(folder, self.parameters, self.ranks)
-        state.load_optimizer(folder, self.parameters, self.optimizer, self.ranks)
+        state.load_weights(folder, self._kept, self.ranks)
+        state.load_optimizer(folder, self._kept, self.optimizer, self.ranks)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         self.policy.export(folder, adapter, prove)
 
+    @property
+    def _device(self) -> torch.device:
+        return next(iter(self._kept.values())).device
+
     def memory(self) -> tuple[int, int]:
-        return peak_memory(next(iter(self.parameters.values())).device)
+        return peak_memory(self._device)
 
     def close(self) -> None:
         pass

@@ -45,7 +45,8 @@ class ShardedLearner(LocalLearner):
         if recompute:
             policy.recompute_activations()
         # A head of the model's own runs the blocks again, as often as the rank's own pack needs.
-        ranks.shard(policy.model, blocks(policy.model.model) if policy.model._head_is_known else [])
+        stacks = policy.stacks() if policy.model._head_is_known else []
+        ranks.shard(policy.model, [block for stack in stacks for block in blocks(stack)])
         policy.device = ranks.device
         # The cache would hold a whole bfloat16 copy of the model until the end of each pass.
         torch.set_autocast_cache_enabled(False)

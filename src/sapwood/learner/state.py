@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sapwood.errors import BadInput
+from sapwood.learner.groups import group_of
 from sapwood.learner.ranks import Ranks
 
 
@@ -57,9 +58,19 @@ class _Saved:
         return tensor
 
 
-def load_weights(folder: Path, parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
+def has_group(folder: Path, group: str, parameters: Mapping[str, Tensor]) -> bool:
+    """Whether the checkpoint's weights of that group are exactly these."""
     saved = _Saved(folder, "weights")
-    for name in saved.names:
+    shapes = {name: saved.shape(name) for name in saved.names if group_of(name) == group}
+    return shapes == {name: parameter.shape for name, parameter in parameters.items()}
+
+
+def load_weights(
+    folder: Path, parameters: Mapping[str, Tensor], ranks: Ranks, group: str | None = None
+) -> None:
+    """With a `group`, the checkpoint may hold others too."""
+    saved = _Saved(folder, "weights")
+    for name in (name for name in saved.names if group in (None, group_of(name))):
         if name not in parameters or saved.shape(name) != parameters[name].shape:
             raise BadInput(f"{folder}: its `{name}` does not fit the recipe's model and [lora]")
     if missing := set(parameters) - set(saved.names):

@@ -1,10 +1,13 @@
-"""The recipe's `[algorithm]`."""
+"""The recipe's `[algorithm]` and `[critic]`."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from sapwood.config import Config
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Preset(NamedTuple):
@@ -20,14 +23,51 @@ PRESETS = {
     "dr_grpo": Preset("longest", advantage="centred"),
     "gspo": Preset("episode"),
     "cispo": Preset("decisions", clip_low=1.0, clip_high=2.0),
+    "ppo": Preset("decisions"),
 }
+_ONLY_PPO = {"gamma": 0.99, "lam": 0.95, "gae_over": "tokens", "value_clip": 0.2}
+_NOT_SUPERVISED = ("advantage", "clip_low", "clip_high", "kl", "entropy", "target_kl")
 
 
 class AlgorithmConfig(Config):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "grpo"
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo", "sft"] = "grpo"
     advantage: Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"] | None = None
     clip_low: float | None = Field(default=None, gt=0, le=1)
     clip_high: PositiveFloat | None = None
     kl: NonNegativeFloat = 0.0
     entropy: NonNegativeFloat = 0.0
     epochs: PositiveInt = 1
+    target_kl: PositiveFloat | None = None
+    gamma: Share | None = None
+    lam: Share | None = None
+    gae_over: Literal["tokens", "turns"] | None = None
+    value_clip: NonNegativeFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_ppo(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("name") == "ppo":
+            return {**_ONLY_PPO, "entropy": 0.01, "epochs": 2, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        idle = [key for key in _ONLY_PPO if getattr(self, key) is not None and self.name != "ppo"]
+        idle += [key for key in _NOT_SUPERVISED if getattr(self, key) and self.name == "sft"]
+        if idle:
+            raise ValueError(f'`{idle[0]}` has no effect with name = "{self.name}"')
+        if self.name == "ppo" and self.advantage not in (None, "std", "centred", "raw"):
+            raise ValueError('with name = "ppo", `advantage` is "std", "centred" or "raw"')
+        if self.target_kl and self.epochs == 1:
+            raise ValueError("`target_kl` ends the epochs of a step early, so it needs `epochs` above 1")
+        return self
+
+    @property
+    def compares_attempts(self) -> bool:
+        return self.name not in ("ppo", "sft")
+
+
+class CriticConfig(Config):
+    model: str | None = None  # a head on the policy's last hidden state
+    lr: NonNegativeFloat | None = None  # optimizer.lr
+    weight_decay: NonNegativeFloat = 0.0

@@ -11,13 +11,13 @@ from sapwood.algorithms.advantages import group_advantages
 from sapwood.episode import Episode, Group
 from sapwood.objectives.config import PRESETS, AlgorithmConfig
 from sapwood.policies.base import Scores
-from sapwood.seams import Plan, Target
+from sapwood.seams import Objective, Plan, Target
 
 
-class PolicyGradient:
+class PolicyGradient(Objective):
     def __init__(self, config: AlgorithmConfig, longest_episode: int) -> None:
         self.config, self.preset, self.longest_episode = config, PRESETS[config.name], longest_episode
-        self.epochs = config.epochs
+        self.epochs, self.target_kl = config.epochs, config.target_kl
         self.needs_entropy = config.entropy > 0
         self.needs_reference = config.kl > 0
 
@@ -41,14 +41,21 @@ class PolicyGradient:
                 targets.append(Target(episode, advantages[episode], 1 / denominator))
         return Plan(targets, advantages)
 
+    def _advantages(self, target: Target) -> np.ndarray:
+        """Of each of its decisions."""
+        return np.full(target.episode.length, target.advantage)
+
     def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
         lengths = [target.episode.length for target in targets]
         sampled = np.concatenate([turn.logprobs for target in targets for turn in target.episode.turns])
-        columns = np.repeat([(target.advantage, target.weight) for target in targets], lengths, axis=0)
-        advantage, weight, old = scores.logprobs.new_tensor(np.column_stack([columns, sampled])).T
+        advantages = np.concatenate([self._advantages(target) for target in targets])
+        weights = np.repeat([target.weight for target in targets], lengths)
+        advantage, weight, old = scores.logprobs.new_tensor(np.column_stack([advantages, weights, sampled])).T
 
         log_ratio = scores.logprobs - old
         sums = {"capped_share": (log_ratio.detach().exp() > losses.RATIO_CAP).sum()}
+        if self.epochs > 1:
+            sums["step_kl"] = losses.kl_estimate(old, scores.logprobs.detach()).sum()
         if self.config.name == "gspo":
             log_ratio = losses.sequence_mean(log_ratio, torch.tensor(lengths, device=old.device))
         surrogate = losses.weighted_loss if self.config.name == "cispo" else losses.clipped_loss

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from sapwood.episode import Episode
@@ -26,13 +28,15 @@ class Scores:
     logprobs: Tensor
     entropy: Tensor | None = None
     reference: Tensor | None = None  # log-probabilities under the starting policy
+    values: Tensor | None = None  # the critic's, before the decision
 
 
 class Policy(Protocol):
     gap_tolerance: float  # the mean log-probability gap to its sampler that rounding can explain
 
     @property
-    def model(self) -> nn.Module: ...
+    def model(self) -> nn.Module:
+        """Its child `model` acts, and its child `critic`, if it has one, estimates values."""
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
         """Where there is enough work, at least `shares` packs of about one size."""
@@ -41,5 +45,20 @@ class Policy(Protocol):
 
     def score_reference(self, pack: Pack) -> Tensor: ...
 
+    def values(self, pack: Pack) -> Tensor:
+        """For each episode in turn: the critic's value before each decision, and then one more.
+
+        That is of the state in the last turn's payload as `after`, where a cap cut the episode, or else 0.
+        """
+
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         """Writes the policy, and proves that what was written equals it."""
+
+
+@torch.no_grad()
+def episode_logprobs(policy: Policy, episodes: Sequence[Episode]) -> list[np.ndarray]:
+    found: dict[int, Tensor] = {}
+    for pack in policy.pack(episodes):
+        values = policy.score(pack).logprobs.cpu().split([episodes[index].length for index in pack.members])
+        found.update(zip(pack.members, values, strict=True))
+    return [found[index].numpy() for index in range(len(episodes))]

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
+import numpy as np
+
 from sapwood.episode import Stop, Turn
 
 Ask = Callable[[Any], Awaitable[Any]]  # gives one request to the sampler, and waits for its reply
@@ -11,6 +13,9 @@ Ask = Callable[[Any], Awaitable[Any]]  # gives one request to the sampler, and w
 class Actor(Protocol):
     async def act(self, observation: Any) -> tuple[Turn | None, Stop | None]:
         """The turn, unless there was no room for one, and a reason if the episode must end with it."""
+
+    def look(self, observation: Any) -> np.ndarray | None:
+        """The state that a further turn would begin in, as the policy's critic reads it."""
 
 
 class Actors(Protocol):

@@ -100,6 +100,17 @@ class TagCalls:
             value = {only: body.strip("\n").strip(" ") if _text_arguments(schema) else value}
         return [_call(name, value)]
 
+    def write(self, reply: Message, tools: Schemas) -> str:
+        bare = {tool["function"]["name"] for tool in tools if len(_properties(tool)) == 1}
+        text = reply["content"]
+        for function in (call["function"] for call in reply["tool_calls"]):
+            name, arguments = function["name"], function["arguments"]
+            body = next(iter(arguments.values())) if name in bare and len(arguments) == 1 else arguments
+            text += (
+                f"<{name}>{body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)}</{name}>"
+            )
+        return text
+
     def stand_in(self, reply: Message) -> Message:
         return {"role": "assistant", "content": MARK}
 
@@ -151,6 +162,10 @@ class NativeCalls:
             return [call for body in text.split(self._opener)[1:] for call in _json_calls(body)]
         bare = re.match(r'\s*(?:<\|\w+\|>)?\s*(\[?\s*\{\s*"(?:name|type)".*)', text, re.S)
         return _json_calls(bare[1]) if bare else []
+
+    def write(self, reply: Message, tools: Schemas) -> str:
+        calls = [{"id": _CALL_ID, **call} for call in reply["tool_calls"]]
+        return self._template.written({**reply, "tool_calls": calls}, tools)
 
     def stand_in(self, reply: Message) -> Message:
         """Takes the reply's place, to find what the template writes after it."""

@@ -27,6 +27,11 @@ class Chat:
     def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
         return Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
 
+    def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
+        """The turns of a conversation in which the model gives these replies."""
+        conversation = Conversation(self, tools, None, 0, 0.0)
+        return tuple(conversation.recite(observation, reply) for observation, reply in exchanges)
+
     def render(self, messages: Sequence[Message], tools: Schemas) -> str:
         return self.template.render(*self.form.present(messages, tools))
 
@@ -75,7 +80,7 @@ def _squeezed(text: str) -> str:
 
 
 class Conversation:
-    def __init__(self, chat: Chat, tools: Schemas, ask: Ask, seed: int, temperature: float) -> None:
+    def __init__(self, chat: Chat, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> None:
         self._chat, self._tools, self._ask, self._seed, self._temperature = (
             chat,
             tools,
@@ -90,16 +95,13 @@ class Conversation:
 
     async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
         chat, config = self._chat, self._chat.config
+        assert self._ask is not None
         if self._messages and self._is_too_long(observation):
             return None, Stop.TOOL_OUTPUT
-        self._ids = (
-            self._next_context(observation) if self._messages else chat.prompt_ids(observation, self._tools)
-        )
-        self._messages += observation
+        context = self._see(observation)
         room = min(chat.decisions_per_turn, chat.context - len(self._ids))
         if room < 1:
             return None, Stop.CONTEXT
-        context = np.array(self._ids, np.int32)
         stop_strings = (*config.stop, *chat.form.stop_strings(self._tools))
         seed = keyed_seed(self._seed, len(self._messages))
         reply: Reply = await self._ask(
@@ -111,6 +113,32 @@ class Conversation:
             turn,
             None if reply.stopped else Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT,
         )
+
+    def look(self, observation: list[Message]) -> np.ndarray | None:
+        if self._is_too_long(observation):
+            return None
+        return context if len(context := self._see(observation)) <= self._chat.context else None
+
+    def recite(self, observation: list[Message], reply: Message) -> Turn:
+        form, template, context = self._chat.form, self._chat.template, self._see(observation)
+        safe = template.protect(reply)
+        ids = template.encode(
+            text := form.write(safe, self._tools) if reply.get("tool_calls") else safe["content"]
+        )
+        if not text.endswith(tuple(form.stop_strings(self._tools))):
+            ids += template.end
+        zeros = np.zeros(len(ids), np.float32)
+        return Turn(
+            observation, self._read(ids), np.array(ids, np.int32), zeros, payload={"context": context}
+        )
+
+    def _see(self, observation: list[Message]) -> np.ndarray:
+        first = not self._messages
+        self._ids = (
+            self._chat.prompt_ids(observation, self._tools) if first else self._next_context(observation)
+        )
+        self._messages += observation
+        return np.array(self._ids, np.int32)
 
     def _is_too_long(self, observation: list[Message]) -> bool:
         template, cap = self._chat.template, self._chat.config.max_tool_tokens

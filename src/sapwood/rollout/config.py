@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config import Config
 
@@ -14,7 +14,7 @@ class RolloutConfig(Config):
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(("top_p", "top_k", "min_p"), _TRUNCATION)
 
     prompts: PositiveInt = 4
-    group_size: int = 8
+    group_size: PositiveInt = 8
     temperature: PositiveFloat = 1.0
     max_tokens: PositiveInt | None = None  # of one reply; 256, or a quarter of a short context
     max_turns: PositiveInt | None = None  # 8 with tools or an environment, or else 1
@@ -27,10 +27,3 @@ class RolloutConfig(Config):
     max_batch: PositiveInt = 128
     max_envs: PositiveInt = 1024
     timeout: PositiveFloat = 120.0
-
-    @field_validator("group_size")
-    @classmethod
-    def _can_compare(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError("must be at least 2: attempts are compared with the others in their group")
-        return size

@@ -71,8 +71,10 @@ async def play_episode(
     notes = {}
     try:
         play.unseen = await play.call(env.reset, task)
-        stop = await play.take_turns(new_actor(), max_turns)
-        play.pay(await play.call(env.outcome))
+        stop = await play.take_turns(actor := new_actor(), max_turns)
+        play.pay(outcome := await play.call(env.outcome))
+        if stop is Stop.MAX_TURNS and outcome == {} and (after := actor.look(play.unseen)) is not None:
+            play.turns[-1] = replace(play.turns[-1], payload={**play.turns[-1].payload, "after": after})
     except _Unscorable as error:
         stop, notes["error"] = Stop.ERROR, str(error)
     finally:

@@ -70,6 +70,8 @@ class Player:
         """Each task's `seed` decides its randomness. A group is scored as soon as it is complete."""
         count = len(tasks) * attempts
         players = min(count, self._config.max_envs)
+        if room := getattr(self._new_env, "room", None):  # a server may admit fewer
+            players = await room(players)
         in_step = self._can_keep_step and (greedy or not self._config.max_staleness)
         waves = Waves(self._sampler, players, in_step, self._give_up_step)
         orders = iter(range(count))

@@ -38,6 +38,8 @@ class Template:
             raise ValueError("it leaves out the text of a user's message")
         ending = self._special.match(self.render(exchange, reply=False).rpartition(MARK)[2].lstrip())
         self.stop_ids = frozenset([*eos_ids, *([special[ending[0]]] if ending else [])])
+        own_end = special[ending[0]] if ending else tokenizer.eos_token_id
+        self.end = sorted(self.stop_ids)[:1] if own_end is None else [own_end]  # of a demonstrated reply
         self._stop_texts = [text for id_ in self.stop_ids if (text := self.decode([id_], True).strip())]
 
     def protect(self, value: Any) -> Any:
@@ -89,6 +91,13 @@ class Template:
             # Encoded behind the end token, so that no tokenizer takes it for the start of a text.
             return self.encode(text + after_reply[start + len(text) :])[reply_ended:]
         return self.encode(after_reply)
+
+    def written(self, reply: Message, tools: Sequence[Any]) -> str:
+        """What the model would write for this message, up to its end token."""
+        question: Message = {"role": "user", "content": "a"}
+        prompt, whole = self.render([question], tools), self.render([question, reply], tools, reply=False)
+        text = whole[next((at for at, one in enumerate(prompt) if whole[at : at + 1] != one), len(prompt)) :]
+        return min((text.partition(end)[0] for end in self._stop_texts), key=len, default=text)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)

@@ -11,7 +11,7 @@ from sapwood.errors import BadInput
 from sapwood.runs import files
 
 FORMAT = 1
-_LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl")
+_LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl", "stages.jsonl")
 _LOCK = ".lock"
 _MANIFEST: dict[str, type] = {
     **dict.fromkeys(("model", "data", "rewards", "env", "settings", "budget", "versions"), dict),

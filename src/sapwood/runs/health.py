@@ -21,7 +21,7 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "unscored",
             f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
         )
-    if len(recent) >= 2 and not any(step["signal"] for step in recent) and last["reward"] is not None:
+    if len(recent) >= 2 and all(step["signal"] == 0 for step in recent) and last["reward"] is not None:
         yield (
             "no_signal",
             f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
@@ -35,7 +35,7 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "cut_off",
             f"Most replies are cut off ({cut / episodes:.0%}). Raise rollout.max_tokens, or ask for less.",
         )
-    if last["step"] < 2 * WINDOW:
+    if last["step"] - first[0]["step"] + 1 < 2 * WINDOW:
         return
     before, now = _mean(first, "entropy"), _mean(recent, "entropy")
     if before and now is not None and now < min(0.1 * before, 0.05):

@@ -21,6 +21,10 @@ def why_unscored(groups: Sequence[Group]) -> str:
     return f"{episode.task.place}: {'; '.join(episode.notes.values()) or 'no reward applies to it'}"
 
 
+def of_stage(evals: Sequence[Metrics], stage: int) -> list[Metrics]:
+    return [score for score in evals if score.get("stage", 0) == stage]
+
+
 def _comparable(evals: Sequence[Metrics]) -> list[Metrics]:
     """The scores of the main set that have the same tasks and rewards as its latest."""
     scores = [score for score in evals if score["set"] == MAIN_SET]
@@ -34,14 +38,23 @@ def best_step(evals: Sequence[Metrics]) -> int | None:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, terminal: Terminal, sinks: Sequence[Sink], steps: int) -> None:
-        self._folder, self._terminal, self._sinks, self._steps = folder, terminal, sinks, steps
-        self._first: list[Metrics] = []
-        self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
-        for line in read_lines(folder.path / "metrics.jsonl"):
-            self._remember(line)
+    def __init__(self, folder: RunFolder, terminal: Terminal, sinks: Sequence[Sink]) -> None:
+        self._folder, self._terminal, self._sinks = folder, terminal, sinks
         self.evals = folder.lines("evals.jsonl")
         self._warned = {line["kind"]: line["step"] for line in folder.lines("warnings.jsonl")}
+
+    def begin_stage(self, stage: int, steps: int) -> None:
+        """`steps` is where the whole run is now planned to end. Health is judged within a stage."""
+        self._stage, self._steps = stage, steps
+        self._first: list[Metrics] = []
+        self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
+        for line in read_lines(self._folder.path / "metrics.jsonl"):
+            if line["stage"] == stage:
+                self._remember(line)
+
+    def scores(self) -> list[Metrics]:
+        """This stage's, on the main held-out set."""
+        return _comparable(of_stage(self.evals, self._stage))
 
     def _remember(self, metrics: Metrics) -> None:
         self.recent.append(metrics)
@@ -73,13 +86,17 @@ class Journal:
             ),
         )
 
-    def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> None:
-        score = {"step": step, "set": name, **score}
-        self._folder.write_episodes(step, name, records.episode_records(step, groups))
+    def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> Metrics:
+        score = {"step": step, "stage": self._stage, "set": name, **score}
+        # One stage ends at the step at which the next starts.
+        again = any(one["step"] == step for one in self.evals if one.get("stage", 0) < self._stage)
+        label = f"{name}-stage{self._stage}" if again else name
+        self._folder.write_episodes(step, label, records.episode_records(step, groups))
         self._folder.append("evals.jsonl", score)
         self.evals.append(score)
         for sink in self._sinks:
             sink.write(step, {"eval": {name: score}})
         self._terminal.say(f"{name} at step {step}: {describe_score(score)}", "cyan")
         if name == MAIN_SET:
-            self.warn(step, health.eval_warnings(self._first, self.recent, _comparable(self.evals)))
+            self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))
+        return score

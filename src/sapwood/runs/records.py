@@ -53,7 +53,7 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-def step_metrics(step: int, batch: Batch) -> Metrics:
+def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
     """Over all that was sampled, so that refilling does not flatter the reward."""
     groups = [*batch.groups, *batch.discarded]
     episodes = [episode for group in groups for episode in group.episodes]
@@ -64,7 +64,7 @@ def step_metrics(step: int, batch: Batch) -> Metrics:
     versions = [turn.versions.min() for episode in episodes for turn in episode.turns if len(turn.versions)]
     return {
         "step": step,
-        "stage": 0,
+        "stage": stage,
         "reward": fmean(rewards) if rewards else None,
         "reward_std": pstdev(rewards) if rewards else None,
         "signal": fmean(group.has_signal for group in groups),

@@ -47,12 +47,15 @@ class Terminal:
         first = not self._seconds
         self._seconds.append(metrics["seconds"])
         parts = "".join(f"  {name} {value:.2f}" for name, value in metrics["parts"].items())
+        shown = "loss" if metrics.get("signal", 0) is None else "reward"
         self.say(
-            f"step {step}/{steps}  reward {number(metrics['reward'])}{parts * (len(metrics['parts']) > 1)}  "
+            f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts * (len(metrics['parts']) > 1)}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
             f"{duration(fmean(self._seconds) * (steps - step))} "
             f"left{'  (no update)' * (not metrics['optimizer_steps'])}"
         )
+        if shown == "loss":  # nothing was sampled
+            return
         shortened = " ".join(reply.split())
         shortened = shortened[:_SAMPLE_CHARACTERS] + "..." * (len(shortened) > _SAMPLE_CHARACTERS)
         sample = f"  sample reply (reward {number(reward, 2)}): {shortened}"

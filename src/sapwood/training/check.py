@@ -18,8 +18,9 @@ from sapwood.seams import Target
 from sapwood.training import provenance
 from sapwood.training.evaluation import worst_cost
 from sapwood.training.findings import Finding
-from sapwood.training.inputs import Inputs
+from sapwood.training.inputs import Inputs, naming_stage
 from sapwood.training.probes import probe_rewards
+from sapwood.training.stages import Stages
 from sapwood.training.train import check_folder
 
 if TYPE_CHECKING:
@@ -32,38 +33,59 @@ def check_recipe(recipe: Recipe) -> Iterator[Finding]:
     """Bad input raises, as in training. Nothing is written."""
     with ExitStack() as stack:
         folder = check_folder(recipe)
-        inputs = Inputs(recipe, stack)
-
-        from sapwood.training.machine import Machine
-
-        machine = Machine(inputs, Terminal(), stack)
-        if (earlier := folder.look()) and folder.lines("metrics.jsonl"):
-            provenance.check_resume(earlier, provenance.new_manifest(inputs, machine.recipe), machine.recipe)
+        stages = Stages(recipe, Terminal(), stack)
+        if (earlier := folder.look()) and (lines := folder.lines("metrics.jsonl")):
+            provenance.check_resume(earlier, stages.manifest(), stages.recipe, lines[-1]["stage"])
             yield Finding("ok", f"{folder.path} holds this run already, so `train` will resume it.")
-        held_out = sum(map(len, inputs.tasks.held_out.values()))
+        for number, (inputs, machine) in enumerate(zip(stages.inputs, stages.machines, strict=True)):
+            if recipe.stages:
+                yield Finding(
+                    "ok", f"Stage {recipe.stage_names[number] or number}, tried on the starting weights:"
+                )
+            with naming_stage(recipe, number):
+                for finding in _check_stage(inputs, machine):
+                    # Earlier stages are often there to give this one its signal.
+                    softened = number and finding.level == "problem" and finding.text.startswith("Signal")
+                    yield Finding("warning", finding.text) if softened else finding
+            machine.close()
+
+
+def _check_stage(inputs: Inputs, machine: "Machine") -> Iterator[Finding]:
+    held_out = sum(map(len, inputs.tasks.held_out.values()))
+    yield Finding(
+        "ok",
+        f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; every row is valid and fits.",
+    )
+    yield from (Finding("warning", warning) for warning in inputs.warnings)
+    if held_out < 30:
         yield Finding(
-            "ok",
-            f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; "
-            "every row is valid and fits.",
+            "warning",
+            "With under 30 held-out tasks, few gains can be told from noise. Give more as data.eval.",
         )
-        yield from (Finding("warning", warning) for warning in inputs.warnings)
-        if held_out < 30:
-            yield Finding(
-                "warning",
-                "With under 30 held-out tasks, few gains can be told from noise. Give more as data.eval.",
-            )
-        order = TaskOrder(inputs.tasks.train, recipe.seed)
-        tasks = [order.task(draw) for draw in range(_GROUPS)]
-        try:
-            if recipe.env is None:  # or a reward may need the environment that was played
-                yield from probe_rewards(inputs, tasks, partial(_encode, machine))
-            machine.start()
-            yield from (Finding("warning", notice) for notice in machine.notices)
-            yield from _trial(inputs, machine, tasks)
-        except BudgetReached as cap:
-            yield Finding("problem", f"Even a trial of {_GROUPS} groups does not fit {cap}. Raise the cap.")
-        except RunFailed as error:
-            yield Finding("problem", f"The run would fail: {error}")
+    order = TaskOrder(inputs.tasks.train, inputs.recipe.seed)
+    tasks = [order.task(draw) for draw in range(_GROUPS)]
+    try:
+        # With an environment, a reward may need the one that was played.
+        if inputs.recipe.env is None and not inputs.is_supervised:
+            yield from probe_rewards(inputs, tasks, partial(_encode, machine))
+        machine.start()
+        yield from (Finding("warning", notice) for notice in machine.notices)
+        yield from (_supervised_trial if inputs.is_supervised else _trial)(inputs, machine, tasks)
+    except BudgetReached as cap:
+        yield Finding("problem", f"Even a trial of {_GROUPS} groups does not fit {cap}. Raise the cap.")
+    except RunFailed as error:
+        yield Finding("problem", f"The run would fail: {error}")
+
+
+def _supervised_trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
+    groups = [Group((machine.demonstrator.episode(task),)) for task in tasks]
+    yield Finding(
+        "ok", "A demonstration. Only what is «marked» is trained:", _pieces(machine, groups[0].episodes[0])
+    )
+    started = time.perf_counter()
+    machine.learner.update(machine.objective, machine.objective.plan(groups).targets, 1.0)
+    seconds = (time.perf_counter() - started) / len(tasks)
+    yield from _estimates(inputs, machine, seconds * machine.recipe.rollout.prompts, seconds, 0)
 
 
 def _encode(machine: "Machine", text: str) -> list[int]:
@@ -91,8 +113,10 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         f"An episode with reward {example.reward:.3g}. Only what is «marked» is trained:",
         _pieces(machine, example),
     )
-    yield from _signal(groups, scored)
-    yield from _silent_rewards(groups, inputs.scorer.rewards)
+    # With a critic, an attempt is compared with all others.
+    compared = groups if machine.recipe.algorithm.compares_attempts else [Group(tuple(scored))] * len(groups)
+    yield from _signal(compared, scored)
+    yield from _silent_rewards(compared, inputs.scorer.rewards)
 
     # Timed as if every group had signal. The step that it takes is thrown away.
     some = [

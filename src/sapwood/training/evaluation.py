@@ -4,19 +4,23 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sapwood.episode import Group
 from sapwood.errors import RunFailed
-from sapwood.rollout.player import Plays, Times
+from sapwood.rollout.player import Times
 from sapwood.runs.journal import why_unscored
 from sapwood.runs.records import eval_metrics
 from sapwood.seams import Metrics
 from sapwood.seeds import keyed_seed
 from sapwood.training.inputs import Inputs
 
+if TYPE_CHECKING:
+    from sapwood.training.machine import Machine
+
 
 def evaluate(
-    inputs: Inputs, player: Plays, name: str, check: Callable[[], None] = lambda: None
+    inputs: Inputs, machine: "Machine", name: str, check: Callable[[], None] = lambda: None
 ) -> tuple[list[Group], Metrics]:
     started = time.perf_counter()
     # Not keyed by the run's seed or the step, so that every evaluation poses the same problems.
@@ -24,7 +28,16 @@ def evaluate(
         replace(task, seed=keyed_seed("eval", name, index))
         for index, task in enumerate(inputs.tasks.held_out[name])
     ]
-    groups = inputs.background.run(player.play(tasks, 1, inputs.eval_scorer, Times(), greedy=True), check)
+    if inputs.by_likelihood:
+        episodes = [machine.demonstrator.episode(task) for task in tasks]
+        means = [float(logprobs.mean()) for logprobs in machine.logprobs(episodes)]
+        groups = [
+            Group((replace(episode, reward=mean, parts={"logprob": mean}),))
+            for episode, mean in zip(episodes, means, strict=True)
+        ]
+    else:
+        playing = machine.player.play(tasks, 1, inputs.eval_scorer, Times(), greedy=True)
+        groups = inputs.background.run(playing, check)
     score = eval_metrics([group.episodes[0] for group in groups])
     if score["mean"] is None:
         raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
@@ -34,7 +47,7 @@ def evaluate(
 def worst_cost(inputs: Inputs, longest_episode: int) -> dict[str, float]:
     """Of evaluating every held-out set once."""
     cost: Counter[str] = Counter()
-    for tasks in inputs.tasks.held_out.values():
+    for tasks in () if inputs.by_likelihood else inputs.tasks.held_out.values():
         cost["sampled_tokens"] += len(tasks) * longest_episode
         for task in tasks if set(inputs.ledger.caps) - {"sampled_tokens", "minutes"} else ():
             cost.update(inputs.eval_scorer.worst_cost(task, longest_episode))

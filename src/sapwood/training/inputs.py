@@ -1,11 +1,13 @@
 """Everything that a recipe names, read and checked before the weights load."""
 
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sapwood.background import Background
+from sapwood.data.demonstrations import exchanges
+from sapwood.data.splits import overlaps
 from sapwood.data.tasks import TaskSets, load_tasks
 from sapwood.envs.catalog import env_maker, find_tools
 from sapwood.envs.chat import row_tools
@@ -23,11 +25,13 @@ _HELD_OUT_WITHOUT_DATA = 64
 class Rewards:
     """A recipe's scorers, with the event loop that they run on and the ledger that they charge."""
 
-    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, stack: ExitStack, before: "Rewards | None" = None) -> None:
+        """All stages share the loop and the ledger of the one `before`."""
         self.recipe, self._stack = recipe, stack
-        self.background = Background()
-        stack.callback(self.background.close)
-        self.ledger = Ledger(budget=recipe.budget)
+        self.background: Background = before.background if before else Background()
+        self.ledger: Ledger = before.ledger if before else Ledger(budget=recipe.budget)
+        if before is None:
+            stack.callback(self.background.close)
         self.scorer = self._open(recipe.rewards)
         self.eval_scorer = self.scorer if recipe.eval.rewards is None else self._open(recipe.eval.rewards)
 
@@ -54,22 +58,33 @@ class Rewards:
 class Inputs(Rewards):
     """The tasks, rewards and environment. Reading them needs no model, so mistakes in them show at once."""
 
-    def __init__(self, recipe: Recipe, stack: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, stack: ExitStack, before: "Inputs | None" = None) -> None:
+        self.is_supervised = recipe.algorithm.name == "sft"
         if recipe.model is None:
             raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
-        if not recipe.rewards and recipe.env is None:
+        if not recipe.rewards and recipe.env is None and not self.is_supervised:
             raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
-        if recipe.eval.rewards == {} and recipe.env is None:
+        if recipe.eval.rewards == {} and recipe.env is None and not self.is_supervised:
             raise BadInput(
                 "eval.rewards is empty: name a reward, or leave it out to use the training rewards"
             )
         for name in recipe.data.extra_eval:
             if not re.fullmatch(r"[\w .-]{1,100}", name):  # it becomes part of a file's name
                 raise BadInput(f"data.extra_eval: `{name}` may hold only letters, digits, spaces and . - _")
-        super().__init__(recipe, stack)
-        self.tasks = read_tasks(recipe)
+        super().__init__(recipe, stack, before)
+        self.tasks: TaskSets = (
+            before.tasks if before and _same_tasks(before.recipe, recipe) else read_tasks(recipe)
+        )
         held_out = [task for tasks in self.tasks.held_out.values() for task in tasks]
-        if self.eval_scorer is self.scorer:
+        if recipe.eval.stops_early and not held_out:
+            raise BadInput("eval.stop_at and eval.patience need held-out tasks")
+        # With nothing to score a reply, supervised training is judged by its held-out likelihood.
+        self.by_likelihood = self.is_supervised and not self.eval_scorer.rewards and recipe.env is None
+        if self.is_supervised:
+            for task in [*self.tasks.train, *held_out * self.by_likelihood]:
+                exchanges(task, recipe.data)
+            self.check_tasks(self.eval_scorer, held_out)
+        elif self.eval_scorer is self.scorer:
             self.check_tasks(self.scorer, [*self.tasks.train, *held_out])
         else:
             self.check_tasks(self.scorer, self.tasks.train)
@@ -77,9 +92,6 @@ class Inputs(Rewards):
         self.tools = find_tools(recipe.tools, recipe.sandbox)
         self.new_env = env_maker(recipe.env, recipe.env_options, self.tools, recipe.rollout.timeout)
         self.warnings = list(self.tasks.warnings)
-        if not any("judge" in table for table in (recipe.rewards, recipe.eval.rewards or {})):
-            for unit in sorted({"judge_requests", "judge_tokens", "dollars"} & set(self.ledger.caps)):
-                self.warnings.append(f"budget.{unit} has no effect: only the `judge` reward spends it.")
 
     def basis(self, name: str) -> str:
         """A hash of a held-out set and of its rewards. Two scores compare only if theirs agree."""
@@ -87,9 +99,51 @@ class Inputs(Rewards):
 
     def prompts(self) -> list[tuple[Task, list[dict[str, Any]]]]:
         """Every task, with the tools that its prompt shows, as far as that is known before it is played."""
-        schemas = [tool.schema for tool in self.tools]
         sets = [self.tasks.train, *self.tasks.held_out.values()]
-        return [(task, schemas or row_tools(task)) for tasks in sets for task in tasks]
+        return [(task, self.tools_of(task)) for tasks in sets for task in tasks]
+
+    def tools_of(self, task: Task) -> list[dict[str, Any]]:
+        return [tool.schema for tool in self.tools] or row_tools(task)
+
+
+@contextmanager
+def naming_stage(recipe: Recipe, number: int) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        if not recipe.stages:
+            raise
+        raise BadInput(f"stages.{number}: {error}") from None
+
+
+def read_inputs(recipe: Recipe, stack: ExitStack) -> list[Inputs]:
+    """Of every stage, so that a mistake in the last shows before the first has run."""
+    found: list[Inputs] = []
+    for number, stage in enumerate(recipe.each_stage()):
+        with naming_stage(recipe, number):
+            inputs = Inputs(stage, stack, found[-1] if found else None)
+        for earlier in {id(one.tasks): one.tasks for one in found if one.tasks is not inputs.tasks}.values():
+            if stage.data.train is not None:
+                inputs.warnings += overlaps(earlier.train, inputs.tasks.held_out, None)
+        found.append(inputs)
+    if not any(
+        "judge" in table for one in found for table in (one.recipe.rewards, one.recipe.eval.rewards or {})
+    ):
+        for unit in sorted({"judge_requests", "judge_tokens", "dollars"} & set(found[0].ledger.caps)):
+            found[0].warnings.append(f"budget.{unit} has no effect: only the `judge` reward spends it.")
+    return found
+
+
+def _same_tasks(one: Recipe, other: Recipe) -> bool:
+    """Python rows are compared by identity, since an iterator can be read only once."""
+    pairs = zip(vars(one.data).items(), vars(other.data).values(), strict=True)
+    sources = ("train", "eval", "extra_eval")
+    alike = all(a is b or ((key not in sources or _names(a)) and a == b) for (key, a), b in pairs)
+    return alike and one.env is other.env
+
+
+def _names(source: Any) -> bool:
+    return all(map(_names, source.values())) if isinstance(source, dict) else isinstance(source, str)
 
 
 def read_tasks(recipe: Recipe) -> TaskSets:

@@ -1,19 +1,31 @@
 """Puts together the parts that need the model, in this process or on a cluster."""
 
+import gc
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from sapwood.cluster.connection import connected
 from sapwood.engines.base import Sampler
 from sapwood.engines.local import LocalSampler
+from sapwood.episode import Episode
 from sapwood.errors import BadInput
-from sapwood.objectives.policy_gradient import PolicyGradient
-from sapwood.parts import build_chat, build_learner, load_policy
+from sapwood.learner import groups
+from sapwood.parts import build_chat, build_learner, build_objective, load_policy
+from sapwood.policies.base import episode_logprobs
+from sapwood.policies.causal.critic import check_tokenizer
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.rollout.demonstrations import DemonstrationSource, Demonstrator
+from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Player, Plays
+from sapwood.rollout.source import RolloutSource
 from sapwood.runs.terminal import Terminal
-from sapwood.seams import Learner
+from sapwood.seams import Learner, Source
 from sapwood.training.inputs import Inputs
 
 
@@ -23,10 +35,12 @@ class Machine:
     learner: Learner
     sampler: Sampler
     player: Plays
+    logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
 
     def __init__(self, inputs: Inputs, terminal: Terminal, stack: ExitStack) -> None:
         assert inputs.recipe.model is not None
-        self._inputs, self._terminal, self._stack = inputs, terminal, stack
+        self._inputs, self._terminal = inputs, terminal
+        self._stack = stack.enter_context(ExitStack())
         self.files = ModelFiles.read(inputs.recipe.model)
         self.recipe = recipe = inputs.recipe.for_model(self.files.context)
         assert recipe.rollout.context and recipe.rollout.max_tokens and recipe.rollout.max_turns
@@ -36,26 +50,65 @@ class Machine:
             raise BadInput(
                 f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
             )
+        if recipe.critic and recipe.critic.model:
+            check_tokenizer(recipe.critic.model, self.files)
         self.chat = build_chat(recipe, self.files)
-        self.chat.check_prompts(inputs.prompts())
+        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of)
+        prompts, held_out = (
+            inputs.prompts(),
+            [one for tasks in inputs.tasks.held_out.values() for one in tasks],
+        )
+        if inputs.is_supervised:
+            self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
+            prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
+        self.chat.check_prompts(prompts)
         self._longest_episode = recipe.rollout.max_turns * recipe.rollout.max_tokens
-        self.objective = PolicyGradient(recipe.algorithm, self._longest_episode)
+        self.objective = build_objective(recipe, self._longest_episode)
         self.notices: list[str] = []
         self.facts: dict[str, object] = {}
 
-    def start(self) -> None:
-        """For training."""
+    def start(self, checkpoint: Path | None = None) -> None:
+        """For training, from the checkpoint with which the stage before ended."""
         if self.recipe.cluster is not None:
-            self._start_cluster()
-            return
-        recipe, policy = self.recipe, self._load()
+            self._start_cluster(checkpoint)
+        else:
+            self._start_here(checkpoint)
+        self.logprobs = self.learner.logprobs
+
+    def check_freeze(self, patterns: Sequence[str]) -> None:
+        """Those of a later stage, once this one has started."""
+        groups.matching(self._weight_names, patterns)
+
+    def close(self) -> None:
+        """Frees the device for the next stage."""
+        self._passes = self.forward_passes
+        self._stack.close()
+        for part in ("learner", "sampler", "player", "logprobs"):
+            vars(self).pop(part, None)
+        gc.collect()  # the sampler and the model refer to each other
+
+    @property
+    def forward_passes(self) -> int:
+        return self.sampler.forward_passes if hasattr(self, "sampler") else self._passes
+
+    def source(
+        self, seed: int, state: Mapping[str, Any] | None, last_step: int, check: Callable[[], None]
+    ) -> Source:
+        inputs, rollout = self._inputs, self.recipe.rollout
+        order = TaskOrder(inputs.tasks.train, seed, state)
+        if inputs.is_supervised:
+            return DemonstrationSource(self.demonstrator, order, rollout.prompts)
+        return RolloutSource(rollout, order, self.player, inputs.scorer, inputs.background, last_step, check)
+
+    def _start_here(self, checkpoint: Path | None) -> None:
+        recipe, policy = self.recipe, self._load(checkpoint)
         if recipe.engine is None:
             self._play_with(LocalSampler(policy, recipe.rollout.max_batch, recipe.rollout.max_staleness > 0))
-        self.learner = build_learner(recipe, policy)
+        self.learner = build_learner(recipe, policy, checkpoint)
         if recipe.engine is not None:
             self._play_with(self._connect(policy.gap_tolerance))
 
-    def _start_cluster(self) -> None:
+    def _start_cluster(self, checkpoint: Path | None) -> None:
         recipe, inputs, warn = self.recipe, self._inputs, self._terminal.warn
         assert recipe.cluster is not None
         self._check_cluster()
@@ -67,10 +120,11 @@ class Machine:
         from sapwood.cluster.start import start
 
         scorers = [inputs.scorer, inputs.eval_scorer]
-        started = start(recipe, scorers, [task for task, _ in inputs.prompts()], self._stack)
+        started = start(recipe, scorers, [task for task, _ in inputs.prompts()], self._stack, checkpoint)
         crew, policy = started.crew, started.policy
         counts = {"learners": recipe.cluster.learners, "samplers": recipe.cluster.samplers or 0}
         self._describe(policy["facts"] | counts, policy["no_tree"])
+        self._weight_names = policy["kept"]
         self.learner = learner = ClusterLearner(crew, policy["names"])
         server = None if recipe.engine is None else self._connect(policy["gap_tolerance"])
         if server is not None:
@@ -112,11 +166,14 @@ class Machine:
 
     def start_sampling(self, checkpoint: Path | None) -> None:
         """For evaluation alone."""
-        self._play_with(LocalSampler(self._load(checkpoint), self.recipe.rollout.max_batch))
+        policy = self._load(checkpoint)
+        self._play_with(LocalSampler(policy, self.recipe.rollout.max_batch))
+        self.logprobs = partial(episode_logprobs, policy)
 
     def _load(self, checkpoint: Path | None = None) -> CausalPolicy:
         policy = load_policy(self.recipe, self.files, checkpoint)
         self._describe(policy.facts(), policy.model.no_tree)
+        self._weight_names = list(groups.kept(policy.model))
         return policy
 
     def _describe(self, facts: dict[str, object], no_tree: str | None) -> None:

@@ -3,7 +3,7 @@
 import json
 import platform
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,15 @@ from sapwood.rewards.judge import Judge
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import FORMAT
 from sapwood.runs.hashes import hash_model, hash_value
+from sapwood.text import redact
 from sapwood.training.inputs import Inputs
 from sapwood.usercode import split_reference
 
 _LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
 # Settings that decide what is learned. The others, such as `steps` and `[budget]`, may change on a resume.
-_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora")
+_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora", "critic", "freeze")
 _FREE_KEYS = {"max_batch", "max_envs", "timeout", "max_staleness", "adapter"}
-KINDS = ("model", "data", "rewards", "env", *_SECTIONS)
+KINDS = ("model", "data", "rewards", "env", *_SECTIONS, "stages")
 
 
 def model_identity(recipe: Recipe) -> dict[str, Any]:
@@ -33,7 +34,36 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
     identity = {"name": recipe.model, "sha256": hash_model(locate(recipe.model, "model", weights=True))}
     if recipe.lora and recipe.lora.adapter:
         identity["adapter_sha256"] = hash_model(locate(recipe.lora.adapter, "lora.adapter", weights=True))
+    critics = {stage.critic.model for stage in recipe.each_stage() if stage.critic and stage.critic.model}
+    if critics:
+        hashes = [hash_model(locate(name, "critic.model", weights=True)) for name in critics]
+        identity["critic_sha256"] = hash_value(sorted(hashes))
     return identity
+
+
+def by_stage(identities: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """One table for all stages. The first keeps its plain names."""
+    return {
+        _prefix(number) + name: digest
+        for number, own in enumerate(identities)
+        for name, digest in own.items()
+    }
+
+
+def of_stage(manifest: Mapping[str, Any], number: int) -> dict[str, Any]:
+    def own(table: Mapping[str, str]) -> dict[str, str]:
+        names = [
+            name
+            for name in table
+            if (name.startswith(_prefix(number)) if number else not name.startswith("stages."))
+        ]
+        return {name.removeprefix(_prefix(number)): table[name] for name in names}
+
+    return {**manifest, **{kind: own(manifest[kind]) for kind in ("data", "rewards", "env")}}
+
+
+def _prefix(number: int) -> str:
+    return f"stages.{number}." if number else ""
 
 
 def env_identity(recipe: Recipe) -> dict[str, str]:
@@ -45,29 +75,39 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
 
 def settings(recipe: Recipe) -> dict[str, Any]:
     table = to_table(recipe)
-    return {section: table.get(section) for section in _SECTIONS}
+    stages: dict[str, Any] = {"count": len(recipe.each_stage())}
+    for number, stage in enumerate(table["stages"]):
+        for section in (section for section in _SECTIONS if section in stage):
+            if isinstance(own := stage[section], dict):
+                stages |= {f"{number}.{section}.{key}": own[key] for key in own.keys() - _FREE_KEYS}
+            else:
+                stages[f"{number}.{section}"] = own
+    return {section: table.get(section) for section in _SECTIONS} | {"stages": stages}
 
 
 def _hash_code(entry: Any) -> str:
     reference = split_reference(entry) if isinstance(entry, str) else None
     if reference and reference[0].endswith(".py"):
         return hash_value([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
-    return hash_value(describe(entry))
+    return hash_value(describe(redact(entry) if isinstance(entry, str) else entry))
 
 
-def new_manifest(inputs: Inputs, recipe: Recipe) -> dict[str, Any]:
-    rewards = [*inputs.scorer.rewards.values(), *inputs.eval_scorer.rewards.values()]
+def new_manifest(stages: Sequence[Inputs], recipe: Recipe) -> dict[str, Any]:
+    rewards = [
+        one for own in stages for scorer in (own.scorer, own.eval_scorer) for one in scorer.rewards.values()
+    ]
     judges = [reward.identity for reward in dict.fromkeys(rewards) if isinstance(reward, Judge)]
     manifest = {
         "format": FORMAT,
         "model": model_identity(recipe),
-        "data": inputs.tasks.fingerprint,
-        "rewards": inputs.fingerprint(),
-        "env": env_identity(recipe),
+        "data": by_stage([inputs.tasks.fingerprint for inputs in stages]),
+        "rewards": by_stage([inputs.fingerprint() for inputs in stages]),
+        "env": by_stage([env_identity(inputs.recipe) for inputs in stages]),
+        "algorithms": [inputs.recipe.algorithm.name for inputs in stages],
         "settings": settings(recipe),
         "judges": judges,
-        "steps": recipe.steps,
-        "budget": inputs.ledger.caps,
+        "steps": sum(inputs.recipe.steps for inputs in stages),
+        "budget": stages[0].ledger.caps,
         "versions": {
             "python": platform.python_version(),
             **{name: metadata.version(name) for name in _LIBRARIES},
@@ -126,12 +166,19 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
     return found
 
 
-def check_resume(before: Mapping[str, Any], now: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
+def check_resume(
+    before: Mapping[str, Any], now: Mapping[str, Any], recipe: Recipe, stage: int = 0
+) -> dict[str, str]:
     """The changes, all of which the user has accepted."""
     found = changes(before, now)
-    optimizers = {manifest["settings"]["optimizer"]["name"] for manifest in (before, now)}
-    if "lora" in found or len(optimizers) > 1:
-        kind = "lora" if "lora" in found else "optimizer"
+    optimizers = {
+        one["settings"].get("stages", {}).get(f"{stage}.optimizer.name", one["settings"]["optimizer"]["name"])
+        for one in (before, now)
+    }
+    if "lora" in found or (
+        len(optimizers) > 1 and stage < before["settings"].get("stages", {}).get("count", 1)
+    ):
+        kind = next(kind for kind in ("lora", "optimizer", "stages") if kind in found)
         raise BadInput(
             f"{recipe.out} holds another run, whose checkpoint cannot fit: {kind}: {found[kind]}. "
             "Set another `out`"

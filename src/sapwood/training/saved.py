@@ -16,6 +16,7 @@ from sapwood.seams import Metrics
 from sapwood.training import provenance
 from sapwood.training.evaluation import evaluate
 from sapwood.training.inputs import Inputs
+from sapwood.training.progress import stage_of
 from sapwood.training.summary import model_card
 
 
@@ -60,10 +61,13 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
     terminal, run, step, manifest = Terminal(), Path(source), None, None
     if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
         manifest = read_manifest(run)
-        recipe = read_recipe(run / "recipe.toml", overrides)
+        whole, step = read_recipe(run / "recipe.toml", overrides), _pick(run, which, terminal)
+        stages = whole.each_stage()
+        stage = len(stages) - 1 if step is None else min(stage_of(RunFolder(run), step), len(stages) - 1)
+        recipe, manifest = stages[stage], provenance.of_stage(manifest, stage)
         _refuse_gaps(run, recipe)
-        if (step := _pick(run, which, terminal)) is not None:
-            _check_base(run, recipe)
+        if step is not None:
+            _check_base(run, whole)
         elif (run / "model").is_dir():
             recipe = recipe.model_copy(update={"model": str(run / "model"), "lora": None})
         else:
@@ -71,7 +75,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
     elif which != "latest":
         raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
     else:
-        recipe = read_recipe(source, overrides)
+        recipe = read_recipe(source, overrides).each_stage()[-1]
     with ExitStack() as stack:
         inputs = Inputs(recipe, stack)
         if not inputs.tasks.held_out:
@@ -87,7 +91,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         machine.start_sampling(None if step is None else Checkpoints(run).path(step))
         for notice in (*inputs.warnings, *machine.notices):
             terminal.warn(notice)
-        scores = {name: evaluate(inputs, machine.player, name)[1] for name in inputs.tasks.held_out}
+        scores = {name: evaluate(inputs, machine, name)[1] for name in inputs.tasks.held_out}
     return {"step": step, **scores.pop("held_out"), "extra_eval": scores}
 
 
@@ -106,7 +110,7 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
     from sapwood.policies.causal.files import ModelFiles
 
     assert recipe.model is not None
-    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32"})
+    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
     policy = load_policy(on_cpu, ModelFiles.read(recipe.model), Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)

@@ -1,12 +1,12 @@
 """How a run ended: `summary.json`, the last words in the terminal, and the model card."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sapwood.runs.journal import MAIN_SET
+from sapwood.runs.journal import MAIN_SET, of_stage
 from sapwood.runs.records import student_interval
 from sapwood.runs.terminal import describe_score, number
 from sapwood.seams import Metrics
@@ -29,52 +29,78 @@ class Run:
         return self.path / "model"
 
 
-def _compare(scores: Sequence[Metrics], step: int) -> Metrics:
+def _compare(scores: Sequence[Metrics], start: int, step: int) -> Metrics:
     at = {score["step"]: score for score in scores}
     result: Metrics = {}
-    for when, score in (("before", at.get(0)), ("after", at.get(step))):
+    for when, score in (("before", at.get(start)), ("after", at.get(step))):
         result[when] = score and score["mean"]
         result[f"{when}_interval"] = score and [score["low"], score["high"]]
     result["change"] = result["change_interval"] = None
-    if 0 in at and step in at and at[0]["basis"] == at[step]["basis"]:
-        pairs = zip(at[0]["rewards"], at[step]["rewards"], strict=True)
+    if start in at and step in at and at[start]["basis"] == at[step]["basis"]:
+        pairs = zip(at[start]["rewards"], at[step]["rewards"], strict=True)
         if gains := [after - before for before, after in pairs if before is not None and after is not None]:
             result |= {"change": fmean(gains), "change_interval": list(student_interval(gains))}
     return result
 
 
-def summarise(
-    status: str, reason: str | None, step: int, evals: Sequence[Metrics], spent: Mapping[str, float]
-) -> Metrics:
+def _span(status: str, evals: Sequence[Metrics], start: int, step: int) -> Metrics:
     names = dict.fromkeys([MAIN_SET, *(score["set"] for score in evals)])
-    sets = {name: _compare([score for score in evals if score["set"] == name], step) for name in names}
-    stage = {"status": status, "steps": step, "eval": sets.pop(MAIN_SET), "extra_eval": sets}
-    return {**stage, "reason": reason and redact(reason), "spent": dict(spent), "stages": [stage]}
+    sets = {name: _compare([score for score in evals if score["set"] == name], start, step) for name in names}
+    return {"status": status, "steps": step - start, "eval": sets.pop(MAIN_SET), "extra_eval": sets}
+
+
+def summarise(
+    status: str,
+    reason: str | None,
+    step: int,
+    evals: Sequence[Metrics],
+    spent: Mapping[str, float],
+    ends: Sequence[Metrics] = (),
+    names: Sequence[str | None] = (None,),
+) -> Metrics:
+    """`ends` are those of the stages that are over, and `names` are those of all."""
+    stages, start = [], 0
+    for index, (name, end) in enumerate(zip(names, [*ends, None], strict=False)):
+        own = _span(
+            "finished" if end else status, of_stage(evals, index), start, end["step"] if end else step
+        )
+        stages.append({"name": name, **own, "stopped_by": end and end["stopped_by"]})
+        start += own["steps"]
+    whole = _span(status, evals, 0, step)
+    return {**whole, "reason": reason and redact(reason), "spent": dict(spent), "stages": stages}
 
 
 def results(summary: Mapping[str, Any], evals: Sequence[Metrics]) -> list[str]:
-    lines = []
-    for name, compared in {MAIN_SET: summary["eval"], **summary["extra_eval"]}.items():
+    lines, start = [], 0
+    for index, stage in enumerate(summary["stages"]):
+        if len(summary["stages"]) > 1:
+            lines.append(f"Stage {stage['name'] or index}, {stage['steps']} steps:")
+        lines += _results(stage, of_stage(evals, index), start, start + stage["steps"])
+        start += stage["steps"]
+    return lines
+
+
+def _results(stage: Mapping[str, Any], evals: Sequence[Metrics], start: int, end: int) -> Iterator[str]:
+    for name, compared in {MAIN_SET: stage["eval"], **stage["extra_eval"]}.items():
         at = {score["step"]: score for score in evals if score["set"] == name}
-        for when, step in (("before", 0), ("after", summary["steps"])):
+        for when, step in (("before", start), ("after", end)):
             if step in at:
-                lines.append(f"{name} {when + ':':7} {describe_score(at[step])}")
+                yield f"{name} {when + ':':7} {describe_score(at[step])}"
         if compared["change"] is not None:
             low, high = compared["change_interval"]
             noise = "; this could be noise" if low is None or low <= 0 <= high else ""
-            lines.append(
-                f"{name} change: {compared['change']:+.3f} (95% interval {number(low)} to "
-                f"{number(high)}{noise})"
-            )
-        elif len({at[step]["basis"] for step in (0, summary["steps"]) if step in at}) > 1:
-            lines.append(f"{name} change: unknown, since its tasks or rewards were changed during the run")
-    return lines
+            bounds = f"95% interval {number(low)} to {number(high)}{noise}"
+            yield f"{name} change: {compared['change']:+.3f} ({bounds})"
+        elif len({at[step]["basis"] for step in (start, end) if step in at}) > 1:
+            yield f"{name} change: unknown, since its tasks or rewards were changed during the run"
 
 
 def model_card(
     manifest: Mapping[str, Any], step: int, evals: Sequence[Metrics], adapter: bool = False
 ) -> str:
     base = manifest["model"]["name"]
+    names = manifest.get("algorithms") or [manifest["settings"]["algorithm"]["name"]]
+    algorithms = ", then ".join(f"`{name}`" for name in names)
     on_hub = not Path(base).is_absolute()
     rows = [
         f"| {score['set']} | {score['step']} | {describe_score(score)} |"
@@ -96,7 +122,7 @@ def model_card(
             "---",
             f"# {Path(base).name}, trained with Sapwood",
             "",
-            f"{step} steps of `{manifest['settings']['algorithm']['name']}`, "
+            f"{step} steps of {algorithms}, "
             f"with seed {manifest['settings']['seed']}, "
             f"on Sapwood {manifest['versions']['sapwood']}. The base model's licence applies.",
             "",

@@ -3,28 +3,32 @@
 import contextlib
 import time
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sapwood.callbacks import Audience
 from sapwood.config import nearest
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.loop import Stage, run_stage
 from sapwood.recipe import Recipe
 from sapwood.recipe_files import to_toml
-from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.source import RolloutSource
 from sapwood.runs import files
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.hashes import additions, differences, hash_files
-from sapwood.runs.journal import Journal, best_step
+from sapwood.runs.journal import MAIN_SET, Journal, best_step, of_stage
 from sapwood.runs.sinks import check_sinks, open_sinks
 from sapwood.runs.terminal import Terminal
+from sapwood.seeds import keyed_seed
 from sapwood.training import provenance
-from sapwood.training.inputs import Inputs
+from sapwood.training.inputs import naming_stage
+from sapwood.training.progress import Progress, early_stop, stage_of
+from sapwood.training.stages import Stages
 from sapwood.training.stopping import Clock, Signals
 from sapwood.training.summary import Run, model_card, results, summarise
+
+if TYPE_CHECKING:
+    from sapwood.training.machine import Machine
 
 _WRITE_BYTES_PER_SECOND = 100e6
 
@@ -54,14 +58,10 @@ class _Training:
         self.folder = check_folder(recipe)
         stack.callback(self.folder.unlock)
         self.earlier = self._claim() if self.folder.look() else None
-        self.inputs = Inputs(recipe, stack)
-
-        from sapwood.training.machine import Machine  # only now, since torch takes seconds to import
-
-        self.machine = Machine(self.inputs, self.terminal, stack)
-        self.recipe = self.machine.recipe
+        self.stages = Stages(recipe, self.terminal, stack)
+        self.recipe, self.manifest = self.stages.recipe, self.stages.manifest()
+        self.background, self.ledger = self.stages.inputs[0].background, self.stages.inputs[0].ledger
         self.checkpoints = Checkpoints(self.folder.path)
-        self.manifest = provenance.new_manifest(self.inputs, self.recipe)
         self.step = self.checkpoints.latest(self.terminal.warn) or 0
         if self.earlier and not self.step and self.earlier.get("export_step"):
             raise BadInput(
@@ -70,11 +70,13 @@ class _Training:
             )
         self.changes: dict[str, str] = {}
         if self.earlier and (self.step or self.folder.lines("metrics.jsonl")):
-            self.changes = provenance.check_resume(self.earlier, self.manifest, self.recipe)
-        if self.recipe.steps < self.step:
-            raise BadInput(
-                f"steps: {self.folder.path} has already done {self.step}; raise `steps`, or set another `out`"
-            )
+            stage = stage_of(self.folder, self.step)
+            self.changes = provenance.check_resume(self.earlier, self.manifest, self.recipe, stage)
+        self.progress = Progress.read(self.folder, self.step, self.stages.steps)
+
+    @property
+    def machine(self) -> "Machine":
+        return self.stages.machines[self.progress.stage]
 
     def _claim(self) -> dict[str, Any] | None:
         self.folder.lock()
@@ -84,20 +86,33 @@ class _Training:
         if (ended := self._already_ended()) is not None:
             return ended
         self._protect_additions()
-        machine = self.machine
-        machine.start()
-        if self.step:
-            machine.learner.load(self.checkpoints.path(self.step))
-            machine.sampler.load(machine.learner.weights(), self.step)
+        self._start_machine()
         if self.earlier is None and self._claim() is not None:
             raise BadInput(f"out: another process has started a run in {self.folder.path}")
-        with Signals() as signals:
-            self._open(signals)
+        with Signals() as self.signals:
+            self._open()
+            self._enter_stage()
             try:
                 return self._finish(*self._train())
             except BaseException as error:
                 self._abort(error)
                 raise
+
+    def _start_machine(self) -> None:
+        machine, start = self.machine, self.progress.start
+        if start and (problems := self.checkpoints.damage(start)):
+            raise BadInput(
+                f"{self.checkpoints.path(start)}: this stage began with it, but {'; '.join(problems)}"
+            )
+        with naming_stage(self.recipe, self.progress.stage):
+            machine.start(self.checkpoints.path(start) if start else None)
+        for number, inputs in enumerate(self.stages.inputs):
+            with naming_stage(self.recipe, number):
+                machine.check_freeze(inputs.recipe.freeze)
+        if self.step > start:
+            machine.learner.load(self.checkpoints.path(self.step))
+        if self.step:
+            machine.sampler.load(machine.learner.weights(), self.step)
 
     def _protect_additions(self) -> None:
         export, expected = self.folder.path / "model", (self.earlier or {}).get("export")
@@ -112,18 +127,29 @@ class _Training:
         if summary["steps"] != self.step or differences(path / "model", earlier.get("export", {})):
             return None
         same_plan = all(earlier[key] == self.manifest[key] for key in ("budget", "steps"))
-        if summary["status"] == "finished" and self.step == self.recipe.steps:
-            self.terminal.say(f"{path} has already finished. Raise `steps` to train further.")
+        if summary["status"] == "finished" and self._is_over(summary["stages"][-1].get("stopped_by")):
+            early = summary["stages"][-1].get("stopped_by") in ("threshold", "plateau")
+            advice = "Loosen its early stop" if early else "Raise `steps`"
+            self.terminal.say(f"{path} has already finished. {advice} to train further.")
         elif summary["status"] == "budget" and same_plan:  # trying again would itself spend minutes
             self.terminal.say(f"{path} has already stopped at a cap. Raise it to train further.")
         else:
             return None
         return self._report(summary, self.folder.lines("evals.jsonl"))
 
-    def _open(self, signals: Signals) -> None:
-        from sapwood.training.supervisor import RunSupervisor
+    def _is_over(self, stopped_by: str | None) -> bool:
+        recipe, evals = self.machine.recipe, of_stage(self.folder.lines("evals.jsonl"), self.progress.stage)
+        return self.progress.stage == len(self.stages.steps) - 1 and bool(
+            self.step == self.progress.start + recipe.steps
+            or early_stop(recipe.eval, [score["mean"] for score in evals if score["set"] == MAIN_SET])
+            or (stopped_by == "callback" and self._has_same_steps())
+        )
 
-        folder, recipe, inputs, machine = self.folder, self.recipe, self.inputs, self.machine
+    def _has_same_steps(self) -> bool:
+        return self.earlier is not None and self.earlier["steps"] == self.manifest["steps"]
+
+    def _open(self) -> None:
+        folder = self.folder
         if self.earlier:
             self.manifest |= {
                 key: self.earlier[key] for key in ("export", "export_step") if key in self.earlier
@@ -136,69 +162,102 @@ class _Training:
             folder.rewind(
                 self.step if self.step or not provenance.changes(self.earlier, self.manifest) else -1
             )
-        self.manifest["hardware"] = machine.facts
+            files.write_lines(folder.path / "stages.jsonl", self.progress.ends)
+        self.manifest["hardware"] = self.machine.facts
         folder.write_json("manifest.json", self.manifest)
-        files.write_whole(folder.path / "recipe.toml", to_toml(recipe))
-        inputs.ledger.open(folder.path / "ledger.jsonl")
-        sinks = open_sinks(recipe.log, folder.path, self.step)
+        files.write_whole(folder.path / "recipe.toml", to_toml(self.recipe))
+        self.ledger.open(folder.path / "ledger.jsonl")
+        sinks = open_sinks(self.recipe.log, folder.path, self.step)
         for sink in sinks:
             self.stack.callback(sink.close)
-        self.journal = Journal(folder, self.terminal, sinks, recipe.steps)
-        clock = Clock(inputs.ledger, self.started)
-        self.supervisor = RunSupervisor(inputs, machine, folder, self.journal, signals, clock, self.step)
+        self.journal = Journal(folder, self.terminal, sinks)
+        self.clock = Clock(self.ledger, self.started)
+
+    def _enter_stage(self) -> None:
+        from sapwood.training.supervisor import RunSupervisor
+
+        stage, start, machine = self.progress.stage, self.progress.start, self.machine
+        inputs, state = (
+            self.stages.inputs[stage],
+            self.checkpoints.state(self.step) if self.step > start else {},
+        )
+        self.journal.begin_stage(stage, start + sum(self.stages.steps[stage:]))
+        audience = Audience(self.stages.callbacks[stage], self.folder.path, stage)
+        audience.wants_stop = bool(state.get("stopping")) and self._has_same_steps()
+        self.supervisor = supervisor = RunSupervisor(
+            inputs,
+            machine,
+            self.folder,
+            self.journal,
+            self.signals,
+            self.clock,
+            audience,
+            self.progress,
+            self.step,
+        )
+        seed = keyed_seed(self.recipe.seed, "stage", stage) if stage else self.recipe.seed
+        supervisor.source = machine.source(seed, state.get("source"), supervisor.last_step, supervisor.check)
         sizes: Any = machine.facts
-        self.supervisor.seconds_to_write = (
+        supervisor.seconds_to_write = (
             1 + (8 * sizes["parameters"] + 12 * sizes["trainable"]) / _WRITE_BYTES_PER_SECOND
         )
         self._write_summary("running", None)
-        held_out = sum(map(len, inputs.tasks.held_out.values()))
+        opening = f"Resuming at step {self.step}" if self.step > start else "Training"
+        if self.recipe.stages:
+            opening += f" (stage {self.recipe.stage_names[stage] or stage}, {machine.recipe.algorithm.name})"
         self.terminal.say(
-            f"{f'Resuming at step {self.step}' if self.step else 'Training'}: "
-            f"{recipe.model} on {sizes['device']} in {sizes['precision']}, "
+            f"{opening}: {self.recipe.model} on {sizes['device']} in {sizes['precision']}, "
             f"{sizes['trainable']:,} trainable weights, {len(inputs.tasks.train):,} tasks and "
-            f"{held_out:,} held out. Watch it with: sapwood view {folder.path}"
+            f"{sum(map(len, inputs.tasks.held_out.values())):,} held out. "
+            f"Watch it with: sapwood view {self.folder.path}"
         )
-        notices = [*inputs.warnings, *machine.notices]
-        self.journal.warn(self.step, [(f"setup_{number}", notice) for number, notice in enumerate(notices)])
+        notices = enumerate([*inputs.warnings, *machine.notices], 100 * stage)
+        self.journal.warn(self.step, [(f"setup_{number}", notice) for number, notice in notices])
 
     def _train(self) -> tuple[str, str | None]:
-        recipe, inputs, machine, supervisor = self.recipe, self.inputs, self.machine, self.supervisor
-        order = TaskOrder(
-            inputs.tasks.train,
-            recipe.seed,
-            self.checkpoints.state(self.step)["source"] if self.step else None,
-        )
-        supervisor.source = RolloutSource(
-            recipe.rollout,
-            order,
-            machine.player,
-            inputs.scorer,
-            inputs.background,
-            recipe.steps,
-            supervisor.check,
-        )
+        """Each stage has a machine of its own, and takes the weights from the last one's checkpoint."""
+        while (cap := self._run_stage()) is None:
+            if self.progress.stage == len(self.stages.steps) - 1:
+                return "finished", None
+            self.supervisor.charge("stage")
+            self.machine.close()
+            self.progress, self.step = Progress(self.folder.lines("stages.jsonl")), self.supervisor.step
+            self._start_machine()
+            self._enter_stage()
+        return "budget", cap
+
+    def _run_stage(self) -> str | None:
+        """Gives the cap that cut it short, if one did."""
+        machine, supervisor, start, cap = self.machine, self.supervisor, self.progress.start, None
+        optimizer, steps = machine.recipe.optimizer, machine.recipe.steps
         stage = Stage(
-            supervisor.source,
-            machine.objective,
-            recipe.steps,
-            partial(recipe.optimizer.rate_factor, steps=recipe.steps),
+            supervisor.source, machine.objective, lambda step: optimizer.rate_factor(step - start, steps)
         )
+        supervisor.audience.tell("stage_start", supervisor.step)
         try:
             run_stage(stage, machine.learner, machine.sampler, supervisor)
-        except BudgetReached as cap:
-            return "budget", str(cap)
-        return "finished", None
-
-    def _finish(self, status: str, reason: str | None) -> Run:
-        supervisor = self.supervisor
-        self.inputs.background.cancel_all()
+        except BudgetReached as reached:
+            cap = str(reached)
+        self.background.cancel_all()
         supervisor.save()
         try:
             supervisor.evaluate_last()
-        except BudgetReached as cap:
-            status, reason = "budget", reason or str(cap)
-            self.terminal.warn(f"The last evaluation did not fit the budget: {cap}.")
+        except BudgetReached as reached:
+            cap = cap or str(reached)
+            self.terminal.warn(f"The last evaluation did not fit the budget: {reached}.")
         supervisor.prune()
+        if cap is None:
+            self.folder.append("stages.jsonl", {"step": supervisor.step, "stopped_by": supervisor.stopped_by})
+            if supervisor.stopped_by != "steps":
+                self.terminal.say(
+                    f"The stage stopped early, at step {supervisor.step}: {supervisor.stopped_by}."
+                )
+        entry = self._summary("budget" if cap else "finished", cap)["stages"][self.progress.stage]
+        supervisor.audience.tell("stage_end", supervisor.step, metrics=entry)
+        return cap
+
+    def _finish(self, status: str, reason: str | None) -> Run:
+        supervisor = self.supervisor
         with whole_folder(self.folder.path / "model") as folder:
             self.machine.learner.export(folder)
             card = model_card(self.manifest, supervisor.step, self.journal.evals)
@@ -208,15 +267,17 @@ class _Training:
             "manifest.json", self.manifest | {"export": exported, "export_step": supervisor.step}
         )
         supervisor.charge("finish")
-        if self.inputs.ledger.account.open:
-            raise RunFailed(
-                f"the run ended with {len(self.inputs.ledger.account.open)} reservations still open"
-            )
-        return self._report(self._write_summary(status, reason), self.journal.evals)
+        if self.ledger.account.open:
+            raise RunFailed(f"the run ended with {len(self.ledger.account.open)} reservations still open")
+        summary = self._write_summary(status, reason)
+        Audience(self.stages.all_callbacks, self.folder.path, self.progress.stage).tell(
+            "train_end", supervisor.step, metrics=summary
+        )
+        return self._report(summary, self.journal.evals)
 
     def _abort(self, error: BaseException) -> None:
         """Keeps what it can. The disk may be full, and that must not hide the first error."""
-        self.inputs.background.cancel_all()
+        self.background.cancel_all()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(OSError, RunFailed):
             if self.supervisor.can_save and not isinstance(error, OSError):
@@ -231,12 +292,15 @@ class _Training:
         if saved := self.checkpoints.steps():
             self.terminal.say(f"The same command resumes from step {saved[-1]}.")
 
+    def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
+        evals, ends = self.journal.evals, self.folder.lines("stages.jsonl")
+        spent, names = self.ledger.account.spent, self.recipe.stage_names
+        return summarise(status, reason, self.supervisor.step, evals, spent, ends, names) | {
+            "best_step": best_step(evals)
+        }
+
     def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
-        summary = summarise(
-            status, reason, self.supervisor.step, self.journal.evals, self.inputs.ledger.account.spent
-        )
-        summary["best_step"] = best_step(self.journal.evals)
-        self.folder.write_json("summary.json", summary)
+        self.folder.write_json("summary.json", summary := self._summary(status, reason))
         return summary
 
     def _report(self, summary: dict[str, Any], evals: list[dict[str, Any]]) -> Run:

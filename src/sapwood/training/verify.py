@@ -63,14 +63,15 @@ class _Checks:
     def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
         self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
         self.recipe = read_recipe(run / "recipe.toml", overrides)
-        self.table = to_table(self.recipe)
+        self.stages = self.recipe.each_stage()
+        self.tables = [to_table(stage) for stage in self.stages]
 
     def _changed(self, now: dict[str, Any]) -> list[str]:
         found = provenance.changes(self.manifest, now)
         return [f"{kind}: {text}" if "settings" in now else text for kind, text in found.items()]
 
     def _from_python(self, *keys: str) -> bool:
-        return any(PYTHON_OBJECT in str(self.table.get(key)) for key in keys)
+        return any(PYTHON_OBJECT in str(table.get(key)) for table in self.tables for key in keys)
 
     def settings(self) -> list[str]:
         return self._changed({"settings": provenance.settings(self.recipe)})
@@ -82,24 +83,29 @@ class _Checks:
         return (
             None
             if self._from_python("data")
-            else self._changed({"data": read_tasks(self.recipe).fingerprint})
+            else self._changed(
+                {"data": provenance.by_stage([read_tasks(one).fingerprint for one in self.stages])}
+            )
         )
 
     def rewards(self) -> list[str] | None:
         if self._from_python("rewards", "eval"):
             return None
-        held_out = self.recipe.eval.model_copy(update={"rewards": _without_key(self.recipe.eval.rewards)})
-        recipe = self.recipe.model_copy(
-            update={"rewards": _without_key(self.recipe.rewards), "eval": held_out}
-        )
-        with ExitStack() as stack:
-            return self._changed({"rewards": Rewards(recipe, stack).fingerprint()})
+        found = []
+        for stage in self.stages:
+            held_out = stage.eval.model_copy(update={"rewards": _without_key(stage.eval.rewards)})
+            recipe = stage.model_copy(update={"rewards": _without_key(stage.rewards), "eval": held_out})
+            with ExitStack() as stack:
+                found.append(Rewards(recipe, stack).fingerprint())
+        return self._changed({"rewards": provenance.by_stage(found)})
 
     def env(self) -> list[str] | None:
         return (
             None
             if self._from_python("env", "env_options", "tools")
-            else self._changed({"env": provenance.env_identity(self.recipe)})
+            else self._changed(
+                {"env": provenance.by_stage([provenance.env_identity(one) for one in self.stages])}
+            )
         )
 
     def records(self) -> list[str]:

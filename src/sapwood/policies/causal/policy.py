@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from sapwood.hardware import Precision, choose_dtype, compute_in, return_free_me
 from sapwood.policies.base import Pack, Scores
 from sapwood.policies.causal.attention import Layout
 from sapwood.policies.causal.config import LoraConfig
+from sapwood.policies.causal.critic import Critic, load_body
 from sapwood.policies.causal.export import export_model, prove_export
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.loading import load_model, recompute_activations, snapshot
@@ -27,24 +29,51 @@ class _Inputs:
     branches: list[Branch] | None
     slots: np.ndarray  # for each decision, the token that it followed
     chosen: np.ndarray
+    valued: np.ndarray  # as `slots`, with one more for each episode: where it was cut, or -1
 
 
-def _paths(episode: Episode) -> list[np.ndarray]:
+def _paths(episode: Episode, with_after: bool) -> list[np.ndarray]:
     """Each turn in the context that it was sampled in. Turns that extend each other merge in the tree."""
-    return [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in episode.turns]
+    paths = [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in episode.turns]
+    after = episode.turns[-1].payload.get("after") if with_after else None
+    return paths if after is None else [*paths, after]
 
 
 class _Scoring(Network):
     """All of a pack's work happens inside `forward`, where a sharded model has its weights."""
 
-    def forward(self, inputs: _Inputs, temperature: float, entropy: bool) -> tuple[Tensor, Tensor | None]:
-        if inputs.branches is not None:
-            hidden = self.tree_body(inputs.tokens, Layout(inputs.branches, self.device))
-        else:  # padding is on the right, where no causal layer can see it
-            hidden = self.body(torch.as_tensor(inputs.tokens, device=self.device)).flatten(0, 1)
-        return chosen_logprobs(
+    critic: Critic | None
+
+    def __init__(self, model: Any, vocabulary: int) -> None:
+        super().__init__(model, vocabulary)
+        self.critic = None
+
+    def forward(
+        self, inputs: _Inputs, temperature: float | None, entropy: bool = False
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Log-probabilities, entropy and values. Without a temperature, only what `Policy.values` gives."""
+        layout = None if inputs.branches is None else Layout(inputs.branches, self.device)
+
+        def hidden_of(network: Network) -> Tensor:
+            if layout is not None:
+                return network.tree_body(inputs.tokens, layout)
+            # Padding is on the right, where no causal layer can see it.
+            return network.body(torch.as_tensor(inputs.tokens, device=self.device)).flatten(0, 1)
+
+        own = None if self.critic is None else self.critic.body
+        hidden = hidden_of(self if temperature or own is None else own)
+        values = None
+        if self.critic is not None:
+            # Detached, so that the critic's errors never move the policy.
+            states = hidden_of(own) if temperature and own is not None else hidden.detach()
+            slots = torch.as_tensor(inputs.slots if temperature else inputs.valued, device=self.device)
+            values = torch.where(slots >= 0, self.critic(states[slots]), 0)
+        if not temperature:
+            return None, None, values
+        scores = chosen_logprobs(
             self.head, self.vocabulary, hidden, inputs.slots, inputs.chosen, temperature, entropy
         )
+        return *scores, values
 
 
 class CausalPolicy:
@@ -73,6 +102,7 @@ class CausalPolicy:
         self.model = _Scoring(model, vocabulary).to(device)
         self.model.choose_path()
         self.reference: Network | None = None
+        self._lora = lora
 
     def facts(self) -> dict[str, object]:
         parameters = list(self.model.parameters())
@@ -90,23 +120,38 @@ class CausalPolicy:
 
     def recompute_activations(self) -> None:
         """Call it after every copy has been made: the wrapped layers would be shared with later ones."""
-        recompute_activations(self.model.model)
+        for model in self.stacks():
+            recompute_activations(model)
+
+    def stacks(self) -> list[Any]:
+        """The transformers models in it: the policy's, and a separate critic's."""
+        body = self.model.critic and self.model.critic.body
+        return [self.model.model, *([body.model] if body else [])]
+
+    def add_critic(self, name: str | None, seed: int) -> None:
+        """A head on the policy, or on the model of that name. Call it after the sampler has made its copy."""
+        body = load_body(name, self.model, self._lora, self.dtype, seed) if name else None
+        head = (body or self.model).model.get_output_embeddings()
+        self.model.critic = Critic(head.weight.shape[1], body).to(self.device)
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
-        paths = [_paths(episode) for episode in episodes]
+        paths = [_paths(episode, self.model.critic is not None) for episode in episodes]
         plain = self.model.no_tree is not None
         packs = []
         for members in self._cut_rows(paths) if plain else cut(paths, self.pack_tokens, shares):
             tree = Tree.grow([path for index in members for path in paths[index]])
-            turns = [turn for index in members for turn in episodes[index].turns]
             tokens, slots = _as_rows(tree) if plain else (tree.tokens, tree.slots)
-            inputs = _Inputs(
-                tokens,
-                None if plain else tree.branches,
-                np.concatenate([own[-len(turn.decisions) :] for own, turn in zip(slots, turns, strict=True)]),
-                np.concatenate([turn.decisions for turn in turns]),
+            places, decided, valued = iter(slots), [], []
+            for index in members:
+                turns = episodes[index].turns
+                own = [next(places)[-len(turn.decisions) :] for turn in turns]
+                decided += own
+                valued += [*own, next(places)[-1:] if len(paths[index]) > len(turns) else np.array([-1])]
+            chosen = [turn.decisions for index in members for turn in episodes[index].turns]
+            arrays = map(np.concatenate, (decided, chosen, valued))
+            packs.append(
+                Pack(members, tokens.size, _Inputs(tokens, None if plain else tree.branches, *arrays))
             )
-            packs.append(Pack(members, tokens.size, inputs))
         return packs
 
     def _cut_rows(self, paths: list[list[np.ndarray]]) -> list[list[int]]:
@@ -123,7 +168,12 @@ class CausalPolicy:
 
     def score(self, pack: Pack, entropy: bool = False) -> Scores:
         with compute_in(self.dtype, self.device):
-            return Scores(*self.model(pack.inputs, self.temperature, entropy))
+            logprobs, entropies, values = self.model(pack.inputs, self.temperature, entropy)
+        return Scores(logprobs, entropies, values=values)
+
+    def values(self, pack: Pack) -> Tensor:
+        with compute_in(self.dtype, self.device):
+            return self.model(pack.inputs, None)[2]
 
     @torch.no_grad()
     def score_reference(self, pack: Pack) -> Tensor:

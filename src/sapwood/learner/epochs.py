@@ -1,0 +1,33 @@
+"""The epochs of one update. The launcher drives them, so that callbacks hear of each as it happens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from sapwood.seams import Metrics, Objective, Target, Tell
+
+
+class RunsEpochs(ABC):
+    @abstractmethod
+    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
+        """Packs the episodes, and computes whatever stays the same for all epochs."""
+
+    @abstractmethod
+    def epoch(self, number: int) -> tuple[Metrics, list[str]]:
+        """One pass and at most one optimizer step. Gives its metrics, and the groups that it changed."""
+
+    def update(
+        self, objective: Objective, targets: Sequence[Target], rate_factor: float, tell: Tell | None = None
+    ) -> Metrics:
+        tell = tell or (lambda *_, **__: None)
+        metrics = self.begin(objective, targets, rate_factor)
+        for number in range(objective.epochs if targets else 0):
+            tell("epoch_start", epoch=number)
+            measured, changed = self.epoch(number)
+            counts = {key: metrics[key] + measured[key] for key in ("update_passes", "optimizer_steps")}
+            metrics |= measured | counts
+            for group in changed:
+                tell(f"{group}_update", epoch=number, metrics=measured)
+            tell("epoch_end", epoch=number, metrics=measured)
+            if not changed:
+                break
+        return metrics

@@ -1,0 +1,50 @@
+"""A model's named groups of parameters, the policy and the critic, and what is frozen in them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from sapwood.errors import BadInput
+
+T = TypeVar("T")
+
+
+def group_of(name: str) -> str:
+    return "critic" if name.startswith("critic.") else "policy"
+
+
+def only(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in named.items() if group_of(name) == group}
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def kept(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint holds: also what is frozen now, since another stage may have trained it."""
+    frozen = getattr(model, "frozen", ())
+    return {name: p for name, p in model.named_parameters() if p.requires_grad or name in frozen}
+
+
+def matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
+    """A pattern other than a group is dotted parts of the names of the policy's parameters."""
+    chosen = set()
+    for pattern in sorted(set(patterns) - {"policy", "critic"}):
+        if not (found := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            example = next(iter(names)).partition(".")[2]
+            raise BadInput(
+                f"freeze: `{pattern}` is no part of the name of a weight that trains, such as {example}"
+            )
+        chosen |= found
+    return chosen
+
+
+def freeze(model: nn.Module, group: str, patterns: Sequence[str]) -> None:
+    members = only(group, trainable(model))
+    chosen = matching(members, patterns) if group == "policy" else set()
+    for name in (chosen := set(members) if group in patterns else chosen):
+        members[name].requires_grad_(False)
+    vars(model)["frozen"] = {*getattr(model, "frozen", ()), *chosen}

@@ -1,0 +1,67 @@
+"""The source of groups for supervised training. Each reply gets the context that sampling would give it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sapwood.data.demonstrations import exchanges
+from sapwood.data.tasks import DataConfig
+from sapwood.episode import Episode, Group, Task
+from sapwood.errors import BadInput
+from sapwood.rollout.calls import Schemas
+from sapwood.rollout.chat import Chat
+from sapwood.rollout.order import TaskOrder
+from sapwood.rollout.template import TEMPLATE_ERRORS
+from sapwood.seams import Batch
+
+_FRAME_BYTES = 256  # far more than a template puts around a message
+
+
+class Demonstrator:
+    def __init__(self, chat: Chat, data: DataConfig, tools_of: Callable[[Task], Schemas]) -> None:
+        self._chat, self._data, self._tools_of = chat, data, tools_of
+
+    def episode(self, task: Task) -> Episode:
+        try:
+            turns = self._chat.recite(exchanges(task, self._data), self._tools_of(task))
+        except BadInput:
+            raise
+        except TEMPLATE_ERRORS as error:
+            raise BadInput(f"{task.place}: the model's chat template refuses it: {error}") from None
+        length = max(len(turn.payload["context"]) + len(turn.decisions) for turn in turns)
+        if length > self._chat.context:
+            raise BadInput(
+                f"{task.place}: the conversation has {length} tokens, and the context is "
+                f"{self._chat.context}. Shorten or remove such rows"
+            )
+        return Episode(task, turns)
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """A token is at least a byte, so a short row of a kind that has rendered need not be encoded."""
+        kinds = set()
+        for task in tasks:
+            messages = [one for seen, reply in exchanges(task, self._data) for one in (*seen, reply)]
+            size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
+            kind = tuple((one["role"], len(one)) for one in messages)
+            if kind not in kinds or size > self._chat.context:
+                self.episode(task)
+                kinds.add(kind)
+
+
+class DemonstrationSource:
+    def __init__(self, demonstrator: Demonstrator, order: TaskOrder, size: int) -> None:
+        self._demonstrator, self._order, self._size = demonstrator, order, size
+        self._draws: list[int] = []
+
+    def batch(self, step: int) -> Batch:
+        self._draws = self._order.draw(self._size)
+        episodes = [self._demonstrator.episode(self._order.task(draw)) for draw in self._draws]
+        # Nothing was sampled or scored.
+        absent = {"unscored": 0, "tokens_sampled": 0, "signal": None, "staleness": 0}
+        seconds = dict.fromkeys(("seconds_sampling", "seconds_tools", "seconds_rewards"), 0.0)
+        return Batch([Group((episode,)) for episode in episodes], metrics=absent | seconds)
+
+    def trained(self, step: int) -> None:
+        self._order.finish(self._draws)
+
+    def state(self) -> Mapping[str, Any]:
+        return self._order.state()

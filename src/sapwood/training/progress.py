@@ -1,0 +1,63 @@
+"""Where in its stages a run is, and whether a stage's held-out scores say that it is over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sapwood.errors import BadInput
+from sapwood.recipe import EvalConfig
+from sapwood.runs.folder import RunFolder
+from sapwood.seams import Metrics
+
+
+@dataclass
+class Progress:
+    ends: list[Metrics]  # the lines of stages.jsonl, for the stages before this one
+
+    @property
+    def stage(self) -> int:
+        return len(self.ends)
+
+    @property
+    def start(self) -> int:
+        """How many steps were done before this stage."""
+        return self.ends[-1]["step"] if self.ends else 0
+
+    @classmethod
+    def read(cls, folder: RunFolder, step: int, planned: Sequence[int]) -> "Progress":
+        """The last stage, and one whose `steps` were raised just as it ended, are entered again."""
+        progress = cls(
+            [line for line in folder.lines("stages.jsonl") if line["step"] <= step] if step else []
+        )
+        if progress.stage > len(planned) or (progress.stage == len(planned) and progress.start < step):
+            raise BadInput(f"stages: {folder.path} has gone beyond the recipe's last; set another `out`")
+        if progress.ends and progress.start == step:
+            again = cls(progress.ends[:-1])
+            raised = progress.ends[-1]["stopped_by"] == "steps" and again.start + planned[again.stage] > step
+            if raised or progress.stage == len(planned):
+                progress = again
+        if progress.start + planned[progress.stage] < step:
+            key = f"stages.{progress.stage}.steps" if len(planned) > 1 else "steps"
+            raise BadInput(
+                f"{key}: {folder.path} has already done {step - progress.start}; "
+                "raise `steps`, or set another `out`"
+            )
+        return progress
+
+
+def stage_of(folder: RunFolder, step: int) -> int:
+    """The stage that made that step."""
+    return sum(line["step"] < step for line in folder.lines("stages.jsonl"))
+
+
+def early_stop(config: EvalConfig, means: Sequence[float]) -> str | None:
+    """From a stage's scores on the main held-out set, oldest first."""
+    if config.stop_at is not None and means and means[-1] >= config.stop_at:
+        return "threshold"
+    patience = config.patience
+    if (
+        patience
+        and len(means) > patience
+        and max(means[-patience:]) <= max(means[:-patience]) + config.min_gain
+    ):
+        return "plateau"
+    return None
