@@ -226,6 +226,7 @@ def test_help_score_and_a_misspelt_key_need_no_torch(here):
 
 def test_training_needs_no_compiler_and_no_extra(here):
     extras = ["flash_attn", "vllm", "sglang", "ray", "triton", "datasets", "trl", "tensorboard", "wandb"]
+    extras.append("openenv")
     done = without(extras, "train", "recipe.toml", "out=new", "steps=1", env={**os.environ, "PATH": ""})
     assert done.returncode == 0, done.stderr
     assert lines("new")[0]["optimizer_steps"] == 1

@@ -82,7 +82,7 @@ def score(
 
     results, estimated = sys.stdout, False
     with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
-        for episode in score_file(read_recipe(recipe, overrides or ()), file):
+        for episode in score_file(read_recipe(recipe, overrides or ()).each_stage()[-1], file):
             print(to_json({"reward": episode.reward, "parts": episode.parts}), file=results, flush=True)
             if episode.reward is None:
                 show(f"{episode.task.place}: unscored: {'; '.join(episode.notes.values())}", err=True)
@@ -168,6 +168,18 @@ def view(
     else:
         viewer.write_page(runs, out)
         show(f"Wrote {out}")
+
+
+@app.command()
+def serve(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A built-in name, file.py:Class, or a recipe.")],
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 picks a free one.")] = 8000,
+) -> None:
+    """Offer an environment over OpenEnv."""
+    from sapwood.serving import server
+
+    server.serve(env, overrides or (), port, show, lambda text: show(text, err=True))
 
 
 @app.command()

@@ -9,6 +9,8 @@ from typing import Any
 from sapwood.config import nearest
 from sapwood.envs.calculator import calculator
 from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
+from sapwood.envs.openenv import is_url
+from sapwood.envs.openenv.remote import RemoteEnvs
 from sapwood.envs.python_tool import python_tool
 from sapwood.envs.tools import Tool
 from sapwood.errors import BadInput
@@ -47,6 +49,8 @@ def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
 def env_maker(
     env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float
 ) -> Callable[[], ChatEnv]:
+    if is_url(env):
+        return RemoteEnvs(env, options, tools, timeout)
     factory = OneReply if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")

@@ -1,0 +1,1 @@
+"""`sapwood serve`: an environment over OpenEnv."""
