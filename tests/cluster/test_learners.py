@@ -12,7 +12,7 @@ from sapwood.cluster.learner import ClusterLearner
 from sapwood.cluster.order import for_learning
 from sapwood.episode import Group
 from sapwood.errors import BadInput, RunFailed
-from sapwood.parts import build_learner, load_policy
+from sapwood.parts import build_learner, build_objective, load_policy
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.recipe import Recipe
 from support import tiny
@@ -112,6 +112,27 @@ def test_two_learners_give_the_gradient_and_update_of_one(learners, models, stat
         assert theirs["grad_norm"] > 0.1
     assert theirs["kl"] > 1e-5
     assert_same_change(before, state(two), state(one))
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_two_learners_give_the_ppo_update_of_one(learners, models, state, separate):
+    """A head of one row leaves the second rank none of it."""
+    critic = {"model": models("llama")} if separate else {}
+    settings = {
+        "algorithm": {"name": "ppo", "kl": 0.1},
+        "update": {"pack_tokens": 48},
+        "freeze": ["layers.0"],
+    }
+    recipe = recipe_for(models("qwen3"), "muon", critic=critic, **settings)
+    one, two, goal = alone(recipe), learners(2, recipe), build_objective(recipe, 0)
+    before = state(one)
+    for seed in range(2):
+        targets = goal.plan(sampled_by(tiny.plain_model(recipe.model), random_groups(seed))).targets
+        ours, theirs = two.update(goal, targets, 1.0), one.update(goal, targets, 1.0)
+        assert_same_metrics(ours, theirs)
+        assert ours["advantages"] == pytest.approx(theirs["advantages"], abs=1e-3)
+    assert theirs["value"] > 0
+    assert_same_change(before, state(two), state(one), within=1e-2)
 
 
 @pytest.mark.parametrize(("count", "pack_tokens"), [(2, 2048), (3, 4)], ids=["uneven", "empty"])

@@ -329,3 +329,20 @@ def test_a_reward_that_cannot_travel_says_what_to_do(settings_on):
     lock = threading.Lock()
     with pytest.raises(BadInput, match=r"rewards: cannot be sent .* name it as file\.py:name"):
         sapwood.train(**settings_on({}, rewards=[lambda completion: lock.locked()]))
+
+
+def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, settings_for, tmp_path):
+    rows = [{"prompt": f"task {number}", "completion": "ab"} for number in range(4)]
+    data = {"train": rows[1:], "eval": rows[:1]}
+    stages = [
+        {"steps": 1, "algorithm": {"name": "sft"}, "data": data, "rewards": "none", "freeze": ["layers.1"]},
+        {"steps": 2, "algorithm": {"name": "ppo"}, "freeze": ["layers.0"]},
+    ]
+    ours = sapwood.train(**settings_on({"learners": 2}, stages=stages))
+    theirs = sapwood.train(**settings_for(out=tmp_path / "alone", stages=stages))
+    for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
+        for key in ("reward", "loss", "value_loss"):
+            assert (line.get(key) or 0) == pytest.approx(other.get(key) or 0, rel=1e-2, abs=1e-4)
+    assert ours.summary["stages"][0]["eval"]["after"] == pytest.approx(
+        theirs.summary["stages"][0]["eval"]["after"], rel=1e-3
+    )
