@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sapwood.episode import Task
     from sapwood.errors import BadInput, RunFailed
     from sapwood.optim.muon import Muon
+    from sapwood.policies.control.optimizer import LearnedOptimizer
     from sapwood.sandbox import Sandbox
     from sapwood.training.summary import Run
 
@@ -20,6 +21,7 @@ __all__ = [
     "Callback",
     "Env",
     "Event",
+    "LearnedOptimizer",
     "Muon",
     "Run",
     "RunFailed",
@@ -35,6 +37,7 @@ _HOMES = {
     "Callback": "callbacks",
     "Env": "envs.base",
     "Event": "callbacks",
+    "LearnedOptimizer": "policies.control.optimizer",
     "Muon": "optim.muon",
     "Run": "training.summary",
     "RunFailed": "errors",

@@ -17,6 +17,6 @@ def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """
     resolved = read_recipe(recipe, **settings)
     if resolved.out is None:
-        out = Path("runs", Path(resolved.model or "").name).absolute()
+        out = Path("runs", Path(resolved.model or resolved.policy).name).absolute()
         resolved = resolved.model_copy(update={"out": str(out)})
     return train_recipe(resolved)

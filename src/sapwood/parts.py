@@ -15,6 +15,7 @@ from sapwood.objectives.config import CriticConfig
 from sapwood.objectives.policy_gradient import PolicyGradient
 from sapwood.objectives.ppo import Ppo
 from sapwood.objectives.supervised import Supervised
+from sapwood.policies.base import Trainable
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.recipe import Recipe
@@ -34,13 +35,17 @@ def load_policy(recipe: Recipe, files: ModelFiles, checkpoint: Path | None = Non
         pack_tokens=recipe.update.pack_tokens,
         seed=keyed_seed(recipe.seed, "lora"),
     )
-    if checkpoint is not None:
-        state.load_weights(checkpoint, groups.trainable(policy.model), Ranks(), "policy")
-    groups.freeze(policy.model, "policy", recipe.freeze)
+    restore(recipe, policy, checkpoint)
     return policy
 
 
-def _add_critic(recipe: Recipe, policy: CausalPolicy, start: Path | None) -> None:
+def restore(recipe: Recipe, policy: Trainable, checkpoint: Path | None) -> None:
+    if checkpoint is not None:
+        state.load_weights(checkpoint, groups.trainable(policy.model), Ranks(), "policy")
+    groups.freeze(policy.model, "policy", recipe.freeze)
+
+
+def _add_critic(recipe: Recipe, policy: Trainable, start: Path | None) -> None:
     """It goes on from the stage before, if that had the same critic."""
     if recipe.algorithm.name == "ppo":
         policy.add_critic((recipe.critic or CriticConfig()).model, keyed_seed(recipe.seed, "critic"))
@@ -68,7 +73,7 @@ def _build_optimizer(recipe: Recipe, model: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def build_learner(recipe: Recipe, policy: CausalPolicy, start: Path | None = None) -> LocalLearner:
+def build_learner(recipe: Recipe, policy: Trainable, start: Path | None = None) -> LocalLearner:
     """`start` is the checkpoint with which the stage began, and from which the policy was loaded."""
     if recipe.algorithm.kl:
         policy.keep_reference()

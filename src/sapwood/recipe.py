@@ -18,6 +18,8 @@ from sapwood.runs.ledger import BudgetConfig
 from sapwood.runs.sinks import LogConfig
 from sapwood.sandbox import SandboxConfig
 
+_ROLLOUT_OF_TEXT = ("max_tokens", "context", "stop", "template_options")
+
 
 def _as_table(rewards: Any) -> Any:
     """From Python, rewards may be one function or name, or a list of them, each with weight 1."""
@@ -46,6 +48,7 @@ class UpdateConfig(Config):
 
 
 class Recipe(Config):
+    policy: Literal["causal", "control"] = "causal"
     model: str | None = None
     out: str | None = None
     steps: PositiveInt = 100
@@ -90,6 +93,8 @@ class Recipe(Config):
             if self.critic and not any(ppo):
                 raise ValueError('[critic] needs a stage with algorithm.name = "ppo"')
             return self
+        if self.policy == "control":
+            self._check_control()
         name = self.algorithm.name
         if self.algorithm.compares_attempts and self.rollout.group_size < 2:
             raise ValueError(
@@ -110,6 +115,29 @@ class Recipe(Config):
         if (self.rollout.max_turns or 1) > 1 and not self.has_turns:
             raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`")
         return self
+
+    def _check_control(self) -> None:
+        if self.env != "optimizer":
+            raise ValueError('policy = "control" needs env = "optimizer"')
+        if self.cluster or self.device not in ("auto", "cpu") or self.precision == "bfloat16":
+            raise ValueError(
+                'policy = "control" runs in one process, on the CPU, in float32, so leave out [cluster], '
+                "`device` and `precision`: its steps take less time than sending them elsewhere would"
+            )
+        given = {
+            **{key: getattr(self, key) for key in ("lora", "engine", "tools", "rewards")},
+            **{f"rollout.{key}": getattr(self.rollout, key) for key in _ROLLOUT_OF_TEXT},
+            "eval.rewards": self.eval.rewards,
+            "critic.model": self.critic and self.critic.model,
+            "data.system": self.data.system,
+            "data.examples": self.data.examples,
+            "update.activation_checkpointing": self.update.activation_checkpointing,
+            'algorithm.name = "sft"': self.algorithm.name == "sft",
+        }
+        if idle := [key for key, value in given.items() if value]:
+            raise ValueError(
+                f'`{idle[0]}` is for a language model, and has no effect with policy = "control"'
+            )
 
     def each_stage(self) -> list["Recipe"]:
         """A whole recipe for each. A recipe without stages is its own only one."""
@@ -142,6 +170,13 @@ class Recipe(Config):
             "temperature": 1.0 if self.algorithm.name == "sft" else self.rollout.temperature,
         }
         lr = self.optimizer.lr if self.optimizer.lr is not None else 2e-4 if self.lora else 1e-5
+        return self._filled(rollout, lr)
+
+    def for_control(self) -> "Recipe":
+        lr = 3e-3 if self.optimizer.lr is None else self.optimizer.lr
+        return self._filled({"max_turns": self.rollout.max_turns or 100}, lr)
+
+    def _filled(self, rollout: dict[str, Any], lr: float) -> "Recipe":
         return self.model_copy(
             update={
                 "rollout": self.rollout.model_copy(update=rollout),

@@ -199,6 +199,9 @@ def _anchor(table: Table, base: Path) -> Table:
         model=model,
         out=path,
         env=code,
+        env_options=lambda options: (
+            _convert(options, text=path) if table.get("env") == "optimizer" else options
+        ),
         tools=each(code),
         rewards=rewards,
         data=lambda section: _convert(section, train=path, eval=path, extra_eval=each(path)),

@@ -29,8 +29,11 @@ class Reply:
 class Sampler(Protocol):
     forward_passes: int
 
-    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
-        """Called on the event loop. `fresh` asks for an empty cache, so that rounding repeats exactly."""
+    def submit(self, requests: Sequence[Any], fresh: bool = False) -> list["asyncio.Future[Any]"]:
+        """Called on the event loop. `fresh` asks for an empty cache, so that rounding repeats exactly.
+
+        For a language model, each `Request` gets a `Reply`.
+        """
 
     def load(self, weights: Mapping[str, Any], version: int) -> Mapping[str, Any] | None:
         """Takes the trainable weights, and may give metrics. Nothing that the old ones computed is reused."""

@@ -47,8 +47,9 @@ def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
 
 
 def env_maker(
-    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float
-) -> Callable[[], ChatEnv]:
+    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float, chat: bool = True
+) -> Callable[[], Any]:
+    """Without `chat`, observations and actions pass as they are."""
     if is_url(env):
         return RemoteEnvs(env, options, tools, timeout)
     factory = OneReply if env is None else find_env(env)
@@ -60,4 +61,8 @@ def env_maker(
             inspect.signature(factory).bind(**options)
         except TypeError as error:
             raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
+    if not chat:
+        return partial(factory, **options)
+    if env in list(BUILT_IN):
+        return partial(ChatEnv, partial(factory.for_chat, **options), tools, timeout)
     return partial(ChatEnv, partial(factory, **options), tools, timeout)

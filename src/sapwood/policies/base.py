@@ -55,6 +55,20 @@ class Policy(Protocol):
         """Writes the policy, and proves that what was written equals it."""
 
 
+class Trainable(Policy, Protocol):
+    """What putting a run together needs of it besides."""
+
+    no_tree: str | None  # why a language model is computed in plain batches
+
+    def facts(self) -> dict[str, object]: ...
+
+    def add_critic(self, model: str | None, seed: int) -> None: ...
+
+    def keep_reference(self) -> None: ...
+
+    def recompute_activations(self) -> None: ...
+
+
 @torch.no_grad()
 def episode_logprobs(policy: Policy, episodes: Sequence[Episode]) -> list[np.ndarray]:
     found: dict[int, Tensor] = {}

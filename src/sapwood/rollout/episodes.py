@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sapwood.envs.base import Reporting
 from sapwood.episode import Episode, Stop, Task, Turn
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rollout.actor import Actor
@@ -68,13 +69,15 @@ async def play_episode(
     task: Task, env: Any, new_actor: Callable[[], Actor], max_turns: int, waiting: Stopwatch
 ) -> Episode:
     play = _Play(env, waiting)
-    notes = {}
+    notes, reported = {}, {}
     try:
         play.unseen = await play.call(env.reset, task)
         stop = await play.take_turns(actor := new_actor(), max_turns)
         play.pay(outcome := await play.call(env.outcome))
         if stop is Stop.MAX_TURNS and outcome == {} and (after := actor.look(play.unseen)) is not None:
             play.turns[-1] = replace(play.turns[-1], payload={**play.turns[-1].payload, "after": after})
+        if isinstance(inner := getattr(env, "inner", env), Reporting):
+            reported = vars(await play.call(inner.report))
     except _Unscorable as error:
         stop, notes["error"] = Stop.ERROR, str(error)
     finally:
@@ -84,5 +87,13 @@ async def play_episode(
         except _Unscorable as error:
             notes["close"] = str(error)
     return Episode(
-        task, tuple(play.turns), stop, play.unseen, None, play.parts, notes, getattr(env, "inner", env)
+        task,
+        tuple(play.turns),
+        stop,
+        play.unseen,
+        None,
+        play.parts,
+        notes,
+        getattr(env, "inner", env),
+        **reported,
     )

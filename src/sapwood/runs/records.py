@@ -41,7 +41,7 @@ def student_interval(values: Sequence[float]) -> tuple[float | None, float | Non
 def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     parts = defaultdict(list)
     for episode in episodes:
-        for name, value in episode.parts.items():
+        for name, value in (*episode.parts.items(), *episode.measures.items()):
             if value is not None:
                 parts[name].append(value)
     return {
@@ -88,6 +88,8 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
     trained = {target.episode for target in plan.targets} if plan else set()
     for index, group in enumerate(groups):
         for attempt, episode in enumerate(group.episodes):
+            # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
+            is_text = not episode.trace or "role" in episode.turns[0].action
             yield {
                 "step": step,
                 "group": index,
@@ -95,7 +97,7 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 "task": episode.task.place,
                 "answer": episode.task.answer,
                 "reward": episode.reward,
-                "parts": episode.parts,
+                "parts": {**episode.parts, **episode.measures},
                 "notes": episode.notes,
                 "advantage": plan.advantages.get(episode, 0.0) if plan else None,
                 "trained": episode in trained,
@@ -110,7 +112,8 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                         "logprobs": turn.logprobs.astype(float).round(5),
                         "versions": turn.versions,
                     }
-                    for turn in episode.turns
+                    for turn in (episode.turns if is_text else ())
                 ],
-                "last_observation": episode.last_observation,
+                "last_observation": episode.last_observation if is_text else None,
+                **({"trace": episode.trace} if episode.trace else {}),
             }

@@ -78,9 +78,9 @@ def _check_stage(inputs: Inputs, machine: "Machine") -> Iterator[Finding]:
 
 
 def _supervised_trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
-    groups = [Group((machine.demonstrator.episode(task),)) for task in tasks]
+    groups = [Group((machine.language.demonstrator.episode(task),)) for task in tasks]
     yield Finding(
-        "ok", "A demonstration. Only what is «marked» is trained:", _pieces(machine, groups[0].episodes[0])
+        "ok", "A demonstration. Only what is «marked» is trained:", machine.kind.pieces(groups[0].episodes[0])
     )
     started = time.perf_counter()
     machine.learner.update(machine.objective, machine.objective.plan(groups).targets, 1.0)
@@ -89,7 +89,8 @@ def _supervised_trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task])
 
 
 def _encode(machine: "Machine", text: str) -> list[int]:
-    return machine.chat.template.encode(machine.chat.template.protect(text))
+    template = machine.language.chat.template
+    return template.encode(template.protect(text))
 
 
 def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
@@ -111,7 +112,7 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
     yield Finding(
         "ok",
         f"An episode with reward {example.reward:.3g}. Only what is «marked» is trained:",
-        _pieces(machine, example),
+        machine.kind.pieces(example),
     )
     # With a critic, an attempt is compared with all others.
     compared = groups if machine.recipe.algorithm.compares_attempts else [Group(tuple(scored))] * len(groups)
@@ -135,20 +136,6 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
     yield from _estimates(
         inputs, machine, (sampling + updating) * rollout.prompts, sampling, fmean(e.length for e in scored)
     )
-
-
-def _pieces(machine: "Machine", episode: Episode) -> list[tuple[str, bool]]:
-    """From the ids that the learner sees, not from the messages."""
-    decode, pieces = machine.chat.template.decode, []
-    seen: list[int] = []
-    for turn in episode.turns:
-        context = turn.payload["context"].tolist()
-        if context[: len(seen)] != seen:
-            pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
-            seen = []
-        pieces += [(decode(context[len(seen) :], True), False), (decode(turn.decisions.tolist(), True), True)]
-        seen = context + turn.decisions.tolist()
-    return pieces
 
 
 def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Finding]:

@@ -29,7 +29,7 @@ def evaluate(
         for index, task in enumerate(inputs.tasks.held_out[name])
     ]
     if inputs.by_likelihood:
-        episodes = [machine.demonstrator.episode(task) for task in tasks]
+        episodes = [machine.language.demonstrator.episode(task) for task in tasks]
         means = [float(logprobs.mean()) for logprobs in machine.logprobs(episodes)]
         groups = [
             Group((replace(episode, reward=mean, parts={"logprob": mean}),))

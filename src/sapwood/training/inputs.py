@@ -9,7 +9,7 @@ from sapwood.background import Background
 from sapwood.data.demonstrations import exchanges
 from sapwood.data.splits import overlaps
 from sapwood.data.tasks import TaskSets, load_tasks
-from sapwood.envs.catalog import env_maker, find_tools
+from sapwood.envs.catalog import BUILT_IN, env_maker, find_env, find_tools
 from sapwood.envs.chat import row_tools
 from sapwood.episode import Task
 from sapwood.errors import BadInput
@@ -60,7 +60,7 @@ class Inputs(Rewards):
 
     def __init__(self, recipe: Recipe, stack: ExitStack, before: "Inputs | None" = None) -> None:
         self.is_supervised = recipe.algorithm.name == "sft"
-        if recipe.model is None:
+        if recipe.model is None and recipe.policy == "causal":
             raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
         if not recipe.rewards and recipe.env is None and not self.is_supervised:
             raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
@@ -90,7 +90,13 @@ class Inputs(Rewards):
             self.check_tasks(self.scorer, self.tasks.train)
             self.check_tasks(self.eval_scorer, held_out)
         self.tools = find_tools(recipe.tools, recipe.sandbox)
-        self.new_env = env_maker(recipe.env, recipe.env_options, self.tools, recipe.rollout.timeout)
+        self.new_env = env_maker(
+            recipe.env, recipe.env_options, self.tools, recipe.rollout.timeout, recipe.policy == "causal"
+        )
+        if recipe.env in list(BUILT_IN):
+            built_in = find_env(recipe.env)(**recipe.env_options)
+            for task in [*self.tasks.train, *held_out]:
+                built_in.check(task)
         self.warnings = list(self.tasks.warnings)
 
     def basis(self, name: str) -> str:
@@ -153,6 +159,10 @@ def read_tasks(recipe: Recipe) -> TaskSets:
     opening = [{"role": "system", "content": recipe.data.system}] if recipe.data.system else []
     opening += [{"role": role, "content": text} for example in recipe.data.examples for role, text in example]
     prompt = [*opening, {"role": "user", "content": ""}]
+    if recipe.env in list(BUILT_IN):  # its own tasks, whose held-out ones differ by more than a seed
+        train, held_out = find_env(recipe.env).tasks(prompt)
+        held_out = held_out[: recipe.data.eval_limit] if recipe.data.eval_fraction else []
+        return TaskSets(train, {"held_out": held_out} if held_out else {}, [])
     count = min(_HELD_OUT_WITHOUT_DATA, recipe.data.eval_limit) if recipe.data.eval_fraction else 0
     held_out = [Task(f"held-out episode {number + 1}", prompt) for number in range(count)]
     train = [Task(f"episode {number + 1}", prompt) for number in range(_TASKS_WITHOUT_DATA)]

@@ -11,22 +11,19 @@ import numpy as np
 
 from sapwood.cluster.connection import connected
 from sapwood.engines.base import Sampler
-from sapwood.engines.local import LocalSampler
 from sapwood.episode import Episode
 from sapwood.errors import BadInput
 from sapwood.learner import groups
-from sapwood.parts import build_chat, build_learner, build_objective, load_policy
-from sapwood.policies.base import episode_logprobs
-from sapwood.policies.causal.critic import check_tokenizer
-from sapwood.policies.causal.files import ModelFiles
-from sapwood.policies.causal.policy import CausalPolicy
-from sapwood.rollout.demonstrations import DemonstrationSource, Demonstrator
+from sapwood.parts import build_learner, build_objective
+from sapwood.policies.base import Trainable, episode_logprobs
+from sapwood.rollout.demonstrations import DemonstrationSource
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Player, Plays
 from sapwood.rollout.source import RolloutSource
 from sapwood.runs.terminal import Terminal
 from sapwood.seams import Learner, Source
 from sapwood.training.inputs import Inputs
+from sapwood.training.kinds import Causal, kind_of
 
 
 class Machine:
@@ -38,34 +35,22 @@ class Machine:
     logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
 
     def __init__(self, inputs: Inputs, terminal: Terminal, stack: ExitStack) -> None:
-        assert inputs.recipe.model is not None
         self._inputs, self._terminal = inputs, terminal
         self._stack = stack.enter_context(ExitStack())
-        self.files = ModelFiles.read(inputs.recipe.model)
-        self.recipe = recipe = inputs.recipe.for_model(self.files.context)
-        assert recipe.rollout.context and recipe.rollout.max_tokens and recipe.rollout.max_turns
-        if recipe.rollout.context > self.files.context:
-            raise BadInput(f"rollout.context: the model's own context is only {self.files.context} tokens")
-        if recipe.rollout.max_tokens >= recipe.rollout.context:
-            raise BadInput(
-                f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
-            )
-        if recipe.critic and recipe.critic.model:
-            check_tokenizer(recipe.critic.model, self.files)
-        self.chat = build_chat(recipe, self.files)
-        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of)
-        prompts, held_out = (
-            inputs.prompts(),
-            [one for tasks in inputs.tasks.held_out.values() for one in tasks],
-        )
-        if inputs.is_supervised:
-            self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
-            prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
-        self.chat.check_prompts(prompts)
-        self._longest_episode = recipe.rollout.max_turns * recipe.rollout.max_tokens
+        self.kind = kind_of(inputs.recipe)
+        self.recipe = recipe = self.kind.recipe
+        self._actors = self.kind.prepare(inputs)
+        assert recipe.rollout.max_turns
+        self._longest_episode = recipe.rollout.max_turns * self._actors.decisions_per_turn
         self.objective = build_objective(recipe, self._longest_episode)
         self.notices: list[str] = []
         self.facts: dict[str, object] = {}
+
+    @property
+    def language(self) -> Causal:
+        """For what a recipe allows only with a language model."""
+        assert isinstance(self.kind, Causal)
+        return self.kind
 
     def start(self, checkpoint: Path | None = None) -> None:
         """For training, from the checkpoint with which the stage before ended."""
@@ -97,13 +82,13 @@ class Machine:
         inputs, rollout = self._inputs, self.recipe.rollout
         order = TaskOrder(inputs.tasks.train, seed, state)
         if inputs.is_supervised:
-            return DemonstrationSource(self.demonstrator, order, rollout.prompts)
+            return DemonstrationSource(self.language.demonstrator, order, rollout.prompts)
         return RolloutSource(rollout, order, self.player, inputs.scorer, inputs.background, last_step, check)
 
     def _start_here(self, checkpoint: Path | None) -> None:
         recipe, policy = self.recipe, self._load(checkpoint)
         if recipe.engine is None:
-            self._play_with(LocalSampler(policy, recipe.rollout.max_batch, recipe.rollout.max_staleness > 0))
+            self._play_with(self.kind.sampler(policy, recipe.rollout.max_staleness > 0))
         self.learner = build_learner(recipe, policy, checkpoint)
         if recipe.engine is not None:
             self._play_with(self._connect(policy.gap_tolerance))
@@ -156,7 +141,7 @@ class Machine:
         assert recipe.engine is not None and recipe.out is not None
         return ServerSampler(
             recipe.engine,
-            self.files,
+            self.language.files,
             self.learner,
             Path(recipe.out),
             recipe.rollout.temperature,
@@ -167,12 +152,12 @@ class Machine:
     def start_sampling(self, checkpoint: Path | None) -> None:
         """For evaluation alone."""
         policy = self._load(checkpoint)
-        self._play_with(LocalSampler(policy, self.recipe.rollout.max_batch))
+        self._play_with(self.kind.sampler(policy, False))
         self.logprobs = partial(episode_logprobs, policy)
 
-    def _load(self, checkpoint: Path | None = None) -> CausalPolicy:
-        policy = load_policy(self.recipe, self.files, checkpoint)
-        self._describe(policy.facts(), policy.model.no_tree)
+    def _load(self, checkpoint: Path | None = None) -> Trainable:
+        policy = self.kind.load(checkpoint)
+        self._describe(policy.facts(), policy.no_tree)
         self._weight_names = list(groups.kept(policy.model))
         return policy
 
@@ -190,5 +175,5 @@ class Machine:
         self._stack.callback(inputs.background.cancel_all)
         self.sampler = sampler
         self.player = Player(
-            self.recipe.rollout, inputs.new_env, self.chat, sampler, inputs.ledger, self._terminal.warn
+            self.recipe.rollout, inputs.new_env, self._actors, sampler, inputs.ledger, self._terminal.warn
         )

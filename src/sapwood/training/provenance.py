@@ -1,5 +1,6 @@
 """The manifest: what a run was made from, and whether that is still what the recipe names."""
 
+import hashlib
 import json
 import platform
 import subprocess
@@ -28,6 +29,13 @@ KINDS = ("model", "data", "rewards", "env", *_SECTIONS, "stages")
 
 
 def model_identity(recipe: Recipe) -> dict[str, Any]:
+    if recipe.policy == "control":
+        from sapwood.policies.control.controller import read_controller
+
+        start = read_controller(Path(recipe.model)) if recipe.model else {}
+        digest = hash_value({name: start[name].tolist() for name in sorted(start)})
+        return {"name": recipe.model or "a new controller", "sha256": digest, "policy": recipe.policy}
+
     from sapwood.policies.causal.files import locate
 
     assert recipe.model is not None
@@ -70,6 +78,10 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
     identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
     if recipe.env is not None:
         identity |= {"class": _hash_code(recipe.env), "options": hash_value(to_table(recipe)["env_options"])}
+    if recipe.env == "optimizer" and recipe.env_options.get("text") is not None:
+        from sapwood.envs.optimizer.text import read_text
+
+        identity["text"] = hashlib.sha256(read_text(recipe.env_options["text"]).tobytes()).hexdigest()
     return identity
 
 

@@ -106,12 +106,10 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
         raise BadInput(f"{run}: has no checkpoint yet")
     _check_base(run, recipe)
 
-    from sapwood.parts import load_policy
-    from sapwood.policies.causal.files import ModelFiles
+    from sapwood.training.kinds import kind_of
 
-    assert recipe.model is not None
     on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
-    policy = load_policy(on_cpu, ModelFiles.read(recipe.model), Checkpoints(run).path(step))
+    policy = kind_of(on_cpu).load(Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)
         card = model_card(manifest, step, RunFolder(run).lines("evals.jsonl"), adapter)

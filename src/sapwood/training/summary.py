@@ -101,7 +101,10 @@ def model_card(
     base = manifest["model"]["name"]
     names = manifest.get("algorithms") or [manifest["settings"]["algorithm"]["name"]]
     algorithms = ", then ".join(f"`{name}`" for name in names)
-    on_hub = not Path(base).is_absolute()
+    is_control = manifest["model"].get("policy") == "control"
+    on_hub = not is_control and not Path(base).is_absolute()
+    library = "sapwood" if is_control else "peft" if adapter else "transformers"
+    note = "`sapwood.LearnedOptimizer` loads it." if is_control else "The base model's licence applies."
     rows = [
         f"| {score['set']} | {score['step']} | {describe_score(score)} |"
         for score in evals
@@ -116,15 +119,15 @@ def model_card(
     return "\n".join(
         [
             "---",
-            f"library_name: {'peft' if adapter else 'transformers'}",
+            f"library_name: {library}",
             *([f"base_model: {base}"] if on_hub else []),
             "tags: [sapwood, reinforcement-learning]",
             "---",
-            f"# {Path(base).name}, trained with Sapwood",
+            f"# {'A controller' if is_control else Path(base).name}, trained with Sapwood",
             "",
             f"{step} steps of {algorithms}, "
             f"with seed {manifest['settings']['seed']}, "
-            f"on Sapwood {manifest['versions']['sapwood']}. The base model's licence applies.",
+            f"on Sapwood {manifest['versions']['sapwood']}. {note}",
             "",
             "## Held-out reward, greedy",
             "",

@@ -206,7 +206,7 @@ class _Training:
         if self.recipe.stages:
             opening += f" (stage {self.recipe.stage_names[stage] or stage}, {machine.recipe.algorithm.name})"
         self.terminal.say(
-            f"{opening}: {self.recipe.model} on {sizes['device']} in {sizes['precision']}, "
+            f"{opening}: {self.manifest['model']['name']} on {sizes['device']} in {sizes['precision']}, "
             f"{sizes['trainable']:,} trainable weights, {len(inputs.tasks.train):,} tasks and "
             f"{sum(map(len, inputs.tasks.held_out.values())):,} held out. "
             f"Watch it with: sapwood view {self.folder.path}"

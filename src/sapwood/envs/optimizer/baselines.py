@@ -47,7 +47,12 @@ def run_baseline(name: str, problems: Sequence[Problem], steps: int = MAX_STEPS)
     return train(problems, RULES[name], lambda _: SETTINGS[problems[0].family][name], steps)
 
 
+def rounded(values: Sequence[float]) -> list[float]:
+    """For the run folder, which holds millions of them."""
+    return [float(f"{value:.4g}") for value in values]
+
+
 @lru_cache(maxsize=1024)
 def baseline_curves(spec: Spec, seed: int, text: str | None) -> dict[str, list[float]]:
     problems = [pose(spec, seed, text)]
-    return {name: [float(f"{x:.4g}") for x in run_baseline(name, problems)[0].losses] for name in RULES}
+    return {name: rounded(run_baseline(name, problems)[0].losses) for name in RULES}

@@ -7,20 +7,29 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sapwood.background import OwnThread
-from sapwood.envs.base import Step
+from sapwood.envs.base import Report, Reporting, Step
 from sapwood.envs.optimizer import forms
-from sapwood.envs.optimizer.baselines import baseline_curves, pose
+from sapwood.envs.optimizer.baselines import baseline_curves, pose, rounded
+from sapwood.envs.optimizer.chat import OptimizerChat
 from sapwood.envs.optimizer.inner import Trajectory, advance, descend
-from sapwood.envs.optimizer.tasks import MAX_STEPS, SinusoidSpec, Spec, check_family, find_spec
+from sapwood.envs.optimizer.tasks import (
+    HELD_OUT,
+    MAX_STEPS,
+    TRAINING,
+    SinusoidSpec,
+    Spec,
+    check_family,
+    find_spec,
+)
 from sapwood.envs.optimizer.text import read_text
-from sapwood.episode import Task
+from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
 T = TypeVar("T")
 
 _FIELDS = tuple(forms.Action.model_fields)
 _PROGRESS = 0.2
-_LOG_PROGRESS = 5.0
+_LOG_PROGRESS = 20.0
 
 _waiting: dict[asyncio.AbstractEventLoop, list[tuple[Trajectory, Sequence[float], asyncio.Future[None]]]] = {}
 _language_thread = OwnThread()
@@ -54,7 +63,7 @@ async def _compute(spec: Spec, work: Callable[[], T]) -> T:
     return work() if isinstance(spec, SinusoidSpec) else await _language_thread.call(work)
 
 
-class OptimizerEnv:
+class OptimizerEnv(Reporting):
     """Steer the training of a small model, to bring its loss below the threshold in few steps."""
 
     Action = forms.Action
@@ -74,15 +83,36 @@ class OptimizerEnv:
         self._trajectory: Trajectory | None = None
         self._actions: list[tuple[float, ...]] = []
 
-    async def reset(self, task: Task) -> dict[str, Any]:
+    @staticmethod
+    def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
+        """For training, and held out."""
+        return (
+            [Task(f"task {number}", prompt, columns={"task_id": number}) for number in TRAINING],
+            [Task(f"task {n}", prompt, columns={"task_id": n, "baselines": True}) for n in HELD_OUT],
+        )
+
+    @classmethod
+    def for_chat(cls, **options: Any) -> OptimizerChat:
+        return OptimizerChat(cls(**options))
+
+    def check(self, task: Task) -> None:
+        try:
+            self._spec(task)
+        except ValueError as error:
+            raise BadInput(f"{task.place}: {error}") from None
+
+    def _spec(self, task: Task) -> Spec:
         columns, seed = task.columns, task.seed
         if type(seed) is not int or not 0 <= seed < 2**64:
             raise ValueError(f"seed: must be a whole number from 0 to 2^64 - 1 (got {seed!r:.40})")
         family = self._family if columns.get("type") is None else columns["type"]
-        spec = find_spec(family, columns.get("task_id"), columns.get("task_spec"), seed)
+        return find_spec(family, columns.get("task_id"), columns.get("task_spec"), seed)
+
+    async def reset(self, task: Task) -> dict[str, Any]:
+        spec, seed = self._spec(task), task.seed
         trajectory = await _compute(spec, lambda: Trajectory(pose(spec, seed, self._text)))
         self._trajectory, self._actions = trajectory, []
-        self._seed, self._with_baselines = seed, bool(columns.get("baselines"))
+        self._seed, self._with_baselines = seed, bool(task.columns.get("baselines"))
         return _observe(trajectory, 0.0, _describe(trajectory))
 
     async def step(self, action: Any) -> Step:
@@ -100,20 +130,29 @@ class OptimizerEnv:
         else:
             await _language_thread.call(partial(advance, [trajectory], [settings], descend))
         reward = _shaped_reward(trajectory) if self._shaped else _plain_reward(trajectory)
-        metadata = await self._report(trajectory) if trajectory.done else {}
+        metadata = {}
+        if trajectory.done:
+            actions = [dict(zip(_FIELDS, action, strict=True)) for action in self._actions]
+            metadata = _describe(trajectory) | {"measures": trajectory.measures(), "action_log": actions}
         return Step(_observe(trajectory, reward, metadata), reward, trajectory.done)
 
-    async def _report(self, trajectory: Trajectory) -> dict[str, Any]:
-        actions = [dict(zip(_FIELDS, action, strict=True)) for action in self._actions]
-        report = _describe(trajectory) | {"measures": trajectory.measures(), "action_log": actions}
+    async def outcome(self) -> float | dict[str, float]:
+        """An episode that a cap cut short is paid as if it had timed out where it stands."""
+        trajectory = self._trajectory
+        assert trajectory is not None
+        return {} if trajectory.done else trajectory.steps * self._shaped - MAX_STEPS
+
+    async def report(self) -> Report:
+        trajectory = self._trajectory
+        assert trajectory is not None
+        trace = _describe(trajectory) | {
+            "loss": rounded(trajectory.losses),
+            "actions": dict(zip(_FIELDS, map(rounded, zip(*self._actions, strict=True)), strict=False)),
+        }
         if self._with_baselines:
             spec = trajectory.problem.spec
-            report["baselines"] = await _compute(spec, partial(baseline_curves, spec, self._seed, self._text))
-        return report
-
-    def measures(self) -> dict[str, float]:
-        """Logged beside the reward, and never added to it."""
-        return self._trajectory.measures() if self._trajectory else {}
+            trace["baselines"] = await _compute(spec, partial(baseline_curves, spec, self._seed, self._text))
+        return Report(trajectory.measures(), trace)
 
     async def close(self) -> None:
         return
@@ -132,7 +171,7 @@ def _observe(trajectory: Trajectory, reward: float, metadata: dict[str, Any]) ->
         "perplexity": trajectory.perplexity,
         "done": trajectory.done,
         "reward": reward,
-        "metadata": metadata,
+        "metadata": trajectory.signals() | metadata,
     }
 
 
@@ -143,7 +182,7 @@ def _plain_reward(trajectory: Trajectory) -> float:
 
 
 def _shaped_reward(trajectory: Trajectory) -> float:
-    """Diverging costs the steps that were left, at the highest loss there is, so timing out always pays more."""
+    """Diverging costs the steps that were left, at the highest loss there is, so timing out pays more."""
     before, after = trajectory.losses[-2:]
     floor = trajectory.problem.threshold
     forfeited = MAX_STEPS - trajectory.steps if trajectory.diverged else 0

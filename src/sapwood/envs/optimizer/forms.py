@@ -26,7 +26,7 @@ class Observation(BaseModel):
     perplexity: float | None = Field(description="Null for a sinusoid.")
     done: bool
     reward: float
-    metadata: dict[str, Any] = Field(description="The task at the start; the whole trajectory at the end.")
+    metadata: dict[str, Any] = Field(description="More signals, and at the end the whole trajectory.")
 
 
 F = TypeVar("F", bound=Form)

@@ -15,6 +15,7 @@ _STACK = 128  # more rows would not fit the processor's cache
 
 # A row of a state holds the weights, their gradient and two moments. A rule changes it in place.
 WEIGHTS, GRADIENT, FIRST, SECOND = range(4)
+_LEFT, _RIGHT = np.array([[0, 1, 2, 3, GRADIENT, GRADIENT], [0, 1, 2, 3, FIRST, SECOND]])
 Rule = Callable[[np.ndarray, np.ndarray, Sequence["Trajectory"]], None]
 
 
@@ -36,8 +37,21 @@ class Problem(Protocol):
         """Each row's validation loss, and its gradient on that step's batch."""
 
 
-def _norms(gradients: np.ndarray) -> list[float]:
-    return np.sqrt(np.square(gradients).sum(1)).tolist()
+def _products(state: np.ndarray) -> list[list[float]]:
+    """For each row: the squares of its four vectors, and the gradient's products with the last two."""
+    return (state @ state.transpose(0, 2, 1))[:, _LEFT, _RIGHT].tolist()
+
+
+def signals(
+    weights: float, gradient: float, velocity: float, previous: float, along: float, again: float
+) -> dict[str, float]:
+    """What any training loop can tell beyond its loss, from the numbers that `_products` gives."""
+    return {
+        "weight_norm": math.sqrt(weights),
+        "velocity_norm": math.sqrt(velocity),
+        "velocity_cosine": along / (math.sqrt(gradient * velocity) + 1e-12),
+        "gradient_cosine": again / (math.sqrt(gradient * previous) + 1e-12),
+    }
 
 
 class Trajectory:
@@ -46,19 +60,26 @@ class Trajectory:
         losses, gradients = problem.measure([problem], problem.start[None], [0])
         self.state = np.zeros((4, len(problem.start)), np.float32)
         self.state[WEIGHTS], self.state[GRADIENT] = problem.start, gradients[0]
-        self.losses, self.grad_norm = [float(losses[0])], _norms(gradients)[0]
+        self.losses, (self.products,) = [float(losses[0])], _products(self.state[None])
         self.ceiling = _DIVERGED * self.losses[0]
         self.steps = 0
         self.solved = self.diverged = self.done = False
 
-    def record(self, state: np.ndarray, loss: float, grad_norm: float) -> None:
-        if loss < self.ceiling and grad_norm < math.inf:
-            self.state, self.grad_norm, self.solved = state, grad_norm, loss < self.problem.threshold
+    def record(self, state: np.ndarray, loss: float, products: list[float]) -> None:
+        if loss < self.ceiling and sum(products) < math.inf:
+            self.state, self.products, self.solved = state, products, loss < self.problem.threshold
         else:  # what is reported stays finite
             self.diverged, loss = True, self.ceiling
         self.losses.append(loss)
         self.steps += 1
         self.done = self.solved or self.diverged or self.steps == MAX_STEPS
+
+    @property
+    def grad_norm(self) -> float:
+        return math.sqrt(self.products[GRADIENT])
+
+    def signals(self) -> dict[str, float]:
+        return signals(*self.products)
 
     @property
     def perplexity(self) -> float | None:
@@ -81,10 +102,11 @@ class Trajectory:
 def descend(state: np.ndarray, actions: np.ndarray, trajectories: Sequence[Trajectory]) -> None:
     """The agent's rule. Its settings are the four fields of an action."""
     rate, momentum, clip, decay = actions.T[..., None]
-    norms = np.array([[one.grad_norm] for one in trajectories], np.float32)
+    norms = np.sqrt(np.array([one.products[GRADIENT] for one in trajectories], np.float32))[:, None]
     shrink = np.where((clip > 0) & (norms > clip), clip / norms, 1)
     state[:, FIRST] = momentum * state[:, FIRST] + shrink * state[:, GRADIENT]
     state[:, WEIGHTS] = (1 - decay) * (state[:, WEIGHTS] - rate * state[:, FIRST])
+    state[:, SECOND] = state[:, GRADIENT]  # kept only to be compared with the next
 
 
 def adam(state: np.ndarray, settings: np.ndarray, trajectories: Sequence[Trajectory]) -> None:
@@ -109,10 +131,8 @@ def advance(trajectories: Sequence[Trajectory], settings: Sequence[Sequence[floa
         losses, state[:, GRADIENT] = some[0].problem.measure(
             [one.problem for one in some], state[:, WEIGHTS], [one.steps + 1 for one in some]
         )
-        for one, row, loss, norm in zip(
-            some, state, losses.tolist(), _norms(state[:, GRADIENT]), strict=True
-        ):
-            one.record(row, loss, norm)
+        for one, row, loss, products in zip(some, state, losses.tolist(), _products(state), strict=True):
+            one.record(row, loss, products)
 
 
 def train(

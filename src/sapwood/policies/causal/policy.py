@@ -101,6 +101,7 @@ class CausalPolicy:
         )
         self.model = _Scoring(model, vocabulary).to(device)
         self.model.choose_path()
+        self.no_tree = self.model.no_tree
         self.reference: Network | None = None
         self._lora = lora
 

@@ -1,0 +1,120 @@
+"""The kinds of policy. Each says how it is loaded, how it samples and how it takes its turns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from sapwood.engines.base import Sampler
+from sapwood.engines.control import ControlSampler
+from sapwood.engines.local import LocalSampler
+from sapwood.episode import Episode
+from sapwood.errors import BadInput
+from sapwood.learner import groups
+from sapwood.parts import build_chat, load_policy, restore
+from sapwood.policies.base import Trainable
+from sapwood.policies.causal.critic import check_tokenizer
+from sapwood.policies.causal.files import ModelFiles
+from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.control.policy import ControlPolicy
+from sapwood.recipe import Recipe
+from sapwood.rollout.actor import Actors
+from sapwood.rollout.control import ControlActors
+from sapwood.rollout.demonstrations import Demonstrator
+from sapwood.seeds import keyed_seed
+from sapwood.training.inputs import Inputs
+
+_SHOWN_TURNS = 5
+
+
+class Kind(Protocol):
+    """Making one loads no weights."""
+
+    recipe: Recipe  # with its defaults filled in
+
+    def prepare(self, inputs: Inputs) -> Actors:
+        """Refuses tasks that the policy cannot play."""
+
+    def load(self, checkpoint: Path | None) -> Trainable: ...
+
+    def sampler(self, policy: Any, overlap: bool) -> Sampler: ...
+
+    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+        """The episode as text, each piece with whether it is trained."""
+
+
+class Causal:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.model is not None
+        self.files = ModelFiles.read(recipe.model)
+        self.recipe = recipe.for_model(self.files.context)
+
+    def prepare(self, inputs: Inputs) -> Actors:
+        recipe = self.recipe
+        assert recipe.rollout.context and recipe.rollout.max_tokens
+        if recipe.rollout.context > self.files.context:
+            raise BadInput(f"rollout.context: the model's own context is only {self.files.context} tokens")
+        if recipe.rollout.max_tokens >= recipe.rollout.context:
+            raise BadInput(
+                f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
+            )
+        if recipe.critic and recipe.critic.model:
+            check_tokenizer(recipe.critic.model, self.files)
+        self.chat = build_chat(recipe, self.files)
+        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of)
+        prompts = inputs.prompts()
+        if inputs.is_supervised:
+            held_out = [one for tasks in inputs.tasks.held_out.values() for one in tasks]
+            self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
+            prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
+        self.chat.check_prompts(prompts)
+        return self.chat
+
+    def load(self, checkpoint: Path | None) -> CausalPolicy:
+        return load_policy(self.recipe, self.files, checkpoint)
+
+    def sampler(self, policy: CausalPolicy, overlap: bool) -> Sampler:
+        return LocalSampler(policy, self.recipe.rollout.max_batch, overlap)
+
+    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+        """From the ids that the learner sees, not from the messages."""
+        decode, pieces = self.chat.template.decode, []
+        seen: list[int] = []
+        for turn in episode.turns:
+            context, sampled = turn.payload["context"].tolist(), turn.decisions.tolist()
+            if context[: len(seen)] != seen:
+                pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
+                seen = []
+            pieces += [(decode(context[len(seen) :], True), False), (decode(sampled, True), True)]
+            seen = context + sampled
+        return pieces
+
+
+class Control:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe.for_control()
+
+    def prepare(self, inputs: Inputs) -> Actors:
+        return ControlActors()
+
+    def load(self, checkpoint: Path | None) -> ControlPolicy:
+        recipe = self.recipe
+        start = None if recipe.model is None else Path(recipe.model)
+        policy = ControlPolicy(start, recipe.rollout.temperature, keyed_seed(recipe.seed, "control"))
+        restore(recipe, policy, checkpoint)
+        return policy
+
+    def sampler(self, policy: ControlPolicy, overlap: bool) -> Sampler:
+        weights = groups.only("policy", dict(policy.model.named_parameters()))
+        return ControlSampler(weights, policy.temperature)
+
+    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+        pieces = []
+        for turn in episode.turns[:_SHOWN_TURNS]:
+            action = ", ".join(f"{name} {value:.3g}" for name, value in turn.action.items())
+            pieces += [(f"loss {turn.observation['loss']:.3g}: ", False), (action, True), ("\n", False)]
+        return [*pieces, (f"[{len(episode.turns)} turns in all]", False)]
+
+
+def kind_of(recipe: Recipe) -> Kind:
+    kinds: dict[str, type[Causal | Control]] = {"causal": Causal, "control": Control}
+    return kinds[recipe.policy](recipe)
