@@ -76,13 +76,17 @@ def load_callback(entry: Any) -> Any:
     except Exception as error:
         raise BadInput(f"callbacks: {name}() cannot be made: {type(error).__name__}: {error}") from None
     hooks = [hook for hook in dir(callback) if hook.startswith("on_") and callable(getattr(callback, hook))]
-    if not hooks:
+    if not any(getattr(type(callback), hook, None) is not getattr(Callback, hook, True) for hook in hooks):
         raise BadInput(f"callbacks: {name} is not a class or an object with any of: {', '.join(_HOOKS)}")
     for hook in hooks:
         if hook not in _HOOKS:
             raise BadInput(f"callbacks: {name}.{hook} would never be called; {nearest(hook, _HOOKS)}")
         if inspect.iscoroutinefunction(getattr(callback, hook)):
             raise BadInput(f"callbacks: {name}.{hook} must not be async")
+        try:
+            inspect.signature(getattr(callback, hook)).bind("event")
+        except TypeError:
+            raise BadInput(f"callbacks: {name}.{hook} must take one argument, the event") from None
     return callback
 
 

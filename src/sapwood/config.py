@@ -45,6 +45,7 @@ def parse(kind: type[C], values: Mapping[str, Any], place: str) -> C:
             key = ".".join(str(part) for part in problem["loc"])
             message = problem["msg"].removeprefix("Value error, ")
             if problem["type"] not in ("value_error", "missing"):
-                message += f" (got {problem['input']!r:.60})"
+                given = problem["input"]  # a table may hold a secret
+                message += f" (got {'a table' if isinstance(given, Mapping) else repr(given):.60})"
             problems.append(": ".join(part for part in (place, key, message) if part))
         raise BadInput("\n".join(problems)) from None

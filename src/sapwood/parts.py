@@ -21,6 +21,7 @@ from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.recipe import Recipe
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.template import TEMPLATE_ERRORS, Template
+from sapwood.runs.files import read_json
 from sapwood.seams import Objective
 from sapwood.seeds import keyed_seed
 
@@ -45,16 +46,20 @@ def restore(recipe: Recipe, policy: Trainable, checkpoint: Path | None) -> None:
     groups.freeze(policy.model, "policy", recipe.freeze)
 
 
+def critic_name(recipe: Recipe) -> str | None:
+    return ((recipe.critic and recipe.critic.model) or "head") if recipe.algorithm.name == "ppo" else None
+
+
 def _add_critic(recipe: Recipe, policy: Trainable, start: Path | None) -> None:
     """It goes on from the stage before, if that had the same critic."""
     if recipe.algorithm.name == "ppo":
         policy.add_critic((recipe.critic or CriticConfig()).model, keyed_seed(recipe.seed, "critic"))
         own = groups.only("critic", groups.trainable(policy.model))
-        if start is not None and state.has_group(start, "critic", own):
+        if start is not None and read_json(start / "state.json").get("critic") == critic_name(recipe):
             state.load_weights(start, own, Ranks(), "critic")
         groups.freeze(policy.model, "critic", recipe.freeze)
     if not groups.trainable(policy.model):
-        raise BadInput("freeze: it leaves nothing to train")
+        raise BadInput(groups.ALL_FROZEN)
 
 
 def _build_optimizer(recipe: Recipe, model: Any) -> torch.optim.Optimizer:

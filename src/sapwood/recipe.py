@@ -89,8 +89,16 @@ class Recipe(Config):
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
         if self.stages:  # the rest need make sense only in each stage
-            ppo = [stage.algorithm.name == "ppo" for stage in self.each_stage()]
-            if self.critic and not any(ppo):
+            used = {stage.algorithm.name for stage in self.each_stage()}
+            if self.algorithm.name not in used and self.algorithm != AlgorithmConfig(
+                name=self.algorithm.name
+            ):
+                raise ValueError(
+                    "[algorithm] has no effect, since every stage names another; set it in the stages"
+                )
+            if len(set(names := [name for name in self.stage_names if name])) < len(names):
+                raise ValueError("stages: two have the same name")
+            if self.critic and "ppo" not in used:
                 raise ValueError('[critic] needs a stage with algorithm.name = "ppo"')
             return self
         if self.policy == "control":
@@ -100,6 +108,8 @@ class Recipe(Config):
             raise ValueError(
                 "rollout.group_size: must be at least 2: attempts are compared with the others in their group"
             )
+        if name == "ppo" and self.rollout.prompts * self.rollout.group_size < 2:
+            raise ValueError("rollout.prompts: PPO needs at least 2 episodes in a step")
         if self.rollout.refill and self.rollout.group_size < 2:
             raise ValueError(
                 "rollout.refill compares the attempts of a group, so it needs a group_size above 1"

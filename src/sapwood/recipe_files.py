@@ -1,5 +1,6 @@
-"""Reads a recipe from TOML and overrides, and writes the resolved one."""
+"""Reads a recipe from TOML and overrides."""
 
+import copy
 import os
 import re
 import tomllib
@@ -7,13 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from sapwood.config import Config, nearest, parse
+from sapwood.config import nearest, parse
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
 from sapwood.recipes import bundled
-from sapwood.stages import SECTIONS
+from sapwood.stages import KEYS, SECTIONS
 from sapwood.text import redact
 from sapwood.usercode import split_reference
 
@@ -21,8 +20,6 @@ Table = dict[str, Any]
 
 PYTHON_OBJECT = "<from Python>"
 _REWARD_KEY = re.compile(r"""((?:eval\.)?rewards)\.["']?(.+?:\w+)["']?(?:\.(.+))?""")
-_SECRET_KEY = re.compile(r"(^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:(api)?(key|secret|password|token|authorization))$")
-_HIDDEN = re.compile(r"^\*\*\*$|://\*\*\*@|://\S*\?\*\*\*")
 _TEXT_KEYS = {"model", "out", "data.prompt", "data.answer", "data.system", "data.split_by", "log.wandb"}
 
 
@@ -40,13 +37,46 @@ def read_recipe(
         if path in bundled().values() and any(key == ["data", "train"] for key, _ in changes):
             for name in ("eval", "extra_eval"):  # they belong to the tasks that are being replaced
                 table.get("data", {}).pop(name, None)
+    written = _stages(table)
     for key, value in changes:
         if key[0] == "stages" and len(key) > 2:
-            _set(_stage(table, key[1]), key[2:], "none" if value is None else value)
+            _set_in_stage(table, _stage(table, key[1]), key[2:], value)
         else:
-            _refuse_if_overridden(table, key)
+            _refuse_if_overridden(written, key)
             _set(table, key, value)
+    if isinstance(table.get("stages"), dict):
+        raise BadInput(
+            f"{place or 'stages'}: each stage is a table of its own; write [[stages]], or give a list"
+        )
     return parse(Recipe, _anchor(table, Path.cwd()), place)
+
+
+def for_stage(source: str | os.PathLike[str], overrides: Iterable[str], stage: int) -> list[str]:
+    """Where only one stage is used, an override must reach it, whatever it sets itself."""
+    if not (count := len(_stages(_read_toml(_find(os.fspath(source)))))):
+        return list(overrides)
+    return [
+        f"stages.{stage % count}.{one}" if _parse_override(one)[0][0] in KEYS else one for one in overrides
+    ]
+
+
+def read_last_stage(source: str, overrides: Iterable[str]) -> Recipe:
+    return read_recipe(source, for_stage(source, overrides, -1)).each_stage()[-1]
+
+
+def _set_in_stage(table: Table, stage: Table, key: list[str], value: Any) -> None:
+    """A stage's rewards and `env_options` replace the recipe's, so changing one entry starts from those."""
+    depth = 2 if key[0] in SECTIONS else 1
+    if len(key) > depth:
+        own, base = (stage.setdefault(key[0], {}), table.get(key[0], {})) if depth == 2 else (stage, table)
+        if (
+            isinstance(own, dict)
+            and isinstance(base, dict)
+            and not (key[0] == "env_options" and "env" in own)
+        ):
+            own.setdefault(name := key[depth - 1], copy.deepcopy(base.get(name, {})))
+            own[name] = {} if own[name] == "none" else own[name]
+    _set(stage, key, "none" if value is None and len(key) <= depth else value)
 
 
 def _stages(table: Table) -> list[Table]:
@@ -64,12 +94,12 @@ def _stage(table: Table, which: str) -> Table:
     return known[which]
 
 
-def _refuse_if_overridden(table: Table, key: list[str]) -> None:
+def _refuse_if_overridden(stages: list[Table], key: list[str]) -> None:
     def sets(stage: Table) -> bool:
         own = stage.get(key[0])
         return key[1] in own if key[0] in SECTIONS and key[1:] and isinstance(own, dict) else key[0] in stage
 
-    if _stages(table) and all(map(sets, _stages(table))):
+    if stages and all(map(sets, stages)):
         name = ".".join(key)
         raise BadInput(f"{name}: every stage sets its own, so this has no effect; set stages.0.{name}")
 
@@ -171,7 +201,7 @@ def _anchor(table: Table, base: Path) -> Table:
     def rewards(value: Any) -> Any:
         if isinstance(value, dict):
             return {
-                code(key): _convert(entry, model=model) if key == "judge" else entry
+                code(key): converted(entry, model=model) if key == "judge" else entry
                 for key, entry in value.items()
             }
         return each(code)(value)
@@ -189,24 +219,24 @@ def _anchor(table: Table, base: Path) -> Table:
     def stages(listed: Any) -> Any:
         if not isinstance(listed, list | tuple) or not all(isinstance(one, dict) for one in listed):
             return listed
-        return [_anchor(_convert(one, data=_as_data), base) for one in listed]
+        return [_anchor(converted(one, data=_as_data), base) for one in listed]
 
-    return _convert(
+    return converted(
         table,
         stages=stages,
         callbacks=each(code),
-        critic=lambda section: _convert(section, model=model),
+        critic=lambda section: converted(section, model=model),
         model=model,
         out=path,
         env=code,
         env_options=lambda options: (
-            _convert(options, text=path) if table.get("env") == "optimizer" else options
+            converted(options, text=path) if table.get("env") == "optimizer" else options
         ),
         tools=each(code),
         rewards=rewards,
-        data=lambda section: _convert(section, train=path, eval=path, extra_eval=each(path)),
-        lora=lambda section: _convert(section, adapter=model),
-        eval=lambda section: _convert(section, rewards=rewards),
+        data=lambda section: converted(section, train=path, eval=path, extra_eval=each(path)),
+        lora=lambda section: converted(section, adapter=model),
+        eval=lambda section: converted(section, rewards=rewards),
     )
 
 
@@ -214,66 +244,7 @@ def _is_module(text: str) -> bool:
     return (reference := split_reference(text)) is not None and not reference[0].endswith(".py")
 
 
-def _convert(section: Any, **converters: Callable[[Any], Any]) -> Any:
+def converted(section: Any, **converters: Callable[[Any], Any]) -> Any:
     if not isinstance(section, dict):
         return section
     return {key: converters[key](value) if key in converters else value for key, value in section.items()}
-
-
-def to_table(recipe: Recipe) -> Table:
-    """Plain values, with no secrets. What came as a Python object is only named."""
-    stages = [_convert(stage, data=_without_rows) for stage in recipe.stages]
-    table = _plain(
-        recipe.model_copy(update={"data": _without_rows(dict(recipe.data)), "stages": _spelt(stages)})
-    )
-    del table["accept_changes"]  # a choice for one resume, which must not be inherited
-    return table
-
-
-def _spelt(value: Any) -> Any:
-    """In a stage, None removes a key, and TOML has only the word for it."""
-    if isinstance(value, dict):
-        return {key: "none" if member is None else _spelt(member) for key, member in value.items()}
-    return [_spelt(member) for member in value] if isinstance(value, list) else value
-
-
-def _without_rows(data: Table) -> Table:
-    def named(source: Any) -> Any:
-        return source if isinstance(source, str | None) else PYTHON_OBJECT
-
-    def each(sources: Any) -> Any:
-        return {name: named(one) for name, one in sources.items()} if isinstance(sources, dict) else sources
-
-    return _convert(data, train=named, eval=named, extra_eval=each)
-
-
-def _plain(value: Any, key: str = "") -> Any:
-    if isinstance(value, Config):
-        value = dict(value)
-    if isinstance(value, Mapping):
-        return {
-            _plain(name): _plain(member, str(name)) for name, member in value.items() if member is not None
-        }
-    if isinstance(value, list | tuple):
-        return [_plain(member, key) for member in value]
-    if isinstance(value, str):
-        if _SECRET_KEY.search(key):
-            return "***"
-        # Prompts are kept to the letter, since evaluation reads them back.
-        return value if key in ("prompt", "system", "user", "assistant", "rubric") else redact(value)
-    if isinstance(value, bool | int | float):
-        return value
-    return f"{PYTHON_OBJECT} {getattr(value, '__name__', type(value).__name__)}"
-
-
-def hidden_keys(section: Any, path: str = "") -> list[str]:
-    """The keys of a recipe that was read back, whose secrets were taken out when it was written."""
-    if isinstance(section, Config | Mapping):
-        members = dict(section).items()
-        return [key for name, member in members for key in hidden_keys(member, f"{path}{name}.")]
-    values = section if isinstance(section, list) else [section]
-    return [path[:-1]] if any(isinstance(one, str) and _HIDDEN.search(one) for one in values) else []
-
-
-def to_toml(recipe: Recipe) -> str:
-    return tomli_w.dumps(to_table(recipe), multiline_strings=True)

@@ -24,6 +24,12 @@ def merge(recipe: Mapping[str, Any], stage: Mapping[str, Any]) -> dict[str, Any]
         table.pop("algorithm", None)
     if (name or algorithm.get("name")) != "ppo":
         table.pop("critic", None)
+    if (
+        isinstance(data := stage.get("data"), Mapping)
+        and "eval" in data
+        and table.get("data", {}).get("eval_fraction")
+    ):
+        table["data"] = {key: value for key, value in table["data"].items() if key != "eval_fraction"}
     if "env" in stage:
         table.pop("env_options", None)
     return _overridden(table, {key: value for key, value in stage.items() if key != "name"}, SECTIONS)

@@ -40,6 +40,11 @@ def trained(episode):
     [
         ({"messages": talk("a", "b", "c", "d")}, ["b", "d"]),
         ({"messages": talk("a", "b", "c")}, ["b"]),
+        ({"prompt": "a", "messages": talk("a", "b"), "answer": "x"}, ["b"]),
+        (
+            {"messages": [*talk("a"), {"role": "assistant", "content": "x", "weight": 0}, *talk("c", "d")]},
+            ["d"],
+        ),
         ({"prompt": "a", "completion": "b", "answer": "x"}, ["b"]),
         ({"prompt": talk("a"), "completion": talk("a", "b")[1:]}, ["b"]),
         ({"question": "a", "reference": "b", "answer": "x"}, ["b"]),

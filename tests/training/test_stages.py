@@ -101,7 +101,7 @@ def test_a_stage_starts_from_the_last_and_changes_only_what_is_not_frozen(settin
 
 def test_a_checkpoint_that_lacks_the_critics_state_is_refused(settings_for):
     grpo = sapwood.train(**settings_for(steps=1))
-    with pytest.raises(sapwood.BadInput, match=r"has no `critic\.bias`"):
+    with pytest.raises(sapwood.BadInput, match="cannot fit: algorithm"):
         sapwood.train(**settings_for(out=grpo.path, algorithm={"name": "ppo"}, accept_changes="algorithm"))
 
 
@@ -125,7 +125,9 @@ def test_a_finished_run_takes_more_steps_and_a_further_stage(unbroken, settings_
     ],
 )
 def test_early_stops_by_hand(options, means, reason):
-    assert early_stop(EvalConfig(**options), means) == reason
+    scores = [{"step": 3 + 2 * number, "mean": mean} for number, mean in enumerate(means)]
+    at_a_cap = {"step": 4, "mean": -1}
+    assert early_stop(EvalConfig(every=2, **options), [scores[0], at_a_cap, *scores[1:]], 3) == reason
 
 
 def test_stages_stop_early_and_a_finished_run_stays_finished(settings_for, capsys):
@@ -145,6 +147,44 @@ def test_one_budget_covers_all_stages(settings_for):
     run = sapwood.train(**settings_for(stages=[{"steps": 2}, {"steps": 50}], budget={"sampled_tokens": 300}))
     assert [stage["status"] for stage in run.summary["stages"]] == ["finished", "budget"]
     assert run.summary["spent"]["sampled_tokens"] <= 300 and run.model_path.is_dir()
+
+
+class Pays(sapwood.Env):
+    def __init__(self, pay):
+        self.pay = pay
+
+    async def step(self, action):
+        return sapwood.Step(reward=self.pay, done=True)
+
+
+def test_scores_from_different_environments_are_not_compared(settings_for):
+    stages = [{"steps": 1, "env_options": {"pay": pay}} for pay in (5, 1)]
+    summary = sapwood.train(**settings_for(env=Pays, rewards={}, stages=stages)).summary
+    assert (summary["eval"]["before"], summary["eval"]["change"], summary["best_step"]) == (5, None, 2)
+
+
+def test_a_critic_carries_over_only_if_it_is_the_same(settings_for, models):
+    critics = [models(seed=1), models(seed=2)]
+    stages = [
+        {"steps": 1, "algorithm": {"name": "ppo"}, "critic": {"model": one, "lr": 0}} for one in critics
+    ]
+    saved = weights(sapwood.train(**settings_for(stages=stages)).path, 2)
+    expected = tiny.plain_model(critics[1]).model.embed_tokens.weight
+    assert torch.equal(saved["critic.body.model.model.embed_tokens.weight"], expected)
+
+
+def test_rewards_see_their_stages_own_steps_and_a_past_stage_cannot_grow(settings_for):
+    seen = []
+
+    def watch(completions, trainer_state, **_):
+        seen.append((trainer_state.global_step, trainer_state.max_steps))
+        return [0.0] * len(completions)
+
+    settings = settings_for(rewards=[watch], eval={"rewards": [runs.letters]}, rollout={"prompts": 1})
+    sapwood.train(**settings, stages=[{"steps": 3}, {"steps": 2}])
+    assert seen == [(0, 3), (1, 3), (2, 3), (0, 2), (1, 2)]
+    with pytest.raises(sapwood.BadInput, match=r"stages\.0\.steps: that stage .* is over"):
+        sapwood.train(**settings, stages=[{"steps": 9}, {"steps": 2}], accept_changes="rewards")
 
 
 class Recorder:
@@ -239,6 +279,11 @@ class Misspelt:
         ({"stages": [{}, {"freeze": ["layers.7"]}]}, "stages.1: freeze: `layers.7` is no part of the name"),
         ({"freeze": ["policy"]}, "nothing to train"),
         ({"callbacks": [Misspelt]}, "would never be called; did you mean `on_step_end`"),
+        ({"stages": [{}, {"freeze": ["policy"]}]}, "stages.1: freeze: it leaves nothing"),
+        ({"stages": [{"algorithm": {"name": "ppo"}}], "algorithm": {"kl": 1}}, "every stage names another"),
+        ({"stages": [{"name": "a"}, {"name": "a"}]}, "the same name"),
+        ({"callbacks": [sapwood.Callback]}, "not a class or an object with any of"),
+        ({"callbacks": [type("Short", (), {"on_train_end": lambda self: 0})]}, "must take one argument"),
         ({"callbacks": [print]}, "not a class or an object with any of"),
     ],
 )
@@ -265,6 +310,9 @@ def test_the_commands_on_a_recipe_with_stages(models, tmp_path, capsys):
         capsys.readouterr()
         assert command("eval", run, "--json", "--checkpoint", step) == 0
         assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(stage["eval"]["after"])
+    assert command("eval", run, "--json", "--checkpoint", 2, "rewards.length=1") == 0
+    assert list(json.loads(capsys.readouterr().out)["parts"]) == ["length"]
+    assert "log-probability of a token" in (run / "model/README.md").read_text()
     assert stages[0]["eval"]["before"] < stages[0]["eval"]["after"] < 0
     assert command("export", run, tmp_path / "out") == 0
     exported = load_file(tmp_path / "out/model.safetensors")

@@ -75,14 +75,14 @@ def score(
     """Score given replies, a JSON line each. Loads no model."""
     from contextlib import redirect_stdout
 
-    from sapwood.recipe_files import read_recipe
+    from sapwood.recipe_files import read_last_stage
     from sapwood.rewards.shape import ESTIMATED
     from sapwood.runs.files import to_json
     from sapwood.training.score import score_file
 
     results, estimated = sys.stdout, False
     with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
-        for episode in score_file(read_recipe(recipe, overrides or ()).each_stage()[-1], file):
+        for episode in score_file(read_last_stage(recipe, overrides or ()), file):
             print(to_json({"reward": episode.reward, "parts": episode.parts}), file=results, flush=True)
             if episode.reward is None:
                 show(f"{episode.task.place}: unscored: {'; '.join(episode.notes.values())}", err=True)

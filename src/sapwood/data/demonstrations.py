@@ -5,7 +5,7 @@ from typing import Any
 
 from sapwood.data.columns import PROMPTS, first_of, is_blank, lookup
 from sapwood.data.prompts import checked_messages
-from sapwood.data.tasks import DataConfig
+from sapwood.data.tasks import DataConfig, to_task
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
@@ -14,11 +14,15 @@ Exchange = tuple[list[Message], Message]  # what the model sees next, and its re
 
 def exchanges(task: Task, config: DataConfig) -> list[Exchange]:
     """Each of the row's own replies. Those in `data.examples` are only shown."""
+    listed = lookup(task.columns, "messages")
+    if config.prompt is None and isinstance(listed, list) and listed:  # beside `prompt`, it is the fuller
+        config = config.model_copy(update={"prompt": "messages"})
+        task = to_task(task.place, task.columns, config)
     found: list[Exchange] = []
     seen: list[Message] = []
     examples = len(config.examples)
     for message in [*task.messages, *_ending(task, config)]:
-        if message["role"] == "assistant" and not examples and (seen or found):
+        if message["role"] == "assistant" and not examples and (seen or found) and message.get("weight") != 0:
             found.append((seen, _with_parsed_calls(message, task.place)))
             seen = []
         else:

@@ -10,6 +10,8 @@ from sapwood.errors import BadInput
 
 T = TypeVar("T")
 
+ALL_FROZEN = "freeze: it leaves nothing to train"
+
 
 def group_of(name: str) -> str:
     return "critic" if name.startswith("critic.") else "policy"

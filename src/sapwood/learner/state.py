@@ -58,13 +58,6 @@ class _Saved:
         return tensor
 
 
-def has_group(folder: Path, group: str, parameters: Mapping[str, Tensor]) -> bool:
-    """Whether the checkpoint's weights of that group are exactly these."""
-    saved = _Saved(folder, "weights")
-    shapes = {name: saved.shape(name) for name in saved.names if group_of(name) == group}
-    return shapes == {name: parameter.shape for name, parameter in parameters.items()}
-
-
 def load_weights(
     folder: Path, parameters: Mapping[str, Tensor], ranks: Ranks, group: str | None = None
 ) -> None:

@@ -122,9 +122,11 @@ class Conversation:
     def recite(self, observation: list[Message], reply: Message) -> Turn:
         form, template, context = self._chat.form, self._chat.template, self._see(observation)
         safe = template.protect(reply)
-        ids = template.encode(
-            text := form.write(safe, self._tools) if reply.get("tool_calls") else safe["content"]
-        )
+        if reply.get("tool_calls"):
+            text = form.write(safe, self._tools)
+        else:
+            text = template.written(safe, ()) if reply.get("reasoning_content") else safe["content"]
+        ids = template.encode(text)
         if not text.endswith(tuple(form.stop_strings(self._tools))):
             ids += template.end
         zeros = np.zeros(len(ids), np.float32)

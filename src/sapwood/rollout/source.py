@@ -35,7 +35,6 @@ class RolloutSource:
         self._draws: dict[int, list[int]] = {}
 
     def batch(self, step: int) -> Batch:
-        self._scorer.progress.global_step = step - 1
         for coming in range(step, min(step + self._config.max_staleness, self._last_step) + 1):
             if coming not in self._under_way:
                 self._under_way[coming] = self._background.start(self._collect(coming))

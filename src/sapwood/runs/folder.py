@@ -112,10 +112,13 @@ class RunFolder:
             if (self.path / name).exists():
                 files.sync(self.path / name)
 
-    def rewind(self, step: int) -> None:
-        """Forgets what happened after `step`, which is about to be done again. The ledger stays."""
+    def rewind(self, step: int, stage: int) -> None:
+        """Forgets what happened after that step and stage, which will be done again. The ledger stays."""
         for name in _LOGS:
-            files.write_lines(self.path / name, [line for line in self.lines(name) if line["step"] <= step])
+            kept = [
+                line for line in self.lines(name) if line["step"] <= step and line.get("stage", 0) <= stage
+            ]
+            files.write_lines(self.path / name, kept)
         for file in self.path.glob("episodes/*-[0-9]*.jsonl"):
             if int(file.stem.split("-")[1]) > step:
                 file.unlink()

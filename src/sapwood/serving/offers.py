@@ -17,7 +17,7 @@ from sapwood.envs.openenv import is_url
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import read_recipe
+from sapwood.recipe_files import read_last_stage, read_recipe
 from sapwood.recipes import bundled
 from sapwood.serving.episodes import ChatEpisode, Messages, Reply, TypedEpisode
 from sapwood.training.inputs import Rewards, read_tasks
@@ -32,7 +32,7 @@ def _find_recipe(name: str, overrides: Sequence[str]) -> Recipe:
         raise BadInput(f"{name}: not a built-in environment, a file.py:Class or a recipe; {hint}")
     if name.endswith(".py"):
         raise BadInput(f"{name}: name the class too, as {name}:Class")
-    return read_recipe(name, overrides).each_stage()[-1]
+    return read_last_stage(name, overrides)
 
 
 def _is_model(kind: Any) -> bool:

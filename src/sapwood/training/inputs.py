@@ -17,6 +17,7 @@ from sapwood.recipe import Recipe
 from sapwood.rewards.scorer import Scorer
 from sapwood.runs.hashes import hash_value
 from sapwood.runs.ledger import Ledger
+from sapwood.training.env_identity import env_identity
 
 _TASKS_WITHOUT_DATA = 1024
 _HELD_OUT_WITHOUT_DATA = 64
@@ -97,11 +98,13 @@ class Inputs(Rewards):
             built_in = find_env(recipe.env)(**recipe.env_options)
             for task in [*self.tasks.train, *held_out]:
                 built_in.check(task)
+        self._env_identity = env_identity(recipe)
         self.warnings = list(self.tasks.warnings)
 
     def basis(self, name: str) -> str:
-        """A hash of a held-out set and of its rewards. Two scores compare only if theirs agree."""
-        return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint()])
+        """A hash of a held-out set and of how it is played and scored. Scores compare only if it agrees."""
+        played = [self._env_identity] if self._env_identity else []
+        return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint(), *played])
 
     def prompts(self) -> list[tuple[Task, list[dict[str, Any]]]]:
         """Every task, with the tools that its prompt shows, as far as that is known before it is played."""

@@ -12,7 +12,7 @@ from sapwood.errors import BadInput
 from sapwood.learner import groups
 from sapwood.parts import build_chat, load_policy, restore
 from sapwood.policies.base import Trainable
-from sapwood.policies.causal.critic import check_tokenizer
+from sapwood.policies.causal.critic import check_fits
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.policies.control.policy import ControlPolicy
@@ -58,7 +58,7 @@ class Causal:
                 f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
             )
         if recipe.critic and recipe.critic.model:
-            check_tokenizer(recipe.critic.model, self.files)
+            check_fits(recipe.critic.model, self.files, recipe.rollout.context)
         self.chat = build_chat(recipe, self.files)
         self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of)
         prompts = inputs.prompts()

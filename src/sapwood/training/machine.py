@@ -16,6 +16,7 @@ from sapwood.errors import BadInput
 from sapwood.learner import groups
 from sapwood.parts import build_learner, build_objective
 from sapwood.policies.base import Trainable, episode_logprobs
+from sapwood.recipe import Recipe
 from sapwood.rollout.demonstrations import DemonstrationSource
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Player, Plays
@@ -43,6 +44,7 @@ class Machine:
         assert recipe.rollout.max_turns
         self._longest_episode = recipe.rollout.max_turns * self._actors.decisions_per_turn
         self.objective = build_objective(recipe, self._longest_episode)
+        self._passes = 0
         self.notices: list[str] = []
         self.facts: dict[str, object] = {}
 
@@ -60,9 +62,12 @@ class Machine:
             self._start_here(checkpoint)
         self.logprobs = self.learner.logprobs
 
-    def check_freeze(self, patterns: Sequence[str]) -> None:
-        """Those of a later stage, once this one has started."""
-        groups.matching(self._weight_names, patterns)
+    def check_freeze(self, stage: Recipe) -> None:
+        """That of a later stage, once this one has started."""
+        matched = groups.matching(self._weight_names, stage.freeze)
+        critic_trains = stage.algorithm.name == "ppo" and "critic" not in stage.freeze
+        if ("policy" in stage.freeze or len(matched) == len(self._weight_names)) and not critic_trains:
+            raise BadInput(groups.ALL_FROZEN)
 
     def close(self) -> None:
         """Frees the device for the next stage."""

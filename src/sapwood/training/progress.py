@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sapwood.errors import BadInput
 from sapwood.recipe import EvalConfig
+from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.folder import RunFolder
 from sapwood.seams import Metrics
 
@@ -25,16 +26,22 @@ class Progress:
     @classmethod
     def read(cls, folder: RunFolder, step: int, planned: Sequence[int]) -> "Progress":
         """The last stage, and one whose `steps` were raised just as it ended, are entered again."""
-        progress = cls(
-            [line for line in folder.lines("stages.jsonl") if line["step"] <= step] if step else []
-        )
+        progress = cls([line for line in folder.lines("stages.jsonl") if line["step"] <= step])
         if progress.stage > len(planned) or (progress.stage == len(planned) and progress.start < step):
             raise BadInput(f"stages: {folder.path} has gone beyond the recipe's last; set another `out`")
         if progress.ends and progress.start == step:
             again = cls(progress.ends[:-1])
             raised = progress.ends[-1]["stopped_by"] == "steps" and again.start + planned[again.stage] > step
-            if raised or progress.stage == len(planned):
+            can_begin = again.start in (0, *Checkpoints(folder.path).steps())
+            if (raised and can_begin) or progress.stage == len(planned):
                 progress = again
+        for stage, end in enumerate(progress.ends):
+            done = end["step"] - cls(progress.ends[:stage]).start
+            if end["stopped_by"] == "steps" and done != planned[stage]:
+                raise BadInput(
+                    f"stages.{stage}.steps: that stage of {folder.path} is over, after {done} steps. "
+                    f"Leave it at that, and raise stages.{len(planned) - 1}.steps, or set another `out`"
+                )
         if progress.start + planned[progress.stage] < step:
             key = f"stages.{progress.stage}.steps" if len(planned) > 1 else "steps"
             raise BadInput(
@@ -44,13 +51,16 @@ class Progress:
         return progress
 
 
-def stage_of(folder: RunFolder, step: int) -> int:
-    """The stage that made that step."""
-    return sum(line["step"] < step for line in folder.lines("stages.jsonl"))
+def making(folder: RunFolder, step: int) -> Progress:
+    """Where the run was when it made that step."""
+    return Progress([line for line in folder.lines("stages.jsonl") if line["step"] < step])
 
 
-def early_stop(config: EvalConfig, means: Sequence[float]) -> str | None:
-    """From a stage's scores on the main held-out set, oldest first."""
+def early_stop(config: EvalConfig, scores: Sequence[Metrics], start: int) -> str | None:
+    """From a stage's scores on the main held-out set. One that only a cap brought on is left out."""
+    means = [
+        score["mean"] for score in scores if config.every and (score["step"] - start) % config.every == 0
+    ]
     if config.stop_at is not None and means and means[-1] >= config.stop_at:
         return "threshold"
     patience = config.patience

@@ -1,6 +1,5 @@
 """The manifest: what a run was made from, and whether that is still what the recipe names."""
 
-import hashlib
 import json
 import platform
 import subprocess
@@ -11,15 +10,13 @@ from typing import Any
 
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import to_table
-from sapwood.rewards.identity import describe
+from sapwood.recipe_record import to_table
 from sapwood.rewards.judge import Judge
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import FORMAT
 from sapwood.runs.hashes import hash_model, hash_value
-from sapwood.text import redact
+from sapwood.training.env_identity import env_identity
 from sapwood.training.inputs import Inputs
-from sapwood.usercode import split_reference
 
 _LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
 # Settings that decide what is learned. The others, such as `steps` and `[budget]`, may change on a resume.
@@ -74,17 +71,6 @@ def _prefix(number: int) -> str:
     return f"stages.{number}." if number else ""
 
 
-def env_identity(recipe: Recipe) -> dict[str, str]:
-    identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
-    if recipe.env is not None:
-        identity |= {"class": _hash_code(recipe.env), "options": hash_value(to_table(recipe)["env_options"])}
-    if recipe.env == "optimizer" and recipe.env_options.get("text") is not None:
-        from sapwood.envs.optimizer.text import read_text
-
-        identity["text"] = hashlib.sha256(read_text(recipe.env_options["text"]).tobytes()).hexdigest()
-    return identity
-
-
 def settings(recipe: Recipe) -> dict[str, Any]:
     table = to_table(recipe)
     stages: dict[str, Any] = {"count": len(recipe.each_stage())}
@@ -95,13 +81,6 @@ def settings(recipe: Recipe) -> dict[str, Any]:
             else:
                 stages[f"{number}.{section}"] = own
     return {section: table.get(section) for section in _SECTIONS} | {"stages": stages}
-
-
-def _hash_code(entry: Any) -> str:
-    reference = split_reference(entry) if isinstance(entry, str) else None
-    if reference and reference[0].endswith(".py"):
-        return hash_value([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
-    return hash_value(describe(redact(entry) if isinstance(entry, str) else entry))
 
 
 def new_manifest(stages: Sequence[Inputs], recipe: Recipe) -> dict[str, Any]:
@@ -150,7 +129,9 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
     for kind in ("model", "data", "rewards", "env"):
         old, new = before[kind], now.get(kind, before[kind])
         names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
-        if kind == "model" and set(names) - {"name"}:
+        if kind == "model" and set(names) - {"name"} == {"critic_sha256"}:
+            found[kind] = "the critic's model is another"
+        elif kind == "model" and set(names) - {"name"}:
             found[kind] = (
                 f"the files of {new['name']} are not those of {old['name']} that the run started from"
             )
@@ -187,10 +168,10 @@ def check_resume(
         one["settings"].get("stages", {}).get(f"{stage}.optimizer.name", one["settings"]["optimizer"]["name"])
         for one in (before, now)
     }
-    if "lora" in found or (
-        len(optimizers) > 1 and stage < before["settings"].get("stages", {}).get("count", 1)
-    ):
-        kind = next(kind for kind in ("lora", "optimizer", "stages") if kind in found)
+    critics = {"ppo" in one.get("algorithms", [])[stage : stage + 1] for one in (before, now)}
+    had_stage = stage < before["settings"].get("stages", {}).get("count", 1)
+    if "lora" in found or (had_stage and len(optimizers) + len(critics) > 2):
+        kind = next(kind for kind in ("lora", "optimizer", "algorithm", "stages") if kind in found)
         raise BadInput(
             f"{recipe.out} holds another run, whose checkpoint cannot fit: {kind}: {found[kind]}. "
             "Set another `out`"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import PYTHON_OBJECT, hidden_keys, read_recipe, to_table
+from sapwood.recipe_files import PYTHON_OBJECT, for_stage, read_last_stage, read_recipe
+from sapwood.recipe_record import hidden_keys, to_table
 from sapwood.recipes import bundled
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder, read_manifest
@@ -16,7 +17,7 @@ from sapwood.seams import Metrics
 from sapwood.training import provenance
 from sapwood.training.evaluation import evaluate
 from sapwood.training.inputs import Inputs
-from sapwood.training.progress import stage_of
+from sapwood.training.progress import making
 from sapwood.training.summary import model_card
 
 
@@ -59,12 +60,14 @@ def _refuse_gaps(run: Path, recipe: Recipe) -> None:
 def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics:
     """Of a run's checkpoint, or of a recipe's model as it is. Nothing is written."""
     terminal, run, step, manifest = Terminal(), Path(source), None, None
+    start = 0
     if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
         manifest = read_manifest(run)
-        whole, step = read_recipe(run / "recipe.toml", overrides), _pick(run, which, terminal)
-        stages = whole.each_stage()
-        stage = len(stages) - 1 if step is None else min(stage_of(RunFolder(run), step), len(stages) - 1)
-        recipe, manifest = stages[stage], provenance.of_stage(manifest, stage)
+        step = _pick(run, which, terminal)
+        made = making(RunFolder(run), step or manifest.get("export_step", 0))
+        whole = read_recipe(run / "recipe.toml", for_stage(run / "recipe.toml", overrides, made.stage))
+        recipe, manifest = whole.each_stage()[made.stage], provenance.of_stage(manifest, made.stage)
+        start = made.start
         _refuse_gaps(run, recipe)
         if step is not None:
             _check_base(run, whole)
@@ -75,7 +78,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
     elif which != "latest":
         raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
     else:
-        recipe = read_recipe(source, overrides).each_stage()[-1]
+        recipe = read_last_stage(source, overrides)
     with ExitStack() as stack:
         inputs = Inputs(recipe, stack)
         if not inputs.tasks.held_out:
@@ -83,7 +86,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         now = {"data": inputs.tasks.fingerprint, "rewards": inputs.fingerprint()}
         for kind, change in provenance.changes(manifest, now).items() if manifest else ():
             terminal.warn(f"This is not what the run used: {kind}: {change}.")
-        inputs.set_step(step or 0)
+        inputs.set_step((step or start) - start)
 
         from sapwood.training.machine import Machine
 

@@ -29,15 +29,23 @@ class Run:
         return self.path / "model"
 
 
+def first_and_last(scores: Sequence[Metrics], start: int, end: int) -> tuple[Metrics | None, Metrics | None]:
+    """Two stages may have a score at one step. The start's is the first stage's, with its latest rewards."""
+    early = [score for score in scores if score["step"] == start]
+    early = [score for score in early if score.get("stage") == early[0].get("stage")]
+    late = [score for score in scores if score["step"] == end]
+    return early[-1] if early else None, late[-1] if late else None
+
+
 def _compare(scores: Sequence[Metrics], start: int, step: int) -> Metrics:
-    at = {score["step"]: score for score in scores}
+    first, last = first_and_last(scores, start, step)
     result: Metrics = {}
-    for when, score in (("before", at.get(start)), ("after", at.get(step))):
+    for when, score in (("before", first), ("after", last)):
         result[when] = score and score["mean"]
         result[f"{when}_interval"] = score and [score["low"], score["high"]]
     result["change"] = result["change_interval"] = None
-    if start in at and step in at and at[start]["basis"] == at[step]["basis"]:
-        pairs = zip(at[start]["rewards"], at[step]["rewards"], strict=True)
+    if first and last and first["basis"] == last["basis"]:
+        pairs = zip(first["rewards"], last["rewards"], strict=True)
         if gains := [after - before for before, after in pairs if before is not None and after is not None]:
             result |= {"change": fmean(gains), "change_interval": list(student_interval(gains))}
     return result
@@ -105,11 +113,16 @@ def model_card(
     on_hub = not is_control and not Path(base).is_absolute()
     library = "sapwood" if is_control else "peft" if adapter else "transformers"
     note = "`sapwood.LearnedOptimizer` loads it." if is_control else "The base model's licence applies."
-    rows = [
-        f"| {score['set']} | {score['step']} | {describe_score(score)} |"
-        for score in evals
-        if score["step"] in (0, step)
-    ]
+    rows = []
+    for stage, algorithm in enumerate(names):
+        scores = [score for score in of_stage(evals, stage) if score["step"] <= step]
+        for score in scores:
+            if score["step"] in (scores[0]["step"], step if stage == len(names) - 1 else scores[-1]["step"]):
+                likelihood = algorithm == "sft" and list(score["parts"]) == ["logprob"]
+                measure = "log-probability of a token" if likelihood else "reward, greedy"
+                rows.append(
+                    f"| {score['set']} | {stage} | {score['step']} | {measure} | {describe_score(score)} |"
+                )
     hashes = {"model": manifest["model"]["sha256"]}
     hashes |= {
         f"{kind}: {name}": digest
@@ -121,7 +134,7 @@ def model_card(
             "---",
             f"library_name: {library}",
             *([f"base_model: {base}"] if on_hub else []),
-            "tags: [sapwood, reinforcement-learning]",
+            f"tags: [sapwood, {'sft' if set(names) == {'sft'} else 'reinforcement-learning'}]",
             "---",
             f"# {'A controller' if is_control else Path(base).name}, trained with Sapwood",
             "",
@@ -129,9 +142,13 @@ def model_card(
             f"with seed {manifest['settings']['seed']}, "
             f"on Sapwood {manifest['versions']['sapwood']}. {note}",
             "",
-            "## Held-out reward, greedy",
+            "## Held-out scores",
             "",
-            *(["| Set | Step | Mean |", "|---|---|---|", *rows] if rows else ["It was not evaluated."]),
+            *(
+                ["| Set | Stage | Step | Measure | Mean |", "|---|---|---|---|---|", *rows]
+                if rows
+                else ["It was not evaluated."]
+            ),
             "",
             "## SHA-256 of what it was made from",
             "",

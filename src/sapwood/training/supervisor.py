@@ -12,6 +12,7 @@ import torch
 from sapwood.callbacks import Audience
 from sapwood.errors import RunFailed
 from sapwood.learner.local import NOT_FINITE
+from sapwood.parts import critic_name
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import RunFolder
@@ -72,8 +73,11 @@ class RunSupervisor:
             self._evaluate(self.check)
             self._step_ended += time.perf_counter() - started
             self._plan_time()
-        means = [score["mean"] for score in self._journal.scores()]
-        if reason := "callback" if self.audience.wants_stop else early_stop(self._recipe.eval, means):
+        if (
+            reason := "callback"
+            if self.audience.wants_stop
+            else early_stop(self._recipe.eval, self._journal.scores(), self._start)
+        ):
             self.stopped_by = reason
             return False
         if self._is_due(self._recipe.checkpoint.every) or self.step == best_step(self._journal.evals):
@@ -165,7 +169,8 @@ class RunSupervisor:
     def save(self) -> None:
         if self.step != self._saved:
             self._folder.flush()
-            state = {"source": self.source.state(), "stopping": self.audience.wants_stop}
+            state: dict[str, Any] = {"source": self.source.state(), "stopping": self.audience.wants_stop}
+            state["critic"] = critic_name(self._recipe)
             self._checkpoints.save(self.step, self._machine.learner.save, state)
             self._saved = self.step
 

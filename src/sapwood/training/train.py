@@ -11,7 +11,7 @@ from sapwood.config import nearest
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.loop import Stage, run_stage
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import to_toml
+from sapwood.recipe_record import to_toml
 from sapwood.runs import files
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from sapwood.runs.terminal import Terminal
 from sapwood.seeds import keyed_seed
 from sapwood.training import provenance
 from sapwood.training.inputs import naming_stage
-from sapwood.training.progress import Progress, early_stop, stage_of
+from sapwood.training.progress import Progress, early_stop, making
 from sapwood.training.stages import Stages
 from sapwood.training.stopping import Clock, Signals
 from sapwood.training.summary import Run, model_card, results, summarise
@@ -70,9 +70,15 @@ class _Training:
             )
         self.changes: dict[str, str] = {}
         if self.earlier and (self.step or self.folder.lines("metrics.jsonl")):
-            stage = stage_of(self.folder, self.step)
+            stage = making(self.folder, self.step).stage
             self.changes = provenance.check_resume(self.earlier, self.manifest, self.recipe, stage)
-        self.progress = Progress.read(self.folder, self.step, self.stages.steps)
+        # With no checkpoint to go on from, what is on record holds only if nothing has changed.
+        self.afresh = not self.step and (
+            not self.earlier or bool(provenance.changes(self.earlier, self.manifest))
+        )
+        self.progress = (
+            Progress([]) if self.afresh else Progress.read(self.folder, self.step, self.stages.steps)
+        )
 
     @property
     def machine(self) -> "Machine":
@@ -108,7 +114,7 @@ class _Training:
             machine.start(self.checkpoints.path(start) if start else None)
         for number, inputs in enumerate(self.stages.inputs):
             with naming_stage(self.recipe, number):
-                machine.check_freeze(inputs.recipe.freeze)
+                machine.check_freeze(inputs.recipe)
         if self.step > start:
             machine.learner.load(self.checkpoints.path(self.step))
         if self.step:
@@ -128,8 +134,9 @@ class _Training:
             return None
         same_plan = all(earlier[key] == self.manifest[key] for key in ("budget", "steps"))
         if summary["status"] == "finished" and self._is_over(summary["stages"][-1].get("stopped_by")):
+            key = f"stages.{self.progress.stage}.steps" if self.recipe.stages else "`steps`"
             early = summary["stages"][-1].get("stopped_by") in ("threshold", "plateau")
-            advice = "Loosen its early stop" if early else "Raise `steps`"
+            advice = "Loosen its early stop" if early else f"Raise {key}"
             self.terminal.say(f"{path} has already finished. {advice} to train further.")
         elif summary["status"] == "budget" and same_plan:  # trying again would itself spend minutes
             self.terminal.say(f"{path} has already stopped at a cap. Raise it to train further.")
@@ -141,7 +148,9 @@ class _Training:
         recipe, evals = self.machine.recipe, of_stage(self.folder.lines("evals.jsonl"), self.progress.stage)
         return self.progress.stage == len(self.stages.steps) - 1 and bool(
             self.step == self.progress.start + recipe.steps
-            or early_stop(recipe.eval, [score["mean"] for score in evals if score["set"] == MAIN_SET])
+            or early_stop(
+                recipe.eval, [score for score in evals if score["set"] == MAIN_SET], self.progress.start
+            )
             or (stopped_by == "callback" and self._has_same_steps())
         )
 
@@ -158,10 +167,7 @@ class _Training:
                 {"step": self.step, "kind": kind, "change": text} for kind, text in self.changes.items()
             ]
             self.manifest["accepted_changes"] = self.earlier["accepted_changes"] + accepted
-            # With no checkpoint to go on from, the first evaluation holds only if nothing has changed.
-            folder.rewind(
-                self.step if self.step or not provenance.changes(self.earlier, self.manifest) else -1
-            )
+            folder.rewind(-1 if self.afresh else self.step, self.progress.stage)
             files.write_lines(folder.path / "stages.jsonl", self.progress.ends)
         self.manifest["hardware"] = self.machine.facts
         folder.write_json("manifest.json", self.manifest)
@@ -203,16 +209,20 @@ class _Training:
         )
         self._write_summary("running", None)
         opening = f"Resuming at step {self.step}" if self.step > start else "Training"
+        critic = " and a critic" * machine.objective.needs_values
         if self.recipe.stages:
             opening += f" (stage {self.recipe.stage_names[stage] or stage}, {machine.recipe.algorithm.name})"
         self.terminal.say(
             f"{opening}: {self.manifest['model']['name']} on {sizes['device']} in {sizes['precision']}, "
-            f"{sizes['trainable']:,} trainable weights, {len(inputs.tasks.train):,} tasks and "
+            f"{sizes['trainable']:,} trainable weights{critic}, {len(inputs.tasks.train):,} tasks and "
             f"{sum(map(len, inputs.tasks.held_out.values())):,} held out. "
             f"Watch it with: sapwood view {self.folder.path}"
         )
-        notices = enumerate([*inputs.warnings, *machine.notices], 100 * stage)
-        self.journal.warn(self.step, [(f"setup_{number}", notice) for number, notice in notices])
+        # Those of later stages too, such as a held-out task that this one is about to train on.
+        notices = dict.fromkeys(
+            [*(one for own in self.stages.inputs for one in own.warnings), *machine.notices]
+        )
+        self.journal.warn(self.step, [(f"setup_{number}", notice) for number, notice in enumerate(notices)])
 
     def _train(self) -> tuple[str, str | None]:
         """Each stage has a machine of its own, and takes the weights from the last one's checkpoint."""

@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sapwood.errors import BadInput, RunFailed
-from sapwood.recipe_files import PYTHON_OBJECT, read_recipe, to_table
+from sapwood.recipe_files import PYTHON_OBJECT, read_recipe
+from sapwood.recipe_record import to_table
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import read_json
 from sapwood.runs.folder import RunFolder, is_live, read_manifest
 from sapwood.runs.hashes import additions, differences
 from sapwood.runs.ledger import Account
 from sapwood.training import provenance
+from sapwood.training.env_identity import env_identity
 from sapwood.training.inputs import Rewards, read_tasks
+from sapwood.training.summary import first_and_last
 
 
 class Verified(NamedTuple):
@@ -103,9 +106,7 @@ class _Checks:
         return (
             None
             if self._from_python("env", "env_options", "tools")
-            else self._changed(
-                {"env": provenance.by_stage([provenance.env_identity(one) for one in self.stages])}
-            )
+            else self._changed({"env": provenance.by_stage([env_identity(one) for one in self.stages])})
         )
 
     def records(self) -> list[str]:
@@ -115,13 +116,9 @@ class _Checks:
             problems.append("the run was killed before it ended; the same command resumes it")
         elif [line["step"] for line in metrics] != list(range(1, summary["steps"] + 1)):
             problems.append(f"metrics.jsonl does not hold steps 1 to {summary['steps']}, once each")
-        scores = {
-            line["step"]: line["mean"]
-            for line in self.folder.lines("evals.jsonl")
-            if line["set"] == "held_out"
-        }
-        for when, step in (("before", 0), ("after", summary["steps"])):
-            if summary["status"] != "running" and summary["eval"][when] != scores.get(step):
+        evals = [line for line in self.folder.lines("evals.jsonl") if line["set"] == "held_out"]
+        for when, score in zip(("before", "after"), first_and_last(evals, 0, summary["steps"]), strict=True):
+            if summary["status"] != "running" and summary["eval"][when] != (score and score["mean"]):
                 problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
         for line in metrics:
             episodes = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")

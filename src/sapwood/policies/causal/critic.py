@@ -25,12 +25,14 @@ class Critic(nn.Module):
             return nn.functional.linear(features, self.weight, self.bias)[:, 0]
 
 
-def check_tokenizer(name: str, policy: ModelFiles) -> None:
+def check_fits(name: str, policy: ModelFiles, context: int) -> None:
     try:
-        vocabulary = ModelFiles.read(name).tokenizer.get_vocab()
+        own = ModelFiles.read(name)
     except BadInput as error:
         raise BadInput(f"critic.{error}") from None
-    if vocabulary != policy.tokenizer.get_vocab():
+    if own.context < context:
+        raise BadInput(f"critic.model: its context is only {own.context} tokens; set rollout.context to that")
+    if own.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
         raise BadInput(
             f"critic.model: {name} has another tokenizer than the policy, whose tokens it must read"
         )

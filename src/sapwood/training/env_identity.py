@@ -1,0 +1,30 @@
+"""Hashes of a recipe's environment and tools."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from sapwood.recipe import Recipe
+from sapwood.recipe_record import to_table
+from sapwood.rewards.identity import describe
+from sapwood.runs.hashes import hash_value
+from sapwood.text import redact
+from sapwood.usercode import split_reference
+
+
+def env_identity(recipe: Recipe) -> dict[str, str]:
+    identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
+    if recipe.env is not None:
+        identity |= {"class": _hash_code(recipe.env), "options": hash_value(to_table(recipe)["env_options"])}
+    if recipe.env == "optimizer" and recipe.env_options.get("text") is not None:
+        from sapwood.envs.optimizer.text import read_text
+
+        identity["text"] = hashlib.sha256(read_text(recipe.env_options["text"]).tobytes()).hexdigest()
+    return identity
+
+
+def _hash_code(entry: Any) -> str:
+    reference = split_reference(entry) if isinstance(entry, str) else None
+    if reference and reference[0].endswith(".py"):
+        return hash_value([reference[1], Path(reference[0]).read_text(encoding="utf-8", errors="replace")])
+    return hash_value(describe(redact(entry) if isinstance(entry, str) else entry))
