@@ -221,3 +221,28 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page
         page.click(".newer")
         page.wait_for_selector("text=train-000002.jsonl line 1: damaged")
         assert page.inner_text(".detail h3") == "Step 5, group 0" and page.locator(".row").count() == 8
+
+
+def test_the_optimizers_trajectory_is_drawn_against_the_baselines(page, tmp_path):
+    settings = {"steps": 1, "rollout": {"prompts": 2}, "data": {"eval_limit": 2}}
+    run = sapwood.train("optimizer", out=tmp_path / "run", **settings).path
+    trace = list(read_lines(run / "episodes/eval-000000-held_out.jsonl"))[1]["trace"]
+
+    def drawn(key):
+        return page.locator(f"[data-chart='inner.{key}'] .plot").evaluate(
+            "plot => Object.fromEntries(plot.data.map(line => [line.name, line.y]))"
+        )
+
+    with serving(run) as url:
+        page.goto(f"{url}#tab=ledger")
+        page.get_by_role("button", name="Optimizer").click()
+        page.select_option("#optimizer [name=evaluation]", label="held out, step 0")
+        page.select_option("#optimizer [name=task]", "task 51")
+        page.wait_for_function(
+            "loss => String(document.querySelector('#optimizer .plot').data?.[0].y) == loss",
+            arg=trace["loss"],
+        )
+        assert drawn("loss") == {"Agent": trace["loss"], **trace["baselines"]} and len(drawn("loss")) == 4
+        assert [drawn(name)[name] for name in trace["actions"]] == list(trace["actions"].values())
+        assert browse(page, url, "set=held_out&to=0&text=task+51") == 1
+        assert page.locator(".trace tbody tr").count() == len(trace["loss"])

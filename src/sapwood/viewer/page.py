@@ -16,7 +16,17 @@ from sapwood.viewer.reader import RunReader, open_runs
 EMBEDDED_EPISODE_BYTES = 20_000_000
 
 _STATIC = Path(__file__).parent / "static"
-_OWN_SCRIPTS = ("common", "source", "series", "curves", "transcript", "episodes", "tables", "main")
+_OWN_SCRIPTS = (
+    "common",
+    "source",
+    "series",
+    "curves",
+    "transcript",
+    "episodes",
+    "trajectories",
+    "tables",
+    "main",
+)
 
 
 def scripts() -> dict[str, Path]:

@@ -3,6 +3,7 @@
 
 const runs = [];
 // Each is {id, title, element, show()}. `show` is called whenever the data or the view has changed.
+// One that suits only some runs also has `offered()`.
 const panels = [];
 
 const COLORS = ["#2f8f5b", "#3b7dd8", "#d9822b", "#a05bc8", "#d14b63", "#1a9fae", "#9a8a22", "#7c8794"];
@@ -14,6 +15,19 @@ const loadPlotly = () => (plotlyLoading ??= new Promise((onload, onerror) => {
   const { nonce, dataset } = document.getElementById("plotly");
   document.head.append(h("script", { nonce, src: dataset.src, onload, onerror }));
 }));
+
+// Plotly reads tags in names, links included.
+const plainText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const cssColor = (name) => getComputedStyle(document.body).getPropertyValue(name);
+const plotStyle = () => ({
+  margin: { l: 52, r: 18, t: 6, b: 26 },
+  paper_bgcolor: "transparent",
+  plot_bgcolor: "transparent",
+  font: { color: cssColor("--muted"), size: 11, family: "system-ui, sans-serif" },
+  hovermode: "x unified",
+  hoverlabel: { bgcolor: cssColor("--card"), bordercolor: cssColor("--line"), font: { color: cssColor("--text") }, namelength: 40 },
+  showlegend: false,
+});
 
 // The view lives in the address, so that a link or a reload shows the same thing.
 const view = {

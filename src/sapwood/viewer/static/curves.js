@@ -14,10 +14,7 @@
   let zoom = null;
   let drawing = false;
 
-  // Plotly reads tags in names, links included.
-  const plainText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
   const place = (run, step) => (axis.value === "step" ? step : run.axes[axis.value].get(step) ?? null);
-  const cssColor = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
   function traces(chart, series, pixels) {
     const places = series.steps.map((step) => place(series.run, step));
@@ -61,13 +58,7 @@
     const flat = level > 0 && series.every(({ values }) => values.every((value) => value === null || value === level)) && !card.log && !series.some(({ low }) => low);
     const height = card.chart.stacked ? { range: [0, 1] } : flat ? { range: [0, 2 * level] } : { autorange: true };
     return {
-      margin: { l: 52, r: 18, t: 6, b: 26 },
-      paper_bgcolor: "transparent",
-      plot_bgcolor: "transparent",
-      font: { color: cssColor("--muted"), size: 11, family: "system-ui, sans-serif" },
-      hovermode: "x unified",
-      hoverlabel: { bgcolor: cssColor("--card"), bordercolor: cssColor("--line"), font: { color: cssColor("--text") }, namelength: 40 },
-      showlegend: false,
+      ...plotStyle(),
       shapes: warned.filter((line) => line.x0 != null),
       xaxis: { ...grid, type: "linear", showgrid: false, ...(zoom?.axis === axis.value ? { range: [...zoom.range] } : { autorange: true }) },
       yaxis: { ...grid, ...height, ticklabelstandoff: 4, exponentformat: "e", type: card.log ? "log" : "linear", fixedrange: true, nticks: 6 },

@@ -8,7 +8,7 @@
 
   function heldOut(run) {
     const lines = run.evals.filter((line) => line.set === "held_out" && isNumber(line.mean));
-    const [first, last] = [lines[0], lines.at(-1)];
+    const [first, last] = [lines.find((line) => line.basis === lines.at(-1).basis), lines.at(-1)];
     if (!first) return "–";
     const interval = isNumber(last.low) && h("span.muted", { title: `95% interval, ${count(last.count, "task")}` }, ` (${number(last.low)} to ${number(last.high)})`);
     return h("span", first !== last && `${number(first.mean)} → `, h("b", number(last.mean)), interval);
@@ -52,6 +52,7 @@
     fill(byId("warnings"), shownRuns().map(notices));
     for (const panel of panels) {
       panel.element.hidden = panel !== currentPanel();
+      panel.tab.hidden = panel.offered?.() === false;
       panel.tab.classList.toggle("on", !panel.element.hidden);
     }
     await currentPanel().show();
@@ -76,7 +77,7 @@
   }
 
   for (const panel of panels) {
-    panel.tab = h("button", { onclick: () => view.set({ tab: panel.id }) }, panel.title);
+    panel.tab = h("button", { hidden: "offered" in panel, onclick: () => view.set({ tab: panel.id }) }, panel.title);
     Object.assign(panel.element, { id: panel.id, hidden: true });
   }
   fill(byId("tabs"), panels.map((panel) => panel.tab));

@@ -48,6 +48,13 @@ function actionBlock(episode, turn) {
   return block(kind, label.filter(Boolean).join(" · "), text, logprobs.length > 0 && surpriseStrip(logprobs));
 }
 
+// An episode of numbers is recorded as series, with no turns.
+function traceTable({ loss, actions }) {
+  const names = Object.keys(actions);
+  const rows = loss.map((value, step) => [String(step), ...names.map((name) => number(actions[name][step - 1])), number(value)]);
+  return h("div.trace.scroll", table(["step", ...names.map(spaced), "loss"], rows));
+}
+
 function attemptCard(episode, promptIsShared, matches) {
   const parts = Object.entries(episode.parts ?? {}).map(([name, value]) => h("span.chip", `${name} `, h("b", number(value))));
   const head = h("div.head",
@@ -60,7 +67,7 @@ function attemptCard(episode, promptIsShared, matches) {
     actionBlock(episode, turn),
   ]);
   const notes = Object.entries(episode.notes ?? {}).map(([name, note]) => block("note", `note · ${name}`, asText(note)));
-  const body = h("div.body", turns, observationBlocks(episode.last_observation), notes);
+  const body = h("div.body", turns.length || !episode.trace ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), notes);
   return h(`article.attempt${matches ? "" : ".dim"}`, head, h("div.chips", parts, stop), body);
 }
 
