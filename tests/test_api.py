@@ -30,6 +30,7 @@ NAMES = [
     "Callback",
     "Env",
     "Event",
+    "LearnedOptimizer",
     "Muon",
     "Run",
     "RunFailed",
@@ -50,6 +51,8 @@ SIGNATURES = {
     "Sandbox": "(**options)",
     "Sandbox.run": "(self, code, stdin='')",
     "Sandbox.run_async": "(self, code, stdin='')",
+    "LearnedOptimizer": "(params, controller)",
+    "LearnedOptimizer.step": "(self, closure=None, *, loss=None)",
     "Muon": "(model, lr=1e-05, *, adamw_lr=None, weight_decay=0.0, momentum=0.95, nesterov=True, "
     "scale='adamw', betas=(0.9, 0.999), eps=1e-08)",
 }
@@ -112,9 +115,7 @@ def test_hooks_and_stage_keys():
     )
     hooks += "evaluation stage_end train_end"
     assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
-    keys = (
-        "name steps rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
-    )
+    keys = "name steps rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
     assert " ".join(importlib.import_module("sapwood.stages").KEYS) == keys + "critic eval update sandbox"
 
 

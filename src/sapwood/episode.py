@@ -65,9 +65,7 @@ class Episode:
     parts: Mapping[str, float | None] = field(default_factory=dict)  # by name, before weighting
     notes: Mapping[str, str] = field(default_factory=dict)  # by part: a verdict's reason, or an error
     env: Any = None  # the environment that was played, for rewards that ask for it; dropped once scored
-    measures: Mapping[str, float] = field(
-        default_factory=dict
-    )  # logged like parts, but no part of the reward
+    measures: Mapping[str, float] = field(default_factory=dict)  # logged, but no part of the reward
     trace: Mapping[str, Any] | None = None  # an environment's own series, for the record
 
     @property
@@ -75,9 +73,13 @@ class Episode:
         return sum(len(turn.logprobs) for turn in self.turns)
 
     @property
+    def is_text(self) -> bool:
+        return not self.turns or "content" in self.turns[0].action
+
+    @property
     def reply(self) -> str:
         """The text of the policy's last message. Never the prompt, and never a tool's output."""
-        return self.turns[-1].action.get("content", "") if self.turns else ""
+        return self.turns[-1].action["content"] if self.turns else ""
 
     @property
     def completion(self) -> list[Message]:

@@ -77,7 +77,9 @@ class Journal:
         for sink in self._sinks:
             sink.write(step, metrics)
         sample = groups[0].episodes[0]
-        self._terminal.show_step(metrics, self._steps, sample.reply, sample.reward)
+        self._terminal.show_step(
+            metrics, self._steps, sample.reply if sample.is_text else None, sample.reward
+        )
         self.warn(
             step,
             (

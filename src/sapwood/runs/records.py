@@ -88,8 +88,6 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
     trained = {target.episode for target in plan.targets} if plan else set()
     for index, group in enumerate(groups):
         for attempt, episode in enumerate(group.episodes):
-            # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
-            is_text = not episode.trace or "role" in episode.turns[0].action
             yield {
                 "step": step,
                 "group": index,
@@ -112,8 +110,9 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                         "logprobs": turn.logprobs.astype(float).round(5),
                         "versions": turn.versions,
                     }
-                    for turn in (episode.turns if is_text else ())
+                    # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
+                    for turn in (episode.turns if episode.is_text else ())
                 ],
-                "last_observation": episode.last_observation if is_text else None,
+                "last_observation": episode.last_observation if episode.is_text else None,
                 **({"trace": episode.trace} if episode.trace else {}),
             }

@@ -42,7 +42,7 @@ class Terminal:
     def warn(self, message: str) -> None:
         self.say(f"warning: {message}", "yellow")
 
-    def show_step(self, metrics: Metrics, steps: int, reply: str, reward: float | None) -> None:
+    def show_step(self, metrics: Metrics, steps: int, reply: str | None, reward: float | None) -> None:
         step = metrics["step"]
         first = not self._seconds
         self._seconds.append(metrics["seconds"])
@@ -54,7 +54,7 @@ class Terminal:
             f"{duration(fmean(self._seconds) * (steps - step))} "
             f"left{'  (no update)' * (not metrics['optimizer_steps'])}"
         )
-        if shown == "loss":  # nothing was sampled
+        if shown == "loss" or reply is None:  # no text was sampled
             return
         shortened = " ".join(reply.split())
         shortened = shortened[:_SAMPLE_CHARACTERS] + "..." * (len(shortened) > _SAMPLE_CHARACTERS)

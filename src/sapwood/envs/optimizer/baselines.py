@@ -11,17 +11,17 @@ from sapwood.envs.optimizer.text import read_text
 _STEPS_TO_THRESHOLD = 60
 
 RULES: dict[str, Rule] = {"Adam": adam, "SGD with momentum": descend, "AdamW": adam}
-# Tuned on the training tasks by benchmarks/optimizer.py.
+# Tuned on the training tasks by benchmarks/optimizer.py. Adam keeps its usual betas, and AdamW does not.
 SETTINGS = {
     "sinusoid": {
-        "Adam": (0.1, 0.9, 0.999, 0.0),
-        "SGD with momentum": (0.1, 0.9, 0.0, 0.0),
-        "AdamW": (0.1, 0.9, 0.999, 0.01),
+        "Adam": (0.0539, 0.9, 0.999, 0.0),
+        "SGD with momentum": (0.108, 0.9076, 0.0, 0.0),
+        "AdamW": (0.0828, 0.663, 0.773, 0.000981),
     },
     "slm": {
-        "Adam": (0.01, 0.9, 0.99, 0.0),
-        "SGD with momentum": (0.2, 0.9, 0.0, 0.0),
-        "AdamW": (0.01, 0.9, 0.99, 0.01),
+        "Adam": (0.0108, 0.9, 0.999, 0.0),
+        "SGD with momentum": (0.235, 0.828, 0.0, 0.0),
+        "AdamW": (0.0129, 0.689, 0.98, 0.00974),
     },
 }
 

@@ -74,14 +74,14 @@ class Controls:
         return features
 
     def act(self, outputs: Sequence[float]) -> dict[str, float]:
-        """Zeros give the customary settings: a rate of 0.1, momentum 0.9, clipping at 1 and no decay."""
+        """Zeros give a good constant action: a rate of 0.35, momentum 0.8, clipping at 1 and no decay."""
         self.last = rate, momentum, clip, decay = [
             one if -_LARGEST_OUTPUT < one < _LARGEST_OUTPUT else math.copysign(_LARGEST_OUTPUT, one)
             for one in outputs
         ]
         return {
-            "lr_scale": min(max(0.1 * math.exp(rate), 1e-4), 1.0),
-            "momentum_coef": max(1 - 0.1 * math.exp(-momentum), 0.0),
+            "lr_scale": min(max(0.35 * math.exp(rate), 1e-4), 1.0),
+            "momentum_coef": max(1 - 0.2 * math.exp(-momentum), 0.0),
             "grad_clip_threshold": math.exp(clip),
             "weight_decay_this_step": max(0.005 * decay, 0.0),
         }

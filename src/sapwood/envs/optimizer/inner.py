@@ -11,11 +11,10 @@ from sapwood.envs.optimizer.tasks import MAX_STEPS, Spec
 
 _DIVERGED = 1000  # times the first loss
 _LARGEST_EXPONENT = 80.0
-_STACK = 128  # more rows would not fit the processor's cache
+_STACK = 64  # more rows would not fit the processor's cache
 
 # A row of a state holds the weights, their gradient and two moments. A rule changes it in place.
 WEIGHTS, GRADIENT, FIRST, SECOND = range(4)
-_LEFT, _RIGHT = np.array([[0, 1, 2, 3, GRADIENT, GRADIENT], [0, 1, 2, 3, FIRST, SECOND]])
 Rule = Callable[[np.ndarray, np.ndarray, Sequence["Trajectory"]], None]
 
 
@@ -39,7 +38,10 @@ class Problem(Protocol):
 
 def _products(state: np.ndarray) -> list[list[float]]:
     """For each row: the squares of its four vectors, and the gradient's products with the last two."""
-    return (state @ state.transpose(0, 2, 1))[:, _LEFT, _RIGHT].tolist()
+    squares = np.einsum("bkp,bkp->bk", state, state)
+    return np.concatenate(
+        [squares, np.einsum("bp,bkp->bk", state[:, GRADIENT], state[:, FIRST:])], 1
+    ).tolist()
 
 
 def signals(
@@ -104,8 +106,8 @@ def descend(state: np.ndarray, actions: np.ndarray, trajectories: Sequence[Traje
     rate, momentum, clip, decay = actions.T[..., None]
     norms = np.sqrt(np.array([one.products[GRADIENT] for one in trajectories], np.float32))[:, None]
     shrink = np.where((clip > 0) & (norms > clip), clip / norms, 1)
-    state[:, FIRST] = momentum * state[:, FIRST] + shrink * state[:, GRADIENT]
-    state[:, WEIGHTS] = (1 - decay) * (state[:, WEIGHTS] - rate * state[:, FIRST])
+    state[:, FIRST] = velocity = momentum * state[:, FIRST] + shrink * state[:, GRADIENT]
+    state[:, WEIGHTS] = (1 - decay) * (state[:, WEIGHTS] - rate * velocity)
     state[:, SECOND] = state[:, GRADIENT]  # kept only to be compared with the next
 
 

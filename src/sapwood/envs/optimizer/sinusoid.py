@@ -8,7 +8,7 @@ import numpy as np
 from sapwood.envs.optimizer.tasks import BATCH, MAX_HIDDEN, MAX_STEPS, SinusoidSpec
 
 _NOISE = 0.05
-_VALIDATION = 64
+_VALIDATION = BATCH
 _H = MAX_HIDDEN
 
 
@@ -54,6 +54,8 @@ class Sinusoid:
         np.maximum(hidden, np.zeros(hidden.shape[1:], np.float32), out=hidden)  # faster than with a scalar
         errors = (hidden @ second[..., None])[..., 0] + weights[:, -1:] - points[..., 2]
         slopes, hidden = errors[:, None, :BATCH] * (2 / BATCH), hidden[:, :BATCH]
-        to_first = (batches[..., :2].transpose(0, 2, 1) * slopes) @ (hidden > 0).astype(np.float32)
+        to_first = np.multiply(batches[..., :2].transpose(0, 2, 1), slopes, order="C") @ (hidden > 0).astype(
+            np.float32
+        )
         parts = [(to_first * second[:, None]).reshape(-1, 2 * _H), (slopes @ hidden)[:, 0], slopes.sum(2)]
         return np.square(errors[:, BATCH:]).sum(1) / _VALIDATION, np.concatenate(parts, 1)
