@@ -67,10 +67,8 @@ def main():
             results[name] = way()
             rates[name].append(len(results[name]) * MAX_STEPS / (time.process_time() - started))
     for name, own in rates.items():
-        same = results[name] == results["inner tasks, one at a time"]
-        print(
-            f"{name:30}{sorted(own)[2]:9,.0f} steps a CPU second (median of 5){'; the same losses, bit for bit' * same}"
-        )
+        same = "; the same losses, bit for bit" * (results[name] == results["inner tasks, one at a time"])
+        print(f"{name:30}{sorted(own)[2]:9,.0f} steps a CPU second (median of 5){same}")
 
 
 if __name__ == "__main__":

@@ -74,6 +74,14 @@ def test_it_takes_the_loops_other_settings(changes, tmp_path):
     assert all(line["optimizer_steps"] and not line["unscored"] for line in lines(run.path))
 
 
+def test_a_language_model_trains_on_the_same_environment(models, tmp_path):
+    rollout = {"prompts": 2, "group_size": 2, "max_turns": 2, "max_tokens": 4}
+    settings = {"env": "optimizer", "steps": 1, "rollout": rollout, "data": {"eval_limit": 1}}
+    (line,) = lines(sapwood.train(model=models(), out=tmp_path / "run", **settings).path)
+    # A random model never calls the tool: it makes two mistakes, and times out.
+    assert (line["reward"], line["parts"]["steps_to_threshold"]) == (-104, 100)
+
+
 def test_a_changed_text_stops_a_resume(tmp_path):
     (text := tmp_path / "text.txt").write_text("one two three ")
     rows = [{"task_spec": {"type": "slm", "width": 8, "context": 2, "threshold": 0.01}}]
