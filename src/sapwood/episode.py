@@ -65,10 +65,16 @@ class Episode:
     parts: Mapping[str, float | None] = field(default_factory=dict)  # by name, before weighting
     notes: Mapping[str, str] = field(default_factory=dict)  # by part: a verdict's reason, or an error
     env: Any = None  # the environment that was played, for rewards that ask for it; dropped once scored
+    measures: Mapping[str, float] = field(default_factory=dict)  # logged, but no part of the reward
+    trace: Mapping[str, Any] | None = None  # an environment's own series, for the record
 
     @property
     def length(self) -> int:
         return sum(len(turn.logprobs) for turn in self.turns)
+
+    @property
+    def is_text(self) -> bool:
+        return not self.turns or "content" in self.turns[0].action
 
     @property
     def reply(self) -> str:

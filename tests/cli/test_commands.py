@@ -218,7 +218,7 @@ def without(modules, *words, **options):
 
 def test_help_score_and_a_misspelt_key_need_no_torch(here):
     Path("rows.jsonl").write_text('{"completion": "abc"}\n')
-    heavy = ["torch", "transformers"]
+    heavy = ["torch", "transformers", "openenv"]
     assert "verify" in without([*heavy, "numpy", "pydantic"], "--help").stdout
     assert json.loads(without(heavy, "score", "recipe.toml", "rows.jsonl").stdout)["reward"] == 0.5
     assert without(heavy, "train", "recipe.toml", "out=new", "data.prompt=question").returncode == 2
@@ -226,6 +226,7 @@ def test_help_score_and_a_misspelt_key_need_no_torch(here):
 
 def test_training_needs_no_compiler_and_no_extra(here):
     extras = ["flash_attn", "vllm", "sglang", "ray", "triton", "datasets", "trl", "tensorboard", "wandb"]
+    extras.append("openenv")
     done = without(extras, "train", "recipe.toml", "out=new", "steps=1", env={**os.environ, "PATH": ""})
     assert done.returncode == 0, done.stderr
     assert lines("new")[0]["optimizer_steps"] == 1

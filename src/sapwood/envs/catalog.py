@@ -9,11 +9,24 @@ from typing import Any
 from sapwood.config import nearest
 from sapwood.envs.calculator import calculator
 from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
+from sapwood.envs.openenv import is_url
+from sapwood.envs.openenv.remote import RemoteEnvs
 from sapwood.envs.python_tool import python_tool
 from sapwood.envs.tools import Tool
 from sapwood.errors import BadInput
 from sapwood.sandbox import Sandbox, SandboxConfig
 from sapwood.usercode import load_object, split_reference
+
+BUILT_IN = {"optimizer": "sapwood.envs.optimizer:OptimizerEnv"}  # imported when they are asked for
+
+
+def find_env(env: Any) -> Any:
+    """The class that a built-in name or a reference stands for."""
+    if not isinstance(env, str):
+        return env
+    if env not in BUILT_IN and not split_reference(env):
+        raise BadInput(f"env: unknown environment `{env}`; {nearest(env, BUILT_IN)} (or file.py:Class)")
+    return load_object(BUILT_IN.get(env, env))
 
 
 def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
@@ -34,9 +47,12 @@ def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
 
 
 def env_maker(
-    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float
-) -> Callable[[], ChatEnv]:
-    factory = OneReply if env is None else load_object(env) if isinstance(env, str) else env
+    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float, chat: bool = True
+) -> Callable[[], Any]:
+    """Without `chat`, observations and actions pass as they are."""
+    if is_url(env):
+        return RemoteEnvs(env, options, tools, timeout)
+    factory = OneReply if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")
     if inspect.isclass(factory):
@@ -45,4 +61,8 @@ def env_maker(
             inspect.signature(factory).bind(**options)
         except TypeError as error:
             raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
+    if not chat:
+        return partial(factory, **options)
+    if env in list(BUILT_IN):
+        return partial(ChatEnv, partial(factory.for_chat, **options), tools, timeout)
     return partial(ChatEnv, partial(factory, **options), tools, timeout)

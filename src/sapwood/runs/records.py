@@ -41,7 +41,7 @@ def student_interval(values: Sequence[float]) -> tuple[float | None, float | Non
 def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     parts = defaultdict(list)
     for episode in episodes:
-        for name, value in episode.parts.items():
+        for name, value in (*episode.parts.items(), *episode.measures.items()):
             if value is not None:
                 parts[name].append(value)
     return {
@@ -53,7 +53,7 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-def step_metrics(step: int, batch: Batch) -> Metrics:
+def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
     """Over all that was sampled, so that refilling does not flatter the reward."""
     groups = [*batch.groups, *batch.discarded]
     episodes = [episode for group in groups for episode in group.episodes]
@@ -64,7 +64,7 @@ def step_metrics(step: int, batch: Batch) -> Metrics:
     versions = [turn.versions.min() for episode in episodes for turn in episode.turns if len(turn.versions)]
     return {
         "step": step,
-        "stage": 0,
+        "stage": stage,
         "reward": fmean(rewards) if rewards else None,
         "reward_std": pstdev(rewards) if rewards else None,
         "signal": fmean(group.has_signal for group in groups),
@@ -95,7 +95,7 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 "task": episode.task.place,
                 "answer": episode.task.answer,
                 "reward": episode.reward,
-                "parts": episode.parts,
+                "parts": {**episode.parts, **episode.measures},
                 "notes": episode.notes,
                 "advantage": plan.advantages.get(episode, 0.0) if plan else None,
                 "trained": episode in trained,
@@ -110,7 +110,9 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                         "logprobs": turn.logprobs.astype(float).round(5),
                         "versions": turn.versions,
                     }
-                    for turn in episode.turns
+                    # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
+                    for turn in (episode.turns if episode.is_text else ())
                 ],
-                "last_observation": episode.last_observation,
+                "last_observation": episode.last_observation if episode.is_text else None,
+                **({"trace": episode.trace} if episode.trace else {}),
             }

@@ -42,17 +42,20 @@ class Terminal:
     def warn(self, message: str) -> None:
         self.say(f"warning: {message}", "yellow")
 
-    def show_step(self, metrics: Metrics, steps: int, reply: str, reward: float | None) -> None:
+    def show_step(self, metrics: Metrics, steps: int, reply: str | None, reward: float | None) -> None:
         step = metrics["step"]
         first = not self._seconds
         self._seconds.append(metrics["seconds"])
         parts = "".join(f"  {name} {value:.2f}" for name, value in metrics["parts"].items())
+        shown = "loss" if metrics.get("signal", 0) is None else "reward"
         self.say(
-            f"step {step}/{steps}  reward {number(metrics['reward'])}{parts * (len(metrics['parts']) > 1)}  "
+            f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts * (len(metrics['parts']) > 1)}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
             f"{duration(fmean(self._seconds) * (steps - step))} "
             f"left{'  (no update)' * (not metrics['optimizer_steps'])}"
         )
+        if shown == "loss" or reply is None:  # no text was sampled
+            return
         shortened = " ".join(reply.split())
         shortened = shortened[:_SAMPLE_CHARACTERS] + "..." * (len(shortened) > _SAMPLE_CHARACTERS)
         sample = f"  sample reply (reward {number(reward, 2)}): {shortened}"

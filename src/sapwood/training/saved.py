@@ -6,7 +6,8 @@ from pathlib import Path
 
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
-from sapwood.recipe_files import PYTHON_OBJECT, hidden_keys, read_recipe, to_table
+from sapwood.recipe_files import PYTHON_OBJECT, for_stage, read_last_stage, read_recipe
+from sapwood.recipe_record import hidden_keys, to_table
 from sapwood.recipes import bundled
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder, read_manifest
@@ -16,6 +17,7 @@ from sapwood.seams import Metrics
 from sapwood.training import provenance
 from sapwood.training.evaluation import evaluate
 from sapwood.training.inputs import Inputs
+from sapwood.training.progress import making
 from sapwood.training.summary import model_card
 
 
@@ -58,12 +60,17 @@ def _refuse_gaps(run: Path, recipe: Recipe) -> None:
 def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics:
     """Of a run's checkpoint, or of a recipe's model as it is. Nothing is written."""
     terminal, run, step, manifest = Terminal(), Path(source), None, None
+    start = 0
     if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
         manifest = read_manifest(run)
-        recipe = read_recipe(run / "recipe.toml", overrides)
+        step = _pick(run, which, terminal)
+        made = making(RunFolder(run), step or manifest.get("export_step", 0))
+        whole = read_recipe(run / "recipe.toml", for_stage(run / "recipe.toml", overrides, made.stage))
+        recipe, manifest = whole.each_stage()[made.stage], provenance.of_stage(manifest, made.stage)
+        start = made.start
         _refuse_gaps(run, recipe)
-        if (step := _pick(run, which, terminal)) is not None:
-            _check_base(run, recipe)
+        if step is not None:
+            _check_base(run, whole)
         elif (run / "model").is_dir():
             recipe = recipe.model_copy(update={"model": str(run / "model"), "lora": None})
         else:
@@ -71,7 +78,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
     elif which != "latest":
         raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
     else:
-        recipe = read_recipe(source, overrides)
+        recipe = read_last_stage(source, overrides)
     with ExitStack() as stack:
         inputs = Inputs(recipe, stack)
         if not inputs.tasks.held_out:
@@ -79,7 +86,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         now = {"data": inputs.tasks.fingerprint, "rewards": inputs.fingerprint()}
         for kind, change in provenance.changes(manifest, now).items() if manifest else ():
             terminal.warn(f"This is not what the run used: {kind}: {change}.")
-        inputs.set_step(step or 0)
+        inputs.set_step((step or start) - start)
 
         from sapwood.training.machine import Machine
 
@@ -87,7 +94,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         machine.start_sampling(None if step is None else Checkpoints(run).path(step))
         for notice in (*inputs.warnings, *machine.notices):
             terminal.warn(notice)
-        scores = {name: evaluate(inputs, machine.player, name)[1] for name in inputs.tasks.held_out}
+        scores = {name: evaluate(inputs, machine, name)[1] for name in inputs.tasks.held_out}
     return {"step": step, **scores.pop("held_out"), "extra_eval": scores}
 
 
@@ -102,12 +109,10 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
         raise BadInput(f"{run}: has no checkpoint yet")
     _check_base(run, recipe)
 
-    from sapwood.parts import load_policy
-    from sapwood.policies.causal.files import ModelFiles
+    from sapwood.training.kinds import kind_of
 
-    assert recipe.model is not None
-    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32"})
-    policy = load_policy(on_cpu, ModelFiles.read(recipe.model), Checkpoints(run).path(step))
+    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
+    policy = kind_of(on_cpu).load(Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)
         card = model_card(manifest, step, RunFolder(run).lines("evals.jsonl"), adapter)

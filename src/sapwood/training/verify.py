@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sapwood.errors import BadInput, RunFailed
-from sapwood.recipe_files import PYTHON_OBJECT, read_recipe, to_table
+from sapwood.recipe_files import PYTHON_OBJECT, read_recipe
+from sapwood.recipe_record import to_table
 from sapwood.runs.checkpoints import Checkpoints
 from sapwood.runs.files import read_json
 from sapwood.runs.folder import RunFolder, is_live, read_manifest
 from sapwood.runs.hashes import additions, differences
 from sapwood.runs.ledger import Account
 from sapwood.training import provenance
+from sapwood.training.env_identity import env_identity
 from sapwood.training.inputs import Rewards, read_tasks
+from sapwood.training.summary import first_and_last
 
 
 class Verified(NamedTuple):
@@ -63,14 +66,15 @@ class _Checks:
     def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
         self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
         self.recipe = read_recipe(run / "recipe.toml", overrides)
-        self.table = to_table(self.recipe)
+        self.stages = self.recipe.each_stage()
+        self.tables = [to_table(stage) for stage in self.stages]
 
     def _changed(self, now: dict[str, Any]) -> list[str]:
         found = provenance.changes(self.manifest, now)
         return [f"{kind}: {text}" if "settings" in now else text for kind, text in found.items()]
 
     def _from_python(self, *keys: str) -> bool:
-        return any(PYTHON_OBJECT in str(self.table.get(key)) for key in keys)
+        return any(PYTHON_OBJECT in str(table.get(key)) for table in self.tables for key in keys)
 
     def settings(self) -> list[str]:
         return self._changed({"settings": provenance.settings(self.recipe)})
@@ -82,24 +86,27 @@ class _Checks:
         return (
             None
             if self._from_python("data")
-            else self._changed({"data": read_tasks(self.recipe).fingerprint})
+            else self._changed(
+                {"data": provenance.by_stage([read_tasks(one).fingerprint for one in self.stages])}
+            )
         )
 
     def rewards(self) -> list[str] | None:
         if self._from_python("rewards", "eval"):
             return None
-        held_out = self.recipe.eval.model_copy(update={"rewards": _without_key(self.recipe.eval.rewards)})
-        recipe = self.recipe.model_copy(
-            update={"rewards": _without_key(self.recipe.rewards), "eval": held_out}
-        )
-        with ExitStack() as stack:
-            return self._changed({"rewards": Rewards(recipe, stack).fingerprint()})
+        found = []
+        for stage in self.stages:
+            held_out = stage.eval.model_copy(update={"rewards": _without_key(stage.eval.rewards)})
+            recipe = stage.model_copy(update={"rewards": _without_key(stage.rewards), "eval": held_out})
+            with ExitStack() as stack:
+                found.append(Rewards(recipe, stack).fingerprint())
+        return self._changed({"rewards": provenance.by_stage(found)})
 
     def env(self) -> list[str] | None:
         return (
             None
             if self._from_python("env", "env_options", "tools")
-            else self._changed({"env": provenance.env_identity(self.recipe)})
+            else self._changed({"env": provenance.by_stage([env_identity(one) for one in self.stages])})
         )
 
     def records(self) -> list[str]:
@@ -109,13 +116,9 @@ class _Checks:
             problems.append("the run was killed before it ended; the same command resumes it")
         elif [line["step"] for line in metrics] != list(range(1, summary["steps"] + 1)):
             problems.append(f"metrics.jsonl does not hold steps 1 to {summary['steps']}, once each")
-        scores = {
-            line["step"]: line["mean"]
-            for line in self.folder.lines("evals.jsonl")
-            if line["set"] == "held_out"
-        }
-        for when, step in (("before", 0), ("after", summary["steps"])):
-            if summary["status"] != "running" and summary["eval"][when] != scores.get(step):
+        evals = [line for line in self.folder.lines("evals.jsonl") if line["set"] == "held_out"]
+        for when, score in zip(("before", "after"), first_and_last(evals, 0, summary["steps"]), strict=True):
+            if summary["status"] != "running" and summary["eval"][when] != (score and score["mean"]):
                 problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
         for line in metrics:
             episodes = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")
