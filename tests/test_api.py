@@ -15,6 +15,8 @@ import typer
 import sapwood
 from sapwood.cli.main import app
 from sapwood.config import Config
+from sapwood.envs import catalog
+from sapwood.envs.search.env import SearchOptions
 from sapwood.recipe import Recipe
 from sapwood.recipes import bundled
 from sapwood.rewards.catalog import BUILT_IN
@@ -68,19 +70,22 @@ COMMANDS = {
     "init": "[NAME]",
 }
 RECIPE_KEYS = {
-    "": "model out steps seed device precision accept_changes tools env env_options rewards "
+    "": "policy model out steps seed device precision accept_changes tools env env_options rewards "
     "freeze callbacks stages",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch max_envs timeout",
-    "algorithm": "name advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over value_clip",
+    "algorithm": "name advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "
+    "value_clip credit imitation beta min_reward",
     "critic": "model lr weight_decay",
+    "teacher": "function branches model url key_env max_tokens max_tokens_field temperature concurrency "
+    "timeout retries input_price output_price",
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter",
     "update": "pack_tokens activation_checkpointing",
     "eval": "every rewards stop_at patience min_gain",
     "checkpoint": "every keep",
-    "budget": "sampled_tokens judge_requests judge_tokens minutes dollars",
+    "budget": "sampled_tokens judge_requests judge_tokens teacher_requests teacher_tokens minutes dollars",
     "sandbox": "backend seconds memory_mb processes file_mb output_bytes workers",
     "log": "tensorboard wandb",
     "engine": "name url key_env timeout concurrency",
@@ -96,6 +101,7 @@ REWARD_OPTIONS = {
     "unit_tests": "format_weight passed_weight efficiency_weight",
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
     "input_price output_price rubric max_score max_attempt_bytes",
+    "search": "process judge by",
 }
 ROUTES = ["/", "/runs", "/runs/N/overview", "/runs/N/ledger", "/runs/N/search", "/runs/N/episodes/NAME"]
 
@@ -116,7 +122,10 @@ def test_hooks_and_stage_keys():
     hooks += "evaluation stage_end train_end"
     assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
     keys = "name steps rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
-    assert " ".join(importlib.import_module("sapwood.stages").KEYS) == keys + "critic eval update sandbox"
+    assert (
+        " ".join(importlib.import_module("sapwood.stages").KEYS)
+        == keys + "critic eval update sandbox teacher"
+    )
 
 
 def test_names_below_the_top():
@@ -163,8 +172,23 @@ def test_rewards_and_their_options():
     assert found == {name: set(keys.split()) for name, keys in REWARD_OPTIONS.items()}
 
 
+def test_environments_and_their_options():
+    assert list(catalog.BUILT_IN) == ["optimizer", "search"]
+    assert " ".join(inspect.signature(catalog.find_env("optimizer")).parameters) == "type text shaped"
+    assert " ".join(SearchOptions.model_fields) == "corpus retriever top_k rounds passage_characters timeout"
+
+
 def test_bundled_recipes():
-    assert sorted(bundled()) == ["agent", "code", "gsm8k", "qa", "quickstart"]
+    assert sorted(bundled()) == [
+        "agent",
+        "code",
+        "gsm8k",
+        "optimizer",
+        "qa",
+        "quickstart",
+        "search",
+        "search_3b",
+    ]
     assert all(f"`{name}`" in API for name in bundled())
 
 

@@ -1,6 +1,6 @@
 """What flows through the loop. Frozen, typed, and free of torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -50,7 +50,21 @@ class Turn:
     logprobs: np.ndarray = field(default_factory=_empty)  # the sampler's own, one for each decision
     versions: np.ndarray = field(default_factory=_empty)  # of the weights, one for each decision
     payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # read only by the policy
-    reward: float = 0.0  # what the environment paid for this turn
+    reward: float = 0.0  # what was paid for this turn
+    given: bool = False  # a demonstration or a teacher made the decisions, so they have no log-probabilities
+    verdict: Mapping[str, Any] | None = None  # what a reward made of this turn
+
+
+@dataclass(frozen=True, slots=True)
+class Guided(Task):
+    """A task whose episode begins with given replies. The policy does the rest."""
+
+    taken: tuple[Turn, ...] = ()  # another episode's, which come first; the replies replace the last of them
+    replies: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = ()) -> "Guided":
+        return cls(task.place, task.prompt, task.answer, task.columns, task.seed, taken, tuple(replies))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -67,10 +81,25 @@ class Episode:
     env: Any = None  # the environment that was played, for rewards that ask for it; dropped once scored
     measures: Mapping[str, float] = field(default_factory=dict)  # logged, but no part of the reward
     trace: Mapping[str, Any] | None = None  # an environment's own series, for the record
+    # The attempt in its group that it branched from. The turns that they share have no decisions here.
+    branch_of: int | None = None
 
     @property
     def length(self) -> int:
         return sum(len(turn.logprobs) for turn in self.turns)
+
+    @property
+    def sampled(self) -> int:
+        """How many of its decisions the policy made."""
+        return sum(len(turn.logprobs) for turn in self.turns if not turn.given)
+
+    def for_each_decision(self, by_turn: Sequence[Any]) -> np.ndarray:
+        return np.repeat(by_turn, [len(turn.logprobs) for turn in self.turns])
+
+    def result_of(self, turn: int) -> str:
+        """The text with which the environment answered that turn."""
+        seen = self.turns[turn + 1].observation if turn + 1 < len(self.turns) else self.last_observation
+        return "\n".join(message["content"] for message in seen or ())
 
     @property
     def is_text(self) -> bool:

@@ -12,6 +12,7 @@ from sapwood.learner import groups, state
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.ranks import Ranks
 from sapwood.objectives.config import CriticConfig
+from sapwood.objectives.dpo import Dpo
 from sapwood.objectives.policy_gradient import PolicyGradient
 from sapwood.objectives.ppo import Ppo
 from sapwood.objectives.supervised import Supervised
@@ -80,7 +81,7 @@ def _build_optimizer(recipe: Recipe, model: Any) -> torch.optim.Optimizer:
 
 def build_learner(recipe: Recipe, policy: Trainable, start: Path | None = None) -> LocalLearner:
     """`start` is the checkpoint with which the stage began, and from which the policy was loaded."""
-    if recipe.algorithm.kl:
+    if recipe.algorithm.needs_reference:
         policy.keep_reference()
     _add_critic(recipe, policy, start)
     if recipe.update.activation_checkpointing:
@@ -101,14 +102,16 @@ def build_rank(
         partial(_build_optimizer, recipe),
         recipe.optimizer.max_grad_norm,
         FsdpRanks(device),
-        reference=recipe.algorithm.kl > 0,
+        reference=recipe.algorithm.needs_reference,
         recompute=recipe.update.activation_checkpointing,
     )
 
 
 def build_objective(recipe: Recipe, longest_episode: int) -> Objective:
     if recipe.algorithm.name == "sft":
-        return Supervised(recipe.algorithm.epochs)
+        return Supervised(recipe.algorithm.epochs, recipe.algorithm.min_reward)
+    if recipe.algorithm.name == "dpo":
+        return Dpo(recipe.algorithm.beta or 0.1, recipe.algorithm.epochs, recipe.teacher is not None)
     if recipe.algorithm.name == "ppo":
         return Ppo(recipe.algorithm, scored_at_end=bool(recipe.rewards))
     return PolicyGradient(recipe.algorithm, longest_episode)

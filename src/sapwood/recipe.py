@@ -13,6 +13,7 @@ from sapwood.objectives.config import AlgorithmConfig, CriticConfig
 from sapwood.optim.config import OptimizerConfig
 from sapwood.policies.causal.config import LoraConfig
 from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.teacher import TeacherConfig
 from sapwood.runs.checkpoints import CheckpointConfig
 from sapwood.runs.ledger import BudgetConfig
 from sapwood.runs.sinks import LogConfig
@@ -69,6 +70,7 @@ class Recipe(Config):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     critic: CriticConfig | None = None
+    teacher: TeacherConfig | None = None
     lora: LoraConfig | None = None
     update: UpdateConfig = UpdateConfig()
     eval: EvalConfig = EvalConfig()
@@ -116,6 +118,16 @@ class Recipe(Config):
             )
         if name != "ppo" and (self.critic or "critic" in self.freeze):
             raise ValueError(f'there is no critic with algorithm.name = "{name}"; it needs "ppo"')
+        if self.teacher and "search" not in self.rewards:
+            raise ValueError(
+                "[teacher] rewrites the queries that the reward `search` finds bad; add that reward"
+            )
+        if self.teacher and (name == "ppo" or (name == "sft" and self.algorithm.min_reward is None)):
+            raise ValueError(f'[teacher] has no effect with algorithm.name = "{name}"; set teacher = "none"')
+        if self.algorithm.imitation and not self.teacher:
+            raise ValueError("algorithm.imitation needs a [teacher]")
+        if self.rollout.refill and name == "sft":
+            raise ValueError('rollout.refill has no effect with algorithm.name = "sft"')
         if self.eval.stops_early and not self.eval.every:
             raise ValueError("eval.stop_at and eval.patience need eval.every")
         if self.eval.min_gain and not self.eval.patience:
@@ -142,7 +154,7 @@ class Recipe(Config):
             "data.system": self.data.system,
             "data.examples": self.data.examples,
             "update.activation_checkpointing": self.update.activation_checkpointing,
-            'algorithm.name = "sft"': self.algorithm.name == "sft",
+            f'algorithm.name = "{self.algorithm.name}"': self.algorithm.name in ("sft", "dpo"),
         }
         if idle := [key for key, value in given.items() if value]:
             raise ValueError(
@@ -170,14 +182,18 @@ class Recipe(Config):
     def has_turns(self) -> bool:
         return bool(self.tools) or self.env is not None
 
+    @property
+    def max_turns(self) -> int:
+        return self.rollout.max_turns or (8 if self.has_turns else 1)
+
     def for_model(self, context: int) -> "Recipe":
         """With the defaults that depend on the model or on other settings filled in."""
         context = self.rollout.context or context
         rollout = {
             "context": context,
             "max_tokens": self.rollout.max_tokens or max(1, min(256, context // 4)),
-            "max_turns": self.rollout.max_turns or (8 if self.has_turns else 1),
-            "temperature": 1.0 if self.algorithm.name == "sft" else self.rollout.temperature,
+            "max_turns": self.max_turns,
+            "temperature": 1.0 if self.algorithm.name in ("sft", "dpo") else self.rollout.temperature,
         }
         lr = self.optimizer.lr if self.optimizer.lr is not None else 2e-4 if self.lora else 1e-5
         return self._filled(rollout, lr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config import nearest, parse
+from sapwood.envs.catalog import source_options
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
 from sapwood.recipes import bundled
@@ -174,8 +175,9 @@ def _set(table: Table, key: list[str], value: Any) -> None:
             raise BadInput(f"{'.'.join(key)}: `{'.'.join(key[: depth + 1])}` is a value, not a section")
 
 
-def _anchor(table: Table, base: Path) -> Table:
+def _anchor(table: Table, base: Path, env: Any = None) -> Table:
     """Makes every path absolute. What has the wrong type is left for the recipe to refuse."""
+    env = table.get("env", env)
 
     def path(value: Any) -> Any:
         if isinstance(value, str) and (
@@ -195,15 +197,16 @@ def _anchor(table: Table, base: Path) -> Table:
         return path(value) if isinstance(value, str) and split_reference(value) else value
 
     def model(value: Any) -> Any:
-        is_local = isinstance(value, str) and (value[:1] in (".", "~") or (base / value).exists())
+        is_local = isinstance(value, str) and value and (value[0] in ".~" or (base / value).exists())
         return path(value) if is_local or isinstance(value, os.PathLike) else value
+
+    def judge(section: Any) -> Any:
+        return converted(section, model=model, function=code)
 
     def rewards(value: Any) -> Any:
         if isinstance(value, dict):
-            return {
-                code(key): converted(entry, model=model) if key == "judge" else entry
-                for key, entry in value.items()
-            }
+            named = converted(value, judge=judge, search=lambda entry: converted(entry, judge=judge))
+            return {code(key): entry for key, entry in named.items()}
         return each(code)(value)
 
     def each(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -219,7 +222,7 @@ def _anchor(table: Table, base: Path) -> Table:
     def stages(listed: Any) -> Any:
         if not isinstance(listed, list | tuple) or not all(isinstance(one, dict) for one in listed):
             return listed
-        return [_anchor(converted(one, data=_as_data), base) for one in listed]
+        return [_anchor(converted(one, data=_as_data), base, env) for one in listed]
 
     return converted(
         table,
@@ -229,9 +232,8 @@ def _anchor(table: Table, base: Path) -> Table:
         model=model,
         out=path,
         env=code,
-        env_options=lambda options: (
-            converted(options, text=path) if table.get("env") == "optimizer" else options
-        ),
+        env_options=lambda options: converted(options, **dict.fromkeys(source_options(env), path)),
+        teacher=judge,
         tools=each(code),
         rewards=rewards,
         data=lambda section: converted(section, train=path, eval=path, extra_eval=each(path)),

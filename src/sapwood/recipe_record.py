@@ -1,12 +1,13 @@
 """The recipe as a run records it: plain values, with no rows, Python objects or secrets."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tomli_w
 
 from sapwood.config import Config
+from sapwood.envs.catalog import source_options
 from sapwood.recipe import Recipe
 from sapwood.recipe_files import PYTHON_OBJECT, Table, converted
 from sapwood.text import redact
@@ -17,10 +18,19 @@ _HIDDEN = re.compile(r"^\*\*\*$|://\*\*\*@|://\S*\?\*\*\*")
 
 def to_table(recipe: Recipe) -> Table:
     """Plain values, with no secrets. What came as a Python object is only named."""
-    stages = [converted(stage, data=_without_rows) for stage in recipe.stages]
-    table = _plain(
-        recipe.model_copy(update={"data": _without_rows(dict(recipe.data)), "stages": _spelt(stages)})
-    )
+
+    def options(env: Any) -> Callable[[Any], Any]:
+        return lambda given: converted(given, **dict.fromkeys(source_options(env), _named))
+
+    stages = [
+        converted(stage, data=_without_rows, env_options=options(stage.get("env", recipe.env)))
+        for stage in recipe.stages
+    ]
+    changes = {
+        "data": _without_rows(dict(recipe.data)),
+        "env_options": options(recipe.env)(recipe.env_options),
+    }
+    table = _plain(recipe.model_copy(update=changes | {"stages": _spelt(stages)}))
     del table["accept_changes"]  # a choice for one resume, which must not be inherited
     return table
 
@@ -32,14 +42,15 @@ def _spelt(value: Any) -> Any:
     return [_spelt(member) for member in value] if isinstance(value, list) else value
 
 
+def _named(source: Any) -> Any:
+    return source if isinstance(source, str | None) else PYTHON_OBJECT
+
+
 def _without_rows(data: Table) -> Table:
-    def named(source: Any) -> Any:
-        return source if isinstance(source, str | None) else PYTHON_OBJECT
-
     def each(sources: Any) -> Any:
-        return {name: named(one) for name, one in sources.items()} if isinstance(sources, dict) else sources
+        return {name: _named(one) for name, one in sources.items()} if isinstance(sources, dict) else sources
 
-    return converted(data, train=named, eval=named, extra_eval=each)
+    return converted(data, train=_named, eval=_named, extra_eval=each)
 
 
 def _plain(value: Any, key: str = "") -> Any:

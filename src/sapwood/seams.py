@@ -49,6 +49,7 @@ class Plan:
     targets: list[Target]  # only those with something to learn from
     advantages: Mapping[Episode, float]
     metrics: Metrics = field(default_factory=dict)
+    merged: Sequence[Episode] = ()  # trained as part of a target's episode
 
     def with_advantages(self, found: Sequence[float] | None) -> "Plan":
         """Of the targets, where only the learner's critic could tell them."""
@@ -59,7 +60,6 @@ class Plan:
 class Objective(Protocol):
     epochs: int
     target_kl: float | None = None  # the epochs end once the loss's `step_kl` is past it
-    on_policy: bool = True  # its episodes were sampled, so their log-probabilities test the sampler
     needs_entropy: bool = False
     needs_reference: bool = False
     needs_values: bool = False
@@ -71,7 +71,10 @@ class Objective(Protocol):
         return list(targets), {}
 
     def loss(self, targets: Sequence[Target], scores: "Scores") -> tuple["Tensor", Mapping[str, "Tensor"]]:
-        """The loss of one micro-batch, and sums over its decisions, which are logged as means."""
+        """The loss of one micro-batch, and sums over its decisions, which are logged as means.
+
+        One that is named `mean:NAME` is its share of a mean already.
+        """
 
 
 class Learner(Protocol):

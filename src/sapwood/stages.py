@@ -5,7 +5,7 @@ from typing import Any
 
 from sapwood.config import Config
 
-SECTIONS = ("data", "rollout", "algorithm", "optimizer", "critic", "eval", "update", "sandbox")
+SECTIONS = ("data", "rollout", "algorithm", "optimizer", "critic", "eval", "update", "sandbox", "teacher")
 KEYS = ("name", "steps", "rewards", "env", "env_options", "tools", "freeze", "callbacks", *SECTIONS)
 
 

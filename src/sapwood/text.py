@@ -1,4 +1,4 @@
-"""Makes text safe to write down: no secrets in files, no control codes in terminals."""
+"""Text with something taken out: secrets for files, control codes for terminals, reasoning for answers."""
 
 import re
 
@@ -15,6 +15,11 @@ def redact(text: str) -> str:
         lambda url: url["scheme"] + "***@" * bool(url["user"]) + url["rest"] + "?***" * bool(url["query"]),
         text,
     )
+
+
+def after_reasoning(reply: str) -> str:
+    """Reasoning is not an answer, so a reply that ends inside <think> has none."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def printable(text: str) -> str:

@@ -22,7 +22,7 @@ from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
-from support import runs
+from support import runs, searching
 from support.inference_server import KEY, KEY_ENV, Vllm
 from support.judge_server import JudgeServer
 
@@ -346,3 +346,27 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     assert ours.summary["stages"][0]["eval"]["after"] == pytest.approx(
         theirs.summary["stages"][0]["eval"]["after"], rel=1e-3
     )
+
+
+def test_demonstrations_and_dpo_on_two_learners_give_the_run_of_one_process(
+    settings_on, settings_for, tmp_path
+):
+    rows = [
+        {
+            **searching.ROW,
+            "question": f"Where {n}?",
+            "demonstration": [searching.search("Mira"), searching.answer("x")],
+        }
+        for n in range(3)
+    ]
+    pairs = [{"prompt": f"task {n}", "chosen": "ab", "rejected": "c" * (n + 1)} for n in range(3)]
+    search = {"env": "search", "env_options": {"corpus": searching.CORPUS}, "rewards": ["search"]}
+    stages = [
+        {"steps": 1, "algorithm": {"name": "sft", "min_reward": 0.2}, "data": {"train": rows}, **search},
+        {"steps": 2, "algorithm": {"name": "dpo"}, "data": {"train": pairs}},
+    ]
+    shared = {"stages": stages, "data": {"eval_fraction": 0}}
+    ours = sapwood.train(**settings_on({"learners": 2}, **shared))
+    theirs = sapwood.train(**settings_for(out=tmp_path / "alone", **shared))
+    for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
+        assert line["optimizer_steps"] and line["loss"] == pytest.approx(other["loss"], rel=1e-2)

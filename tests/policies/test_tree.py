@@ -130,3 +130,17 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_kept():
     assert sum(kept.values()) <= chunk
     dense = torch.log_softmax(head(hidden), -1)[np.arange(count), chosen]
     torch.testing.assert_close(gradient, torch.autograd.grad(dense.sum(), hidden))
+
+
+def test_the_gradient_of_logprobs_and_entropy_is_autograds():
+    logits = torch.randn(
+        4, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    ).requires_grad_()
+    slots, chosen, weights = np.array([2, 0, 2, 2, 3]), np.array([1, 5, 1, 7, 0]), torch.arange(1.0, 6)
+    ours = logprobs.chosen_logprobs(lambda states: states, 9, logits, slots, chosen, 0.7, True)
+    plain = torch.distributions.Categorical(logits=logits[slots] / 0.7)
+    for one, other in zip(ours, (plain.log_prob(torch.tensor(chosen)), plain.entropy()), strict=True):
+        gradients = [
+            torch.autograd.grad((x * weights).sum(), logits, retain_graph=True) for x in (one, other)
+        ]
+        torch.testing.assert_close(*gradients)

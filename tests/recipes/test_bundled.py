@@ -22,7 +22,7 @@ OWN_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in bundled() if read_recipe(name).policy == "causal"])
+@pytest.mark.parametrize("name", [name for name in bundled() if read_recipe(name).env is None])
 def test_it_trains(name, models, tmp_path):
     data = {"eval_limit": 2} | ({"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
     run = sapwood.train(name, model=models(), out=tmp_path / "run", data=data, **SMALL)

@@ -28,7 +28,7 @@ def demonstrate(row, template=tiny.CHATML, tools=(), context=4096, **data):
     config, schemas = DataConfig(**data), [Tool.of(tool).schema for tool in tools]
     demonstrator = Demonstrator(chat_for(template, context=context, max_tokens=9), config, lambda _: schemas)
     demonstrator.check([task := to_task("row 7", row, config)])
-    return demonstrator.episode(task)
+    return demonstrator.group(task).episodes[0]
 
 
 def trained(episode):

@@ -35,8 +35,8 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(reply.delay)
         with server.lock:
             server.active -= 1
-        tag = re.search(r"SCORE-(\w+)", request["messages"][0]["content"])[1]
-        message = {"content": reply.text and reply.text.replace("{tag}", tag)}
+        tag = re.search(r"SCORE-(\w+)", request["messages"][0]["content"])
+        message = {"content": reply.text and reply.text.replace("{tag}", tag[1] if tag else "")}
         choices = [{"message": message, "finish_reason": reply.finish}]
         completion = json.dumps({"model": "grader-2026", "choices": choices, "usage": reply.usage})
         body = (completion if reply.body is None else reply.body).encode()

@@ -63,7 +63,7 @@ class Stage:
     def __init__(self, script, tools=(), env=None, rewards=None, env_options=None, **options):
         self.chat, self.notices, self.ledger = chat_for(**options), [], Ledger()
         self.sampler = ScriptedSampler(self.chat.template.tokenizer, script)
-        self.scorer = Scorer(rewards or {}, sandbox=SandboxConfig(), ledger=self.ledger)
+        self.scorer = Scorer(rewards or {}, sandbox=SandboxConfig(), ledger=self.ledger, turns=8)
         new_env = env_maker(
             env, env_options or {}, find_tools(tools, SandboxConfig(seconds=1)), self.chat.config.timeout
         )

@@ -246,3 +246,24 @@ def test_the_optimizers_trajectory_is_drawn_against_the_baselines(page, tmp_path
         assert [drawn(name)[name] for name in trace["actions"]] == list(trace["actions"].values())
         assert browse(page, url, "set=held_out&to=0&text=task+51") == 1
         assert page.locator(".trace tbody tr").count() == len(trace["loss"])
+
+
+def test_each_rounds_verdict_and_a_teachers_branch_are_shown(page, tmp_path):
+    run = write_run(tmp_path / "run", steps=1, groups=1, size=2)
+    first, second = read_lines(run / "episodes/train-000001.jsonl")
+    verdict = {"good": False, "novel": True, "useful": False, "reason": "<b>off topic</b>"}
+    first["turns"][0]["verdict"] = verdict
+    second["turns"][0] |= {
+        "given": True,
+        "verdict": {**verdict, "good": True, "useful": True, "reason": "fine"},
+    }
+    write_jsonl(run / "episodes/train-000001.jsonl", [first, second | {"branch_of": 0}])
+    with serving(run) as url:
+        browse(page, url, "")
+        assert sorted(page.locator(".verdict").all_inner_texts()) == [
+            "bad · novel, not useful · <b>off topic</b>",
+            "good · novel, useful · fine",
+        ]
+        assert "a branch of #0" in page.inner_text(".detail") and "by the teacher" in page.text_content(
+            ".detail"
+        )

@@ -35,3 +35,19 @@ def group_advantages(rewards: Sequence[float | None], estimator: Estimator) -> l
     if len(set(values)) > 1:
         advantages[scored] = _ESTIMATORS[estimator](values)
     return advantages.tolist()
+
+
+def turn_advantages(
+    rewards: Sequence[float | None], paid: Sequence[Sequence[float]], estimator: Estimator
+) -> list[list[float]]:
+    """Compares what the attempts earned from each turn on. One that has ended stays at its last turn."""
+    advantages: list[list[float]] = [[] for _ in rewards]
+    for turn in range(max(map(len, paid))):
+        # Rounded, or subtraction could part equal returns, and scaling would make much of the difference.
+        returns = [
+            None if reward is None else round(reward - sum(own[: min(turn, len(own) - 1)]), 9)
+            for reward, own in zip(rewards, paid, strict=True)
+        ]
+        for found, own, value in zip(advantages, paid, group_advantages(returns, estimator), strict=True):
+            found += [value] * (turn < len(own))
+    return advantages

@@ -196,7 +196,11 @@ def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -
         return
     if name not in bundled():
         raise BadInput(f"there is no bundled recipe `{name}`; {nearest(name, bundled())}")
-    sources = [path for path in bundled()[name].parent.glob(f"{name}*") if path.suffix in (".toml", ".py")]
+    recipe = bundled()[name]
+    sources = [
+        recipe,
+        *(one for one in recipe.parent.glob("*.py") if f'"{one.name}:' in recipe.read_text("utf-8")),
+    ]
     if taken := [path.name for path in sources if Path(path.name).exists()]:
         raise BadInput(f"{taken[0]}: already exists here, and is left as it is")
     for path in sources:

@@ -140,7 +140,7 @@ class ClusterPlayer:
                 keys, requests = zip(*news.requests, strict=True)
                 relayed.update(zip(keys, self._samplers.submit(requests), strict=True))
             for place, episodes, verdicts in news.groups:
-                batch.lengths[place] = sum(episode.length for episode in episodes)
+                batch.lengths[place] = sum(episode.sampled for episode in episodes)
                 batch.scoring[place] = jobs.create_task(batch.score(episodes, verdicts))
             if news.error:
                 raise news.error

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from sapwood.episode import Task
+
 PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "task", "text")
 ANSWERS = (
     "reward_model.ground_truth",
@@ -82,6 +84,13 @@ def _respelt(names: tuple[Any, ...]) -> dict[Any, str]:
 def with_fixed_names(row: dict[str, Any]) -> dict[str, Any]:
     changes = _respelt(tuple(row))
     return {changes.get(name, name): value for name, value in row.items()} if changes else row
+
+
+def gold_ids(task: Task) -> list[str]:
+    """Of the passages that support the answer."""
+    if is_blank(given := lookup(task.columns, "gold_ids")):
+        return []
+    return [str(one).strip() for one in (given if isinstance(given, list | tuple) else [given])]
 
 
 def is_blank(value: Any) -> bool:

@@ -1,8 +1,9 @@
-"""Finds the conversation that a row demonstrates, for supervised training."""
+"""Finds the conversations that a row demonstrates."""
 
 import json
 from typing import Any
 
+from sapwood.data import preferences
 from sapwood.data.columns import PROMPTS, first_of, is_blank, lookup
 from sapwood.data.prompts import checked_messages
 from sapwood.data.tasks import DataConfig, to_task
@@ -12,16 +13,42 @@ from sapwood.errors import BadInput
 Exchange = tuple[list[Message], Message]  # what the model sees next, and its reply
 
 
+def conversations(task: Task, config: DataConfig, pairs: bool) -> list[list[Exchange]]:
+    if not pairs:
+        return [exchanges(task, config)]
+    if opening := preferences.shared_opening(task.columns):  # beside `prompt`, it is the fuller
+        prompt = to_task(task.place, {"prompt": opening}, config.model_copy(update={"prompt": None})).messages
+    else:
+        prompt = task.messages
+    shown = sum(message["role"] == "assistant" for message in prompt)
+    return [_split([*prompt, *ending], shown, task) for ending in preferences.endings(task)]
+
+
+def scripted_replies(task: Task) -> list[str]:
+    """Those that are to be played in the environment."""
+    if is_blank(replies := lookup(task.columns, "demonstration")):
+        return []
+    replies = [replies] if isinstance(replies, str) else replies
+    if not isinstance(replies, list | tuple) or not all(isinstance(reply, str) for reply in replies):
+        raise BadInput(
+            f"{task.place}: `demonstration` must be a list of replies as text (got {replies!r:.60})"
+        )
+    return list(replies)
+
+
 def exchanges(task: Task, config: DataConfig) -> list[Exchange]:
     """Each of the row's own replies. Those in `data.examples` are only shown."""
     listed = lookup(task.columns, "messages")
     if config.prompt is None and isinstance(listed, list) and listed:  # beside `prompt`, it is the fuller
         config = config.model_copy(update={"prompt": "messages"})
         task = to_task(task.place, task.columns, config)
+    return _split([*task.messages, *_ending(task, config)], len(config.examples), task)
+
+
+def _split(messages: list[Message], examples: int, task: Task) -> list[Exchange]:
     found: list[Exchange] = []
     seen: list[Message] = []
-    examples = len(config.examples)
-    for message in [*task.messages, *_ending(task, config)]:
+    for message in messages:
         if message["role"] == "assistant" and not examples and (seen or found) and message.get("weight") != 0:
             found.append((seen, _with_parsed_calls(message, task.place)))
             seen = []

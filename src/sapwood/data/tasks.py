@@ -17,6 +17,7 @@ from sapwood.config import Config, nearest
 from sapwood.data import splits
 from sapwood.data.columns import ANSWERS, MISSING, PROMPTS, first_of, is_blank, lookup
 from sapwood.data.files import read_rows
+from sapwood.data.preferences import shared_opening
 from sapwood.data.prompts import checked_messages, wrap
 from sapwood.data.templates import fields, fill, unfilled
 from sapwood.episode import Message, Task
@@ -140,6 +141,8 @@ def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt:
 def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str | list[Message]:
     if config.prompt is None:
         column, value = first_of(row, PROMPTS)
+        if column is None and (opening := shared_opening(row)):
+            return opening
         if column is None and (null := [name for name in PROMPTS if lookup(row, name) is None]):
             column = null[0]
         elif column is None:

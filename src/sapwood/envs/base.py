@@ -1,11 +1,12 @@
 """What an environment is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sapwood.episode import Task
+from sapwood.episode import Message, Task
+from sapwood.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,26 @@ class Env(Protocol):
 class Report:
     measures: Mapping[str, float]  # logged with the reward's parts, and never added to it
     trace: Mapping[str, Any]  # series of numbers, for the episode's record and the viewer
+
+
+class BuiltIn(ABC):
+    """An environment that a recipe names by a word. Made from `env_options`, which it checks."""
+
+    @abstractmethod
+    def maker(self, chat: bool) -> Callable[[], Any]:
+        """Of the environment for one episode; with `chat`, for a language model."""
+
+    @abstractmethod
+    def check(self, tasks: Sequence[Task]) -> None: ...
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Hashes of the files that it reads."""
+
+    @staticmethod
+    def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
+        """Its own, for training and held out."""
+        raise BadInput("data.train is missing: name a file of tasks")
 
 
 class Reporting(ABC):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from sapwood.config import nearest
+from sapwood.envs.base import BuiltIn
 from sapwood.envs.calculator import calculator
 from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
 from sapwood.envs.openenv import is_url
@@ -17,7 +18,9 @@ from sapwood.errors import BadInput
 from sapwood.sandbox import Sandbox, SandboxConfig
 from sapwood.usercode import load_object, split_reference
 
-BUILT_IN = {"optimizer": "sapwood.envs.optimizer:OptimizerEnv"}  # imported when they are asked for
+# Imported when they are asked for.
+BUILT_IN = {"optimizer": "sapwood.envs.optimizer:OptimizerEnv", "search": "sapwood.envs.search:SearchEnv"}
+SOURCE_OPTIONS = {"optimizer": ("text",), "search": ("corpus", "retriever")}  # which may name a file or code
 
 
 def find_env(env: Any) -> Any:
@@ -30,39 +33,52 @@ def find_env(env: Any) -> Any:
 
 
 def find_tools(named: Sequence[Any], sandbox: SandboxConfig) -> list[Tool]:
-    built_in: dict[str, Callable[[], Any]] = {
+    own: dict[str, Callable[[], Any]] = {
         "calculator": lambda: calculator,
         "python": lambda: python_tool(Sandbox(**sandbox.model_dump())),
     }
     tools = []
     for entry in named:
-        if isinstance(entry, str) and entry not in built_in and not split_reference(entry):
-            raise BadInput(f"tools: unknown tool `{entry}`; {nearest(entry, built_in)} (or file.py:function)")
+        if isinstance(entry, str) and entry not in own and not split_reference(entry):
+            raise BadInput(f"tools: unknown tool `{entry}`; {nearest(entry, own)} (or file.py:function)")
         if isinstance(entry, str):
-            entry = built_in[entry]() if entry in built_in else load_object(entry)
+            entry = own[entry]() if entry in own else load_object(entry)
         tools.append(Tool.of(entry))
     if twice := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
         raise BadInput(f"tools: two tools are called `{twice[0]}`")
     return tools
 
 
+def _check_options(factory: type, options: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
+
+
+def built_in(env: Any, options: Mapping[str, Any]) -> BuiltIn | None:
+    if env not in list(BUILT_IN):
+        return None
+    _check_options(kind := find_env(env), options)
+    return kind(**options)
+
+
+def source_options(env: Any) -> tuple[str, ...]:
+    return SOURCE_OPTIONS.get(env, ()) if isinstance(env, str) else ()
+
+
 def env_maker(
     env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float, chat: bool = True
 ) -> Callable[[], Any]:
-    """Without `chat`, observations and actions pass as they are."""
+    """Without `chat`, a built-in one's observations and actions pass as they are."""
     if is_url(env):
         return RemoteEnvs(env, options, tools, timeout)
+    if own := env if isinstance(env, BuiltIn) else built_in(env, options):
+        return partial(ChatEnv, own.maker(chat), tools, timeout) if chat else own.maker(chat)
     factory = OneReply if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")
     if inspect.isclass(factory):
         follows_trl(factory)
-        try:
-            inspect.signature(factory).bind(**options)
-        except TypeError as error:
-            raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
-    if not chat:
-        return partial(factory, **options)
-    if env in list(BUILT_IN):
-        return partial(ChatEnv, partial(factory.for_chat, **options), tools, timeout)
+        _check_options(factory, options)
     return partial(ChatEnv, partial(factory, **options), tools, timeout)

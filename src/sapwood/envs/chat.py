@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.background import OwnThread
 from sapwood.data.prompts import checked_messages
-from sapwood.envs.base import Step
+from sapwood.envs.base import Reporting, Step
 from sapwood.envs.tools import Tool, as_text
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput, BudgetReached
@@ -42,6 +42,7 @@ class ChatEnv:
         self._like_trl = False
         self.inner: Any = None
         self.tools: list[dict[str, Any]] = []
+        self.stop_strings: tuple[str, ...] = ()
 
     async def _call(self, function: Callable[[], Any]) -> Any:
         plain = getattr(function, "func", function)
@@ -65,6 +66,7 @@ class ChatEnv:
         is_async = inspect.iscoroutinefunction(getattr(kind, "reset", None))
         self.inner = inner = self._factory() if is_async else await self._call(self._factory)
         self._like_trl = follows_trl(inner)
+        self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, Reporting) else ()
         if self._like_trl:
             added = await self._call(partial(inner.reset, **task.columns))
             last = task.messages[-1]

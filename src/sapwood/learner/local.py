@@ -90,7 +90,9 @@ class LocalLearner(RunsEpochs):
         self.optimizer.zero_grad()
         metrics: Metrics = self._backward(work) | {"update_passes": work.passes}
         gap = metrics.pop("logprob_gap")
-        if work.objective.on_policy and not number:  # later, the gap no longer tests the sampler
+        if not number and any(
+            target.episode.sampled for target in work.targets
+        ):  # later, the gap no longer tests the sampler
             self._check_agreement(gap)
             metrics["logprob_gap"] = gap
         limit = work.objective.target_kl
@@ -106,15 +108,21 @@ class LocalLearner(RunsEpochs):
             scores = replace(self.policy.score(pack, work.objective.needs_entropy), reference=reference)
             loss, sums = work.objective.loss(members, scores)
             (loss * counts).backward()
-            sampled = np.concatenate([turn.logprobs for target in members for turn in target.episode.turns])
-            gap = (scores.logprobs.detach() - scores.logprobs.new_tensor(sampled)).abs().sum()
-            for name, value in {"loss": loss.detach(), "logprob_gap": gap, **sums}.items():
+            turns = [turn for target in members for turn in target.episode.turns]
+            is_own = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])
+            sampled = np.concatenate([turn.logprobs for turn in turns])
+            old, own = scores.logprobs.new_tensor(np.stack([sampled, is_own]))
+            gap = ((scores.logprobs.detach() - old).abs() * own).sum()
+            for name, value in {"mean:loss": loss.detach(), "logprob_gap": gap, **sums}.items():
                 totals[name] += value.float() * counts
         values = self.ranks.add_up(
             torch.stack([torch.as_tensor(value) for value in totals.values()])
         ).tolist()
-        decisions = sum(target.episode.length for target in work.targets)
-        return {name: v if name == "loss" else v / decisions for name, v in zip(totals, values, strict=True)}
+        decisions = sum(target.episode.sampled for target in work.targets) or 1
+        return {
+            name.removeprefix("mean:"): value if name.startswith("mean:") else value / decisions
+            for name, value in zip(totals, values, strict=True)
+        }
 
     def _check_agreement(self, gap: float) -> None:
         """Until its first step the learner has the very weights that the sampler was given."""

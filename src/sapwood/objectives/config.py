@@ -27,10 +27,11 @@ PRESETS = {
 }
 _ONLY_PPO = {"gamma": 0.99, "lam": 0.95, "gae_over": "tokens", "value_clip": 0.2}
 _NOT_SUPERVISED = ("advantage", "clip_low", "clip_high", "kl", "entropy", "target_kl")
+_ONLY_FOR = {**dict.fromkeys(_ONLY_PPO, "ppo"), "beta": "dpo", "min_reward": "sft"}
 
 
 class AlgorithmConfig(Config):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo", "sft"] = "grpo"
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo", "sft", "dpo"] = "grpo"
     advantage: Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"] | None = None
     clip_low: float | None = Field(default=None, gt=0, le=1)
     clip_high: PositiveFloat | None = None
@@ -42,6 +43,10 @@ class AlgorithmConfig(Config):
     lam: Share | None = None
     gae_over: Literal["tokens", "turns"] | None = None
     value_clip: NonNegativeFloat | None = None
+    credit: Literal["episode", "turns"] | None = None
+    imitation: NonNegativeFloat = 0.0  # of a teacher's tokens
+    beta: PositiveFloat | None = None
+    min_reward: float | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -52,8 +57,11 @@ class AlgorithmConfig(Config):
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
-        idle = [key for key in _ONLY_PPO if getattr(self, key) is not None and self.name != "ppo"]
-        idle += [key for key in _NOT_SUPERVISED if getattr(self, key) and self.name == "sft"]
+        idle = [
+            key for key, name in _ONLY_FOR.items() if getattr(self, key) is not None and self.name != name
+        ]
+        idle += [key for key in _NOT_SUPERVISED if getattr(self, key) and self.name not in PRESETS]
+        idle += [key for key in ("credit", "imitation") if getattr(self, key) and not self.compares_attempts]
         if idle:
             raise ValueError(f'`{idle[0]}` has no effect with name = "{self.name}"')
         if self.name == "ppo" and self.advantage not in (None, "std", "centred", "raw"):
@@ -64,7 +72,11 @@ class AlgorithmConfig(Config):
 
     @property
     def compares_attempts(self) -> bool:
-        return self.name not in ("ppo", "sft")
+        return self.name not in ("ppo", "sft", "dpo")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl > 0 or self.name == "dpo"
 
 
 class CriticConfig(Config):

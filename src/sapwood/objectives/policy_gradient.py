@@ -1,17 +1,23 @@
 """Group policy optimisation: GRPO and its relatives."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.algorithms import losses
-from sapwood.algorithms.advantages import group_advantages
+from sapwood.algorithms.advantages import group_advantages, turn_advantages
 from sapwood.episode import Episode, Group
 from sapwood.objectives.config import PRESETS, AlgorithmConfig
 from sapwood.policies.base import Scores
 from sapwood.seams import Objective, Plan, Target
+
+
+@dataclass(frozen=True)
+class _ByTurn(Target):
+    turns: Sequence[float]  # the advantage of each
 
 
 class PolicyGradient(Objective):
@@ -23,51 +29,67 @@ class PolicyGradient(Objective):
 
     def plan(self, groups: Sequence[Group]) -> Plan:
         advantages: dict[Episode, float] = {}
+        by_turn: dict[Episode, list[float]] = {}
+        estimator = self.config.advantage or self.preset.advantage
         for group in groups:
             rewards = [episode.reward for episode in group.episodes]
-            estimates = group_advantages(rewards, self.config.advantage or self.preset.advantage)
-            advantages.update(zip(group.episodes, estimates, strict=True))
+            advantages.update(zip(group.episodes, group_advantages(rewards, estimator), strict=True))
+            if self.config.credit == "turns":
+                paid = [[turn.reward for turn in episode.turns] for episode in group.episodes]
+                by_turn.update(zip(group.episodes, turn_advantages(rewards, paid, estimator), strict=True))
         # The denominator counts every scored episode, also those that are then left out for adding nothing.
         scored = [episode for episode in advantages if episode.reward is not None and episode.length]
         decisions = sum(episode.length for episode in scored)
-        targets = []
+        targets: list[Target] = []
         for episode in scored:
-            if advantages[episode] or self.needs_entropy or self.needs_reference:
+            turns = by_turn.get(episode) or [advantages[episode]] * len(episode.turns)
+            if any(turns) or self.needs_entropy or self.needs_reference:
                 denominator = {
                     "episode": len(scored) * episode.length,
                     "decisions": decisions,
                     "longest": len(scored) * self.longest_episode,
                 }[self.preset.mean_over]
-                targets.append(Target(episode, advantages[episode], 1 / denominator))
+                targets.append(_ByTurn(episode, advantages[episode], 1 / denominator, turns))
         return Plan(targets, advantages)
 
     def _advantages(self, target: Target) -> np.ndarray:
         """Of each of its decisions."""
+        if isinstance(target, _ByTurn):
+            return target.episode.for_each_decision(target.turns)
         return np.full(target.episode.length, target.advantage)
 
     def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
-        lengths = [target.episode.length for target in targets]
-        sampled = np.concatenate([turn.logprobs for target in targets for turn in target.episode.turns])
-        advantages = np.concatenate([self._advantages(target) for target in targets])
-        weights = np.repeat([target.weight for target in targets], lengths)
-        advantage, weight, old = scores.logprobs.new_tensor(np.column_stack([advantages, weights, sampled])).T
+        episodes = [target.episode for target in targets]
+        lengths = [episode.length for episode in episodes]
+        columns = [
+            np.concatenate([self._advantages(target) for target in targets]),
+            np.repeat([target.weight for target in targets], lengths),
+            np.concatenate([turn.logprobs for episode in episodes for turn in episode.turns]),
+            np.concatenate(
+                [one.for_each_decision([not turn.given for turn in one.turns]) for one in episodes]
+            ),
+            np.repeat([one.length / max(one.sampled, 1) for one in episodes], lengths),
+        ]
+        advantage, weight, old, own, stretch = scores.logprobs.new_tensor(np.stack(columns))
 
-        log_ratio = scores.logprobs - old
+        # No sampler gave a teacher's tokens, so they have no ratio.
+        log_ratio = (scores.logprobs - old) * own
         sums = {"capped_share": (log_ratio.detach().exp() > losses.RATIO_CAP).sum()}
         if self.epochs > 1:
-            sums["step_kl"] = losses.kl_estimate(old, scores.logprobs.detach()).sum()
+            sums["step_kl"] = (losses.kl_estimate(old, scores.logprobs.detach()) * own).sum()
         if self.config.name == "gspo":
-            log_ratio = losses.sequence_mean(log_ratio, torch.tensor(lengths, device=old.device))
+            log_ratio = losses.sequence_mean(log_ratio, torch.tensor(lengths, device=old.device)) * stretch
         surrogate = losses.weighted_loss if self.config.name == "cispo" else losses.clipped_loss
         low, high = (
             self.config.clip_low or self.preset.clip_low,
             self.config.clip_high or self.preset.clip_high,
         )
         loss, clipped = surrogate(log_ratio, advantage, low, high)
-        sums["clip_share"] = clipped.sum()
+        sums["clip_share"] = (clipped * own).sum()
         if scores.reference is not None:
             kl = losses.kl_estimate(scores.logprobs, scores.reference)
-            loss, sums["kl"] = loss + self.config.kl * kl, kl.detach().sum()
+            loss, sums["kl"] = loss + self.config.kl * kl, (kl.detach() * own).sum()
         if scores.entropy is not None:
             loss = loss - self.config.entropy * scores.entropy
-        return (loss * weight).sum(), sums
+        imitation = -self.config.imitation * scores.logprobs * (advantage > 0)
+        return (torch.where(own > 0, loss, imitation) * weight).sum(), sums

@@ -88,5 +88,4 @@ class Ppo(PolicyGradient):
         ]
         old, returns, weight = scores.values.new_tensor(np.concatenate(columns)).T
         error = (losses.value_loss(scores.values, old, returns, self.config.value_clip or 0) * weight).sum()
-        # Sums are logged as means over the step's decisions, and this one is a mean already.
-        return loss + error, {**sums, "value_loss": error.detach() / targets[0].weight}
+        return loss + error, {**sums, "mean:value_loss": error.detach()}

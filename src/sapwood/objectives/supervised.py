@@ -10,17 +10,19 @@ from sapwood.seams import Objective, Plan, Target
 
 
 class Supervised(Objective):
-    on_policy = False
-
-    def __init__(self, epochs: int) -> None:
-        self.epochs = epochs
+    def __init__(self, epochs: int, min_reward: float | None = None) -> None:
+        """With `min_reward` the episodes were played, and only those that reach it are learned."""
+        self.epochs, self.min_reward = epochs, min_reward
 
     def plan(self, groups: Sequence[Group]) -> Plan:
         episodes = [episode for group in groups for episode in group.episodes]
+        metrics = {}
+        if (least := self.min_reward) is not None:
+            kept = [one for one in episodes if one.reward is not None and one.reward >= least]
+            episodes, metrics = kept, {"kept": len(kept) / len(episodes), "signal": None}
         decisions = sum(episode.length for episode in episodes)
-        return Plan(
-            [Target(episode, 1.0, 1 / decisions) for episode in episodes], dict.fromkeys(episodes, 1.0)
-        )
+        targets = [Target(episode, 1.0, 1 / decisions) for episode in episodes]
+        return Plan(targets, dict.fromkeys(episodes, 1.0), metrics)
 
     def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
         return -scores.logprobs.sum() * targets[0].weight, {}

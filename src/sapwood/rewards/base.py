@@ -2,8 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sapwood.episode import Episode, Task
+
+
+@dataclass(frozen=True)
+class TurnVerdict:
+    credit: float  # the share of the episode's value that this turn earned
+    facts: Mapping[str, Any]  # for the record: `good`, `reason`, and what else decided it
 
 
 @dataclass(frozen=True)
@@ -13,6 +20,7 @@ class Verdict:
     value: float | None
     parts: Mapping[str, float | None] = field(default_factory=dict)  # logged as `<reward>/<part>`
     note: str = ""
+    turns: Mapping[int, TurnVerdict] = field(default_factory=dict)
 
 
 class Reward:

@@ -43,6 +43,7 @@ BUILT_IN = {
     "length": BuiltIn("shape", "Length", "LengthConfig"),
     "unit_tests": BuiltIn("unit_tests", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests),
     "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger",)),
+    "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
 }
 _PACE_OPTIONS = {"timeout", "concurrency", "workers"}
 

@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-from sapwood.rewards.replies import after_reasoning, tagged_answer
+from sapwood.rewards.replies import tagged_answer
+from sapwood.text import after_reasoning
 
 LONGEST_ANSWER = 1000  # characters
 _SEARCHED = 4000  # characters from a marker on, or at the end of a reply that has none

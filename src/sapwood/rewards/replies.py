@@ -4,11 +4,6 @@ from sapwood.episode import Task
 from sapwood.errors import BadInput
 
 
-def after_reasoning(reply: str) -> str:
-    """Reasoning is not an answer, so a reply that ends inside <think> has none."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
-
-
 def tagged_answer(text: str) -> str | None:
     """The content of the last closed <answer> tag."""
     _, opened, content = text.rpartition("</answer>")[0].rpartition("<answer>")

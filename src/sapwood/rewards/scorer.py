@@ -64,11 +64,15 @@ def _finite(value: float | None) -> float | None:
 
 
 class Scorer:
-    def __init__(self, rewards: Mapping[Any, Any], *, sandbox: "SandboxConfig", ledger: Ledger) -> None:
+    def __init__(
+        self, rewards: Mapping[Any, Any], *, sandbox: "SandboxConfig", ledger: Ledger, turns: int = 1
+    ) -> None:
+        """`turns` is the most that an episode can have."""
         self.progress = Progress()
+        shared = {"sandbox": sandbox, "ledger": ledger, "progress": self.progress, "turns": turns}
         self._parts: dict[str, Part] = {}
         for key, entry in rewards.items():
-            part = build(key, entry, {"sandbox": sandbox, "ledger": ledger, "progress": self.progress})
+            part = build(key, entry, shared)
             if part.name in self._parts:
                 if isinstance(key, str) or (isinstance(entry, Mapping) and "name" in entry):
                     raise BadInput(f"rewards: two rewards are called `{part.name}`; give one another `name`")
@@ -177,8 +181,12 @@ def _total(episode: Episode, verdicts: Sequence[tuple[Part, Verdict]]) -> Episod
     parts = {f"env/{name}" if name in taken else name: _finite(paid) for name, paid in episode.parts.items()}
     notes = {name: "the environment gave no finite reward" for name, paid in parts.items() if paid is None}
     notes |= episode.notes
-    terms = list(parts.values())
+    terms, turns = list(parts.values()), list(episode.turns)
     for part, verdict in verdicts:
+        for at, own in verdict.turns.items():
+            turns[at] = replace(
+                turns[at], reward=turns[at].reward + part.weight * own.credit, verdict=own.facts
+            )
         parts[part.name] = _finite(verdict.value)
         parts |= {f"{part.name}/{name}": _finite(value) for name, value in verdict.parts.items()}
         if verdict.note or _failed(verdict):
@@ -188,4 +196,4 @@ def _total(episode: Episode, verdicts: Sequence[tuple[Part, Verdict]]) -> Episod
     reward = _finite(sum(filter(None, terms))) if terms and None not in terms else None
     if not terms:
         notes["reward"] = "no reward applies to this task"
-    return replace(episode, reward=reward, parts=parts, notes=notes, env=None)
+    return replace(episode, turns=tuple(turns), reward=reward, parts=parts, notes=notes, env=None)

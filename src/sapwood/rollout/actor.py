@@ -1,7 +1,7 @@
 """The policy's side of one episode."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -16,6 +16,12 @@ class Actor(Protocol):
 
     def look(self, observation: Any) -> np.ndarray | None:
         """The state that a further turn would begin in, as the policy's critic reads it."""
+
+
+@runtime_checkable
+class Follows(Protocol):
+    def follow(self, observation: Any, lead: Turn | str) -> tuple[Turn | None, Stop | None]:
+        """As `act`, but it repeats another episode's turn, or says what it is given."""
 
 
 class Actors(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 from sapwood.episode import Message
 from sapwood.rollout.markup import EXAMPLE_ARGUMENTS, EXAMPLE_NAME, Markup
 from sapwood.rollout.template import MARK, TEMPLATE_ERRORS, Template
+from sapwood.text import after_reasoning
 
 Call = dict[str, Any]
 Schemas = Sequence[Mapping[str, Any]]
@@ -35,10 +36,6 @@ def _json_calls(text: str) -> list[Call]:
         else _call("", error=_SHAPE)
         for one in (value if isinstance(value, list) and value else [value])
     ]
-
-
-def _after_reasoning(reply: str) -> str:
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 class TagCalls:
@@ -79,7 +76,7 @@ class TagCalls:
 
     def read(self, reply: str, tools: Schemas, context: Sequence[int]) -> list[Call]:
         tags = "|".join(map(re.escape, _tags(tools)))
-        found = re.search(rf"<({tags})>(.*?)(?:(</\1>)|\Z)", _after_reasoning(reply), re.S)
+        found = re.search(rf"<({tags})>(.*?)(?:(</\1>)|\Z)", after_reasoning(reply), re.S)
         if not found:
             return []
         name, body, closed = found.groups()
@@ -145,7 +142,7 @@ class NativeCalls:
         if self._markup:
             texts = {tool["function"]["name"]: _text_arguments(tool) for tool in tools}
             try:
-                return [_call(*call) for call in self._markup.read(_after_reasoning(reply), texts)]
+                return [_call(*call) for call in self._markup.read(after_reasoning(reply), texts)]
             except (ValueError, RecursionError) as error:
                 return [_call("", error=f"the call cannot be read ({error})")]
         if self._opener is None:
@@ -157,7 +154,7 @@ class NativeCalls:
                 return [_call("", error=f"the call cannot be read ({error})")]
             functions = [call["function"] for call in parsed.get("tool_calls") or ()]
             return [_call(function["name"], function.get("arguments", {})) for function in functions]
-        text = _after_reasoning(reply)
+        text = after_reasoning(reply)
         if self._opener:
             return [call for body in text.split(self._opener)[1:] for call in _json_calls(body)]
         bare = re.match(r'\s*(?:<\|\w+\|>)?\s*(\[?\s*\{\s*"(?:name|type)".*)', text, re.S)

@@ -25,7 +25,9 @@ class Chat:
         self.form = call_form(template)
 
     def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
-        return Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+        conversation = Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+        conversation.stop_strings += env.stop_strings
+        return conversation
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
         """The turns of a conversation in which the model gives these replies."""
@@ -88,6 +90,7 @@ class Conversation:
             seed,
             temperature,
         )
+        self.stop_strings = tuple(chat.form.stop_strings(tools))
         self._messages: list[Message] = []
         self._ids: list[int] = []
         self._replies: list[str] = []  # those whose sampled ids are in `_ids`
@@ -102,7 +105,7 @@ class Conversation:
         room = min(chat.decisions_per_turn, chat.context - len(self._ids))
         if room < 1:
             return None, Stop.CONTEXT
-        stop_strings = (*config.stop, *chat.form.stop_strings(self._tools))
+        stop_strings = (*config.stop, *self.stop_strings)
         seed = keyed_seed(self._seed, len(self._messages))
         reply: Reply = await self._ask(
             Request(context, room, self._temperature, seed, chat.template.stop_ids, stop_strings)
@@ -127,12 +130,21 @@ class Conversation:
         else:
             text = template.written(safe, ()) if reply.get("reasoning_content") else safe["content"]
         ids = template.encode(text)
-        if not text.endswith(tuple(form.stop_strings(self._tools))):
+        if not text.endswith(self.stop_strings):
             ids += template.end
         zeros = np.zeros(len(ids), np.float32)
-        return Turn(
-            observation, self._read(ids), np.array(ids, np.int32), zeros, payload={"context": context}
-        )
+        decisions, payload = np.array(ids, np.int32), {"context": context}
+        return Turn(observation, self._read(ids), decisions, zeros, payload=payload, given=True)
+
+    def follow(self, observation: list[Message], lead: Turn | str) -> tuple[Turn | None, Stop | None]:
+        if self._messages and self._is_too_long(observation):
+            return None, Stop.TOOL_OUTPUT
+        if isinstance(lead, str):
+            turn = self.recite(observation, {"role": "assistant", "content": lead})
+        else:
+            self._see(observation)
+            turn = Turn(observation, self._read(lead.decisions.tolist()))
+        return (turn, None) if len(self._ids) <= self._chat.context else (None, Stop.CONTEXT)
 
     def _see(self, observation: list[Message]) -> np.ndarray:
         first = not self._messages

@@ -1,9 +1,10 @@
-"""The source of groups for supervised training. Each reply gets the context that sampling would give it."""
+"""The source of groups that a file writes out. Each reply gets the context that sampling would give it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from sapwood.data.demonstrations import exchanges
+from sapwood.data.demonstrations import Exchange, conversations
 from sapwood.data.tasks import DataConfig
 from sapwood.episode import Episode, Group, Task
 from sapwood.errors import BadInput
@@ -17,14 +18,21 @@ _FRAME_BYTES = 256  # far more than a template puts around a message
 
 
 class Demonstrator:
-    def __init__(self, chat: Chat, data: DataConfig, tools_of: Callable[[Task], Schemas]) -> None:
-        self._chat, self._data, self._tools_of = chat, data, tools_of
+    def __init__(
+        self, chat: Chat, data: DataConfig, tools_of: Callable[[Task], Schemas], pairs: bool = False
+    ) -> None:
+        self._chat, self._data, self._tools_of, self._pairs = chat, data, tools_of, pairs
 
-    def episode(self, task: Task) -> Episode:
+    def group(self, task: Task) -> Group:
+        """The row's demonstration, or its chosen and its rejected conversation."""
+        episodes = [self._episode(task, one) for one in conversations(task, self._data, self._pairs)]
+        if self._pairs:
+            episodes = [replace(episodes[0], reward=1.0), replace(episodes[1], reward=0.0)]
+        return Group(tuple(episodes))
+
+    def _episode(self, task: Task, exchanges: Sequence[Exchange]) -> Episode:
         try:
-            turns = self._chat.recite(exchanges(task, self._data), self._tools_of(task))
-        except BadInput:
-            raise
+            turns = self._chat.recite(exchanges, self._tools_of(task))
         except TEMPLATE_ERRORS as error:
             raise BadInput(f"{task.place}: the model's chat template refuses it: {error}") from None
         length = max(len(turn.payload["context"]) + len(turn.decisions) for turn in turns)
@@ -39,11 +47,12 @@ class Demonstrator:
         """A token is at least a byte, so a short row of a kind that has rendered need not be encoded."""
         kinds = set()
         for task in tasks:
-            messages = [one for seen, reply in exchanges(task, self._data) for one in (*seen, reply)]
+            shown = conversations(task, self._data, self._pairs)
+            messages = [one for exchanges in shown for seen, reply in exchanges for one in (*seen, reply)]
             size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
             kind = tuple((one["role"], len(one)) for one in messages)
             if kind not in kinds or size > self._chat.context:
-                self.episode(task)
+                self.group(task)
                 kinds.add(kind)
 
 
@@ -54,11 +63,11 @@ class DemonstrationSource:
 
     def batch(self, step: int) -> Batch:
         self._draws = self._order.draw(self._size)
-        episodes = [self._demonstrator.episode(self._order.task(draw)) for draw in self._draws]
+        groups = [self._demonstrator.group(self._order.task(draw)) for draw in self._draws]
         # Nothing was sampled or scored.
-        absent = {"unscored": 0, "tokens_sampled": 0, "signal": None, "staleness": 0}
+        absent = {"unscored": 0} | dict.fromkeys(("reward", "reward_std", "signal"))
         seconds = dict.fromkeys(("seconds_sampling", "seconds_tools", "seconds_rewards"), 0.0)
-        return Batch([Group((episode,)) for episode in episodes], metrics=absent | seconds)
+        return Batch(groups, metrics=absent | seconds)
 
     def trained(self, step: int) -> None:
         self._order.finish(self._draws)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from sapwood.envs.base import Reporting
-from sapwood.episode import Episode, Stop, Task, Turn
+from sapwood.episode import Episode, Guided, Stop, Task, Turn
 from sapwood.errors import BadInput, BudgetReached, RunFailed
-from sapwood.rollout.actor import Actor
+from sapwood.rollout.actor import Actor, Follows
 from sapwood.stopwatch import Stopwatch
 from sapwood.text import redact
 
@@ -45,9 +45,20 @@ class _Play:
             self.parts[name] = self.parts.get(name, 0.0) + float(value)
             self.turns[-1] = replace(self.turns[-1], reward=self.turns[-1].reward + float(value))
 
-    async def take_turns(self, actor: Actor, max_turns: int) -> Stop:
+    async def act(self, actor: Actor, task: Task) -> tuple[Turn | None, Stop | None]:
+        if isinstance(task, Guided):
+            count = len(self.turns)
+            leads: list[Turn | str] = [*task.taken[:-1], *task.replies]
+            if count < len(task.taken) and task.taken[count].observation != self.unseen:
+                raise _Unscorable("the environment did not answer the turns of this branch as it had before")
+            if count < len(leads):
+                assert isinstance(actor, Follows)
+                return actor.follow(self.unseen, leads[count])
+        return await actor.act(self.unseen)
+
+    async def take_turns(self, actor: Actor, task: Task, max_turns: int) -> Stop:
         while len(self.turns) < max_turns:
-            turn, stop = await actor.act(self.unseen)
+            turn, stop = await self.act(actor, task)
             if turn is None:
                 assert stop is not None
                 if not self.turns:
@@ -72,7 +83,7 @@ async def play_episode(
     notes, reported = {}, {}
     try:
         play.unseen = await play.call(env.reset, task)
-        stop = await play.take_turns(actor := new_actor(), max_turns)
+        stop = await play.take_turns(actor := new_actor(), task, max_turns)
         play.pay(outcome := await play.call(env.outcome))
         if stop is Stop.MAX_TURNS and outcome == {} and (after := actor.look(play.unseen)) is not None:
             play.turns[-1] = replace(play.turns[-1], payload={**play.turns[-1].payload, "after": after})

@@ -107,5 +107,5 @@ class Player:
             finally:
                 episodes = [episode for group in played for episode in group.values()]
                 unfinished = (count - len(episodes)) * self.longest_episode
-                held.cost = {"sampled_tokens": sum(episode.length for episode in episodes) + unfinished}
+                held.cost = {"sampled_tokens": sum(episode.sampled for episode in episodes) + unfinished}
         return [Group(tuple(scoring[index].result())) for index in range(len(tasks))]

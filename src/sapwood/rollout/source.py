@@ -6,10 +6,10 @@ from typing import Any
 
 from sapwood.background import Background
 from sapwood.episode import Group
-from sapwood.rewards.scorer import Scorer
+from sapwood.rollout.collector import Collector
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.player import Plays, Times
+from sapwood.rollout.player import Times
 from sapwood.seams import Batch
 
 
@@ -23,13 +23,12 @@ class RolloutSource:
         self,
         config: RolloutConfig,
         order: TaskOrder,
-        player: Plays,
-        scorer: Scorer,
+        collector: Collector,
         background: Background,
         last_step: int,
         check: Callable[[], None],
     ) -> None:
-        self._config, self._order, self._player, self._scorer = config, order, player, scorer
+        self._config, self._order, self._collector = config, order, collector
         self._background, self._last_step, self._check = background, last_step, check
         self._under_way: dict[int, Future[Batch]] = {}
         self._draws: dict[int, list[int]] = {}
@@ -49,7 +48,7 @@ class RolloutSource:
             draws = self._order.draw(config.prompts - len(useful))
             self._draws[step] += draws
             tasks = [self._order.task(draw) for draw in draws]
-            for group in await self._player.play(tasks, config.group_size, self._scorer, times):
+            for group in await self._collector.groups(tasks, times):
                 (useful if group.has_signal or not config.refill else flat).append(group)
             if len(useful) == config.prompts:
                 break

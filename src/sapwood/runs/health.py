@@ -21,7 +21,20 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "unscored",
             f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
         )
-    if len(recent) >= 2 and all(step["signal"] == 0 for step in recent) and last["reward"] is not None:
+    if failures := last.get("teacher_failures"):
+        yield "teacher", f"The teacher failed {failures} times in this step. The episodes' notes say why."
+    if len(recent) >= 2 and all(step.get("pairs") == 0 for step in recent):
+        yield (
+            "no_pairs",
+            f"For {len(recent)} steps DPO has had no pair whose rewards differ, so it learns nothing.",
+        )
+    elif len(recent) >= 2 and all(step.get("kept") == 0 for step in recent):
+        yield (
+            "none_kept",
+            f"For {len(recent)} steps no episode has reached algorithm.min_reward, so nothing is learned. "
+            "Lower it, or give the rows a `demonstration`.",
+        )
+    elif len(recent) >= 2 and all(step["signal"] == 0 for step in recent) and last["reward"] is not None:
         yield (
             "no_signal",
             f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "

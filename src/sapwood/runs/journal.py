@@ -99,6 +99,10 @@ class Journal:
         for sink in self._sinks:
             sink.write(step, {"eval": {name: score}})
         self._terminal.say(f"{name} at step {step}: {describe_score(score)}", "cyan")
+        if len(score["parts"]) > 1:
+            self._terminal.say(
+                "".join(f"  {part} {mean:.3f}" for part, mean in score["parts"].items()), "cyan"
+            )
         if name == MAIN_SET:
             self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))
         return score

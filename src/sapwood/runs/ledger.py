@@ -24,6 +24,8 @@ class BudgetConfig(Config):
     sampled_tokens: PositiveInt | None = None
     judge_requests: PositiveInt | None = None
     judge_tokens: PositiveInt | None = None
+    teacher_requests: PositiveInt | None = None
+    teacher_tokens: PositiveInt | None = None
     minutes: PositiveFloat | None = None
     dollars: PositiveFloat | None = None
 
@@ -69,6 +71,7 @@ class Ledger:
     def __init__(self, path: Path | None = None, budget: BudgetConfig | None = None) -> None:
         self.caps: Cost = budget.model_dump(exclude_none=True) if budget else {}
         self.kept: Cost = {}  # room that no reservation may take, for the last evaluation
+        self.metered = {"sampled_tokens", "minutes"}  # the units that something in this run spends
         self._path: Path | None = None
         self._lock = threading.RLock()
         self.account = Account()

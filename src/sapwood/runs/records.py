@@ -53,15 +53,29 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
+def _branches(groups: Sequence[Group]) -> Metrics:
+    pairs = [
+        (one.reward, group.episodes[one.branch_of].reward)
+        for group in groups
+        for one in group.episodes
+        if one.branch_of is not None
+    ]
+    gains = [new - old for new, old in pairs if new is not None and old is not None]
+    failures = sum("teacher" in one.notes for group in groups for one in group.episodes)
+    found = {"branches": len(pairs), "branch_gain": fmean(gains) if gains else None}
+    return found | {"teacher_failures": failures} if pairs or failures else {}
+
+
 def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
-    """Over all that was sampled, so that refilling does not flatter the reward."""
+    """Over all attempts and no branches, so that neither refilling nor a teacher flatters the reward."""
     groups = [*batch.groups, *batch.discarded]
-    episodes = [episode for group in groups for episode in group.episodes]
+    everything = [episode for group in groups for episode in group.episodes]
+    episodes = [episode for episode in everything if episode.branch_of is None]
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    decisions = sum(episode.length for episode in scored)
+    decisions = sum(episode.sampled for episode in scored)
     surprise = -sum(float(turn.logprobs.sum()) for episode in scored for turn in episode.turns)
-    versions = [turn.versions.min() for episode in episodes for turn in episode.turns if len(turn.versions)]
+    versions = [turn.versions.min() for episode in everything for turn in episode.turns if len(turn.versions)]
     return {
         "step": step,
         "stage": stage,
@@ -71,8 +85,9 @@ def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
         "episodes": len(episodes),
         **_outcomes(episodes),
         "entropy": surprise / decisions if decisions else None,
-        "tokens_sampled": sum(episode.length for episode in episodes),
+        "tokens_sampled": sum(episode.sampled for episode in everything),
         "staleness": step - 1 - int(min(versions, default=step - 1)),
+        **_branches(groups),
         **batch.metrics,
     }
 
@@ -85,7 +100,7 @@ def eval_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 
 def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None) -> Iterator[dict[str, Any]]:
-    trained = {target.episode for target in plan.targets} if plan else set()
+    trained = {*(target.episode for target in plan.targets), *plan.merged} if plan else set()
     for index, group in enumerate(groups):
         for attempt, episode in enumerate(group.episodes):
             yield {
@@ -101,6 +116,7 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 "trained": episode in trained,
                 "stop": episode.stop,
                 "length": episode.length,
+                **({} if episode.branch_of is None else {"branch_of": episode.branch_of}),
                 "turns": [
                     {
                         "observation": turn.observation,
@@ -109,6 +125,8 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                         "decisions": turn.decisions,
                         "logprobs": turn.logprobs.astype(float).round(5),
                         "versions": turn.versions,
+                        **({"given": True} if turn.given else {}),
+                        **({"verdict": turn.verdict} if turn.verdict else {}),
                     }
                     # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
                     for turn in (episode.turns if episode.is_text else ())

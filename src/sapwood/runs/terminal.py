@@ -13,6 +13,7 @@ from sapwood.seams import Metrics
 from sapwood.text import printable, redact
 
 _SAMPLE_EVERY = 10
+_MOST_PARTS = 7  # more would not fit a line
 _SAMPLE_CHARACTERS = 240
 
 
@@ -47,9 +48,10 @@ class Terminal:
         first = not self._seconds
         self._seconds.append(metrics["seconds"])
         parts = "".join(f"  {name} {value:.2f}" for name, value in metrics["parts"].items())
+        parts *= 1 < len(metrics["parts"]) <= _MOST_PARTS
         shown = "loss" if metrics.get("signal", 0) is None else "reward"
         self.say(
-            f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts * (len(metrics['parts']) > 1)}  "
+            f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
             f"{duration(fmean(self._seconds) * (steps - step))} "
             f"left{'  (no update)' * (not metrics['optimizer_steps'])}"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from sapwood.envs.base import Reporting
 from sapwood.envs.chat import ChatEnv
 from sapwood.episode import Episode, Message, Stop, Task, Turn
 from sapwood.rewards.scorer import Scorer
@@ -133,6 +134,8 @@ class ChatEpisode:
         turns = (*self._turns, replace(last, reward=last.reward + self._pay(await self._env.outcome())))
         stop = Stop.STOP if step.done else Stop.MAX_TURNS
         episode = Episode(self._task, turns, stop, self._unseen, parts=self._paid, env=self._env.inner)
+        if isinstance(self._env.inner, Reporting):
+            episode = replace(episode, **vars(await self._env.inner.report()))
         (scored,) = await self._scorer.score([episode])
         if scored.reward is None:
             raise RuntimeError(f"the episode could not be scored: {'; '.join(scored.notes.values())}")

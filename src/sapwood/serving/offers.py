@@ -25,7 +25,7 @@ from sapwood.usercode import split_reference
 
 
 def _find_recipe(name: str, overrides: Sequence[str]) -> Recipe:
-    if name in BUILT_IN or split_reference(name):
+    if split_reference(name) or (name in BUILT_IN and hasattr(find_env(name), "Action")):
         return read_recipe(None, overrides, env=name)
     if name not in bundled() and not Path(name).is_file():
         hint = nearest(name, {*BUILT_IN, *bundled()})
@@ -71,8 +71,7 @@ class Offer:
             rewards.check_tasks(rewards.scorer, [task for some in self._sets.values() for task in some])
         tools = find_tools(recipe.tools, recipe.sandbox)
         new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
-        max_turns = recipe.rollout.max_turns or (8 if recipe.has_turns else 1)
-        self.new_episode = partial(ChatEpisode, new_env, rewards.scorer, max_turns)
+        self.new_episode = partial(ChatEpisode, new_env, rewards.scorer, recipe.max_turns)
 
     def task(self, seed: int, arguments: Mapping[str, Any]) -> Task:
         """A row of the recipe's data. Where it has none, the arguments of `reset` are the row."""

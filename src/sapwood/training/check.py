@@ -66,11 +66,11 @@ def _check_stage(inputs: Inputs, machine: "Machine") -> Iterator[Finding]:
     tasks = [order.task(draw) for draw in range(_GROUPS)]
     try:
         # With an environment, a reward may need the one that was played.
-        if inputs.recipe.env is None and not inputs.is_supervised:
+        if inputs.recipe.env is None and not inputs.is_offline:
             yield from probe_rewards(inputs, tasks, partial(_encode, machine))
         machine.start()
         yield from (Finding("warning", notice) for notice in machine.notices)
-        yield from (_supervised_trial if inputs.is_supervised else _trial)(inputs, machine, tasks)
+        yield from (_supervised_trial if inputs.is_offline else _trial)(inputs, machine, tasks)
     except BudgetReached as cap:
         yield Finding("problem", f"Even a trial of {_GROUPS} groups does not fit {cap}. Raise the cap.")
     except RunFailed as error:
@@ -78,7 +78,7 @@ def _check_stage(inputs: Inputs, machine: "Machine") -> Iterator[Finding]:
 
 
 def _supervised_trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
-    groups = [Group((machine.language.demonstrator.episode(task),)) for task in tasks]
+    groups = [machine.language.demonstrator.group(task) for task in tasks]
     yield Finding(
         "ok", "A demonstration. Only what is «marked» is trained:", machine.kind.pieces(groups[0].episodes[0])
     )
@@ -96,15 +96,19 @@ def _encode(machine: "Machine", text: str) -> list[int]:
 def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterator[Finding]:
     rollout = machine.recipe.rollout
     started = time.perf_counter()
-    groups = inputs.background.run(machine.player.play(tasks, rollout.group_size, inputs.scorer, Times()))
+    groups = inputs.background.run(machine.collector.groups(tasks, Times()))
     sampling = (time.perf_counter() - started) / len(tasks)
     scored = [episode for group in groups for episode in group.episodes if episode.reward is not None]
-    if len(scored) < len(tasks) * rollout.group_size:
+    played = [episode for group in groups for episode in group.episodes]
+    if failed := [episode for episode in played if "teacher" in episode.notes]:
+        yield Finding(
+            "problem", f"The teacher failed at {failed[0].task.place}: {failed[0].notes['teacher']}"
+        )
+    if len(scored) < len(played):
         level: Any = "warning" if scored else "problem"
         yield Finding(
             level,
-            f"Only {len(scored)} of {len(tasks) * rollout.group_size} episodes were scored. Mend this: "
-            f"{why_unscored(groups)}",
+            f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}",
         )
     if not scored:
         return
@@ -115,9 +119,12 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         machine.kind.pieces(example),
     )
     # With a critic, an attempt is compared with all others.
-    compared = groups if machine.recipe.algorithm.compares_attempts else [Group(tuple(scored))] * len(groups)
-    yield from _signal(compared, scored)
-    yield from _silent_rewards(compared, inputs.scorer.rewards)
+    compared = groups if machine.recipe.algorithm.name != "ppo" else [Group(tuple(scored))] * len(groups)
+    if (least := machine.recipe.algorithm.min_reward) is None:
+        yield from _signal(compared, scored)
+        yield from _silent_rewards(compared, inputs.scorer.rewards)
+    else:
+        yield _screening(scored, least)
 
     # Timed as if every group had signal. The step that it takes is thrown away.
     some = [
@@ -127,15 +134,22 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         Target(episode, (-1.0) ** index, 1 / episode.length / len(some)) for index, episode in enumerate(some)
     ]
     started = time.perf_counter()
-    update = machine.learner.update(machine.objective, targets, 1.0)
-    updating = (time.perf_counter() - started) * rollout.group_size / len(some)
-    yield Finding(
-        "ok",
-        f"Sampler and learner agree: log-probabilities differ by {update['logprob_gap']:.1g} on average.",
-    )
+    from sapwood.objectives.supervised import Supervised  # imports torch
+
+    is_dpo = machine.recipe.algorithm.name == "dpo"  # whose targets are pairs
+    update = machine.learner.update(Supervised(1) if is_dpo else machine.objective, targets, 1.0)
+    updating = (time.perf_counter() - started) * len(played) / len(groups) / len(some)
+    if (gap := update["logprob_gap"]) is not None:
+        yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
     yield from _estimates(
-        inputs, machine, (sampling + updating) * rollout.prompts, sampling, fmean(e.length for e in scored)
+        inputs, machine, (sampling + updating) * rollout.prompts, sampling, fmean(e.sampled for e in scored)
     )
+
+
+def _screening(scored: Sequence[Episode], least: float) -> Finding:
+    kept = sum((episode.reward or 0) >= least for episode in scored)
+    text = f"Signal: {kept} of {len(scored)} episodes reach algorithm.min_reward."
+    return Finding("ok", text) if kept else Finding("problem", f"{text} Lower it, or add a `demonstration`.")
 
 
 def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Finding]:

@@ -1,9 +1,9 @@
-"""Hashes of a recipe's environment and tools."""
+"""Hashes of a recipe's environment, tools and teacher."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
+from sapwood.envs.catalog import built_in
 from sapwood.recipe import Recipe
 from sapwood.recipe_record import to_table
 from sapwood.rewards.identity import describe
@@ -16,10 +16,12 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
     identity = {f"tool {number}": _hash_code(entry) for number, entry in enumerate(recipe.tools, 1)}
     if recipe.env is not None:
         identity |= {"class": _hash_code(recipe.env), "options": hash_value(to_table(recipe)["env_options"])}
-    if recipe.env == "optimizer" and recipe.env_options.get("text") is not None:
-        from sapwood.envs.optimizer.text import read_text
-
-        identity["text"] = hashlib.sha256(read_text(recipe.env_options["text"]).tobytes()).hexdigest()
+    if own := built_in(recipe.env, recipe.env_options):
+        identity |= own.identity()
+        if (retriever := recipe.env_options.get("retriever")) is not None:
+            identity["retriever"] = _hash_code(retriever)
+    if teacher := recipe.teacher:
+        identity["teacher"] = _hash_code(teacher.function or f"{teacher.model} {teacher.url}")
     return identity
 
 

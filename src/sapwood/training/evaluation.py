@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sapwood.episode import Group
+import numpy as np
+
+from sapwood.episode import Episode, Group
 from sapwood.errors import RunFailed
 from sapwood.rollout.player import Times
 from sapwood.runs.journal import why_unscored
@@ -19,6 +21,13 @@ if TYPE_CHECKING:
     from sapwood.training.machine import Machine
 
 
+def _by_likelihood(episode: Episode, own: np.ndarray, rejected: np.ndarray | None = None) -> Episode:
+    if rejected is None:
+        return replace(episode, reward=float(own.mean()), parts={"logprob": float(own.mean())})
+    sums = {"chosen": float(own.sum()), "rejected": float(rejected.sum())}
+    return replace(episode, reward=sums["chosen"] - sums["rejected"], parts=sums)
+
+
 def evaluate(
     inputs: Inputs, machine: "Machine", name: str, check: Callable[[], None] = lambda: None
 ) -> tuple[list[Group], Metrics]:
@@ -29,12 +38,9 @@ def evaluate(
         for index, task in enumerate(inputs.tasks.held_out[name])
     ]
     if inputs.by_likelihood:
-        episodes = [machine.language.demonstrator.episode(task) for task in tasks]
-        means = [float(logprobs.mean()) for logprobs in machine.logprobs(episodes)]
-        groups = [
-            Group((replace(episode, reward=mean, parts={"logprob": mean}),))
-            for episode, mean in zip(episodes, means, strict=True)
-        ]
+        written = [machine.language.demonstrator.group(task).episodes for task in tasks]
+        found = iter(machine.logprobs([episode for own in written for episode in own]))
+        groups = [Group((_by_likelihood(own[0], *(next(found) for _ in own)),)) for own in written]
     else:
         playing = machine.player.play(tasks, 1, inputs.eval_scorer, Times(), greedy=True)
         groups = inputs.background.run(playing, check)

@@ -6,15 +6,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sapwood.background import Background
-from sapwood.data.demonstrations import exchanges
+from sapwood.data.demonstrations import conversations, scripted_replies
+from sapwood.data.preferences import is_pair
 from sapwood.data.splits import overlaps
 from sapwood.data.tasks import TaskSets, load_tasks
-from sapwood.envs.catalog import BUILT_IN, env_maker, find_env, find_tools
+from sapwood.envs.catalog import BUILT_IN, built_in, env_maker, find_env, find_tools
 from sapwood.envs.chat import row_tools
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
 from sapwood.rewards.scorer import Scorer
+from sapwood.rollout.teacher import Teacher
 from sapwood.runs.hashes import hash_value
 from sapwood.runs.ledger import Ledger
 from sapwood.training.env_identity import env_identity
@@ -37,7 +39,7 @@ class Rewards:
         self.eval_scorer = self.scorer if recipe.eval.rewards is None else self._open(recipe.eval.rewards)
 
     def _open(self, rewards: Mapping[Any, Any]) -> Scorer:
-        scorer = Scorer(rewards, sandbox=self.recipe.sandbox, ledger=self.ledger)
+        scorer = Scorer(rewards, sandbox=self.recipe.sandbox, ledger=self.ledger, turns=self.recipe.max_turns)
         self._stack.callback(lambda: self.background.run(scorer.close()))
         return scorer
 
@@ -60,15 +62,12 @@ class Inputs(Rewards):
     """The tasks, rewards and environment. Reading them needs no model, so mistakes in them show at once."""
 
     def __init__(self, recipe: Recipe, stack: ExitStack, before: "Inputs | None" = None) -> None:
-        self.is_supervised = recipe.algorithm.name == "sft"
         if recipe.model is None and recipe.policy == "causal":
             raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
-        if not recipe.rewards and recipe.env is None and not self.is_supervised:
-            raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
-        if recipe.eval.rewards == {} and recipe.env is None and not self.is_supervised:
-            raise BadInput(
-                "eval.rewards is empty: name a reward, or leave it out to use the training rewards"
-            )
+        algorithm = recipe.algorithm
+        demonstrated = algorithm.name == "sft" and algorithm.min_reward is None
+        if not demonstrated and algorithm.name != "dpo":
+            _check_rewards(recipe)
         for name in recipe.data.extra_eval:
             if not re.fullmatch(r"[\w .-]{1,100}", name):  # it becomes part of a file's name
                 raise BadInput(f"data.extra_eval: `{name}` may hold only letters, digits, spaces and . - _")
@@ -79,11 +78,17 @@ class Inputs(Rewards):
         held_out = [task for tasks in self.tasks.held_out.values() for task in tasks]
         if recipe.eval.stops_early and not held_out:
             raise BadInput("eval.stop_at and eval.patience need held-out tasks")
-        # With nothing to score a reply, supervised training is judged by its held-out likelihood.
-        self.by_likelihood = self.is_supervised and not self.eval_scorer.rewards and recipe.env is None
-        if self.is_supervised:
+        self.has_pairs = algorithm.name == "dpo" and any(map(is_pair, self.tasks.train))
+        self.is_offline = demonstrated or self.has_pairs  # the rows hold the episodes, and nothing is played
+        if algorithm.name == "dpo" and not self.has_pairs:
+            _check_pairing(recipe)
+        for task in self.tasks.train if algorithm.min_reward is not None else ():
+            scripted_replies(task)
+        # With nothing to score a reply, training on written episodes is judged by held-out likelihood.
+        self.by_likelihood = self.is_offline and not self.eval_scorer.rewards and recipe.env is None
+        if self.is_offline:
             for task in [*self.tasks.train, *held_out * self.by_likelihood]:
-                exchanges(task, recipe.data)
+                conversations(task, recipe.data, self.has_pairs)
             self.check_tasks(self.eval_scorer, held_out)
         elif self.eval_scorer is self.scorer:
             self.check_tasks(self.scorer, [*self.tasks.train, *held_out])
@@ -91,15 +96,30 @@ class Inputs(Rewards):
             self.check_tasks(self.scorer, self.tasks.train)
             self.check_tasks(self.eval_scorer, held_out)
         self.tools = find_tools(recipe.tools, recipe.sandbox)
+        own = built_in(recipe.env, recipe.env_options)
         self.new_env = env_maker(
-            recipe.env, recipe.env_options, self.tools, recipe.rollout.timeout, recipe.policy == "causal"
+            own or recipe.env,
+            recipe.env_options,
+            self.tools,
+            recipe.rollout.timeout,
+            recipe.policy == "causal",
         )
-        if recipe.env in list(BUILT_IN):
-            built_in = find_env(recipe.env)(**recipe.env_options)
-            for task in [*self.tasks.train, *held_out]:
-                built_in.check(task)
-        self._env_identity = env_identity(recipe)
+        if own:
+            own.check([*self.tasks.train, *held_out])
+        self.teacher = self._open_teacher(before)
+        self._env_identity = env_identity(recipe.model_copy(update={"teacher": None}))
         self.warnings = list(self.tasks.warnings)
+
+    def _open_teacher(self, before: "Inputs | None") -> Teacher | None:
+        if (config := self.recipe.teacher) is None:
+            return None
+        if self.has_pairs:
+            raise BadInput('[teacher] has no effect on pairs from a file; set teacher = "none"')
+        if before and before.recipe.teacher == config:
+            return before.teacher
+        teacher = Teacher(config, self.ledger)
+        self._stack.callback(lambda: self.background.run(teacher.close()))
+        return teacher
 
     def basis(self, name: str) -> str:
         """A hash of a held-out set and of how it is played and scored. Scores compare only if it agrees."""
@@ -113,6 +133,25 @@ class Inputs(Rewards):
 
     def tools_of(self, task: Task) -> list[dict[str, Any]]:
         return [tool.schema for tool in self.tools] or row_tools(task)
+
+
+def _check_rewards(recipe: Recipe) -> None:
+    if not recipe.rewards and recipe.env is None:
+        raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
+    if recipe.eval.rewards == {} and recipe.env is None:
+        raise BadInput("eval.rewards is empty: name a reward, or leave it out to use the training rewards")
+    if recipe.env == "search" and not recipe.rewards:
+        raise BadInput('[rewards] is empty, and env = "search" pays nothing itself: add search = 1.0')
+    if "search" in {**recipe.rewards, **(recipe.eval.rewards or {})} and recipe.env != "search":
+        raise BadInput('the reward `search` needs env = "search"')
+
+
+def _check_pairing(recipe: Recipe) -> None:
+    if not recipe.rewards and recipe.env is None:
+        raise BadInput("DPO needs rows with `chosen` and `rejected`, or [rewards] to rank its own attempts")
+    _check_rewards(recipe)
+    if recipe.rollout.group_size < 2 and not recipe.teacher:
+        raise BadInput("rollout.group_size: must be at least 2: DPO pairs a group's best and worst attempt")
 
 
 @contextmanager
@@ -135,11 +174,10 @@ def read_inputs(recipe: Recipe, stack: ExitStack) -> list[Inputs]:
             if stage.data.train is not None:
                 inputs.warnings += overlaps(earlier.train, inputs.tasks.held_out, None)
         found.append(inputs)
-    if not any(
-        "judge" in table for one in found for table in (one.recipe.rewards, one.recipe.eval.rewards or {})
-    ):
-        for unit in sorted({"judge_requests", "judge_tokens", "dollars"} & set(found[0].ledger.caps)):
-            found[0].warnings.append(f"budget.{unit} has no effect: only the `judge` reward spends it.")
+    for unit in sorted(set(found[0].ledger.caps) - found[0].ledger.metered):
+        found[0].warnings.append(
+            f"budget.{unit} has no effect: no judge or teacher of this recipe spends it."
+        )
     return found
 
 

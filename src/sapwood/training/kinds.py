@@ -60,9 +60,9 @@ class Causal:
         if recipe.critic and recipe.critic.model:
             check_fits(recipe.critic.model, self.files, recipe.rollout.context)
         self.chat = build_chat(recipe, self.files)
-        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of)
+        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of, inputs.has_pairs)
         prompts = inputs.prompts()
-        if inputs.is_supervised:
+        if inputs.is_offline:
             held_out = [one for tasks in inputs.tasks.held_out.values() for one in tasks]
             self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
             prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
@@ -79,7 +79,7 @@ class Causal:
         """From the ids that the learner sees, not from the messages."""
         decode, pieces = self.chat.template.decode, []
         seen: list[int] = []
-        for turn in episode.turns:
+        for turn in (turn for turn in episode.turns if turn.payload):
             context, sampled = turn.payload["context"].tolist(), turn.decisions.tolist()
             if context[: len(seen)] != seen:
                 pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))

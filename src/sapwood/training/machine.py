@@ -17,6 +17,7 @@ from sapwood.learner import groups
 from sapwood.parts import build_learner, build_objective
 from sapwood.policies.base import Trainable, episode_logprobs
 from sapwood.recipe import Recipe
+from sapwood.rollout.collector import Collector
 from sapwood.rollout.demonstrations import DemonstrationSource
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Player, Plays
@@ -86,9 +87,14 @@ class Machine:
     ) -> Source:
         inputs, rollout = self._inputs, self.recipe.rollout
         order = TaskOrder(inputs.tasks.train, seed, state)
-        if inputs.is_supervised:
+        if inputs.is_offline:
             return DemonstrationSource(self.language.demonstrator, order, rollout.prompts)
-        return RolloutSource(rollout, order, self.player, inputs.scorer, inputs.background, last_step, check)
+        return RolloutSource(rollout, order, self.collector, inputs.background, last_step, check)
+
+    @property
+    def collector(self) -> Collector:
+        inputs, screens = self._inputs, self.recipe.algorithm.min_reward is not None
+        return Collector(self.player, inputs.scorer, self.recipe.rollout.group_size, inputs.teacher, screens)
 
     def _start_here(self, checkpoint: Path | None) -> None:
         recipe, policy = self.recipe, self._load(checkpoint)

@@ -87,7 +87,9 @@ def new_manifest(stages: Sequence[Inputs], recipe: Recipe) -> dict[str, Any]:
     rewards = [
         one for own in stages for scorer in (own.scorer, own.eval_scorer) for one in scorer.rewards.values()
     ]
-    judges = [reward.identity for reward in dict.fromkeys(rewards) if isinstance(reward, Judge)]
+    judges = [
+        one.identity for own in dict.fromkeys(rewards) if isinstance(one := getattr(own, "judge", own), Judge)
+    ]
     manifest = {
         "format": FORMAT,
         "model": model_identity(recipe),

@@ -67,7 +67,7 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
         made = making(RunFolder(run), step or manifest.get("export_step", 0))
         whole = read_recipe(run / "recipe.toml", for_stage(run / "recipe.toml", overrides, made.stage))
         recipe, manifest = whole.each_stage()[made.stage], provenance.of_stage(manifest, made.stage)
-        start = made.start
+        recipe, start = recipe.model_copy(update={"teacher": None}), made.start
         _refuse_gaps(run, recipe)
         if step is not None:
             _check_base(run, whole)
@@ -80,7 +80,8 @@ def evaluate_saved(source: str, overrides: Sequence[str], which: str) -> Metrics
     else:
         recipe = read_last_stage(source, overrides)
     with ExitStack() as stack:
-        inputs = Inputs(recipe, stack)
+        rollout = recipe.rollout.model_copy(update={"group_size": 2})  # unused here, and right for any recipe
+        inputs = Inputs(recipe.model_copy(update={"teacher": None, "rollout": rollout}), stack)
         if not inputs.tasks.held_out:
             raise BadInput("there are no held-out tasks: set data.eval, or a data.eval_fraction above 0")
         now = {"data": inputs.tasks.fingerprint, "rewards": inputs.fingerprint()}

@@ -12,6 +12,11 @@ from sapwood.runs.terminal import describe_score, number
 from sapwood.seams import Metrics
 from sapwood.text import redact
 
+_MEASURES = {
+    ("sft", "logprob"): "log-probability of a token",
+    ("dpo", "chosen", "rejected"): "log-probability of chosen, less rejected",
+}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -118,8 +123,7 @@ def model_card(
         scores = [score for score in of_stage(evals, stage) if score["step"] <= step]
         for score in scores:
             if score["step"] in (scores[0]["step"], step if stage == len(names) - 1 else scores[-1]["step"]):
-                likelihood = algorithm == "sft" and list(score["parts"]) == ["logprob"]
-                measure = "log-probability of a token" if likelihood else "reward, greedy"
+                measure = _MEASURES.get((algorithm, *score["parts"]), "reward, greedy")
                 rows.append(
                     f"| {score['set']} | {stage} | {score['step']} | {measure} | {describe_score(score)} |"
                 )

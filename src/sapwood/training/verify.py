@@ -54,6 +54,8 @@ def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
 
 def _without_key(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
     """The judge's secrets are no part of its identity, and whoever verifies a run may not have them."""
+    if rewards and isinstance(rewards.get("search"), dict):
+        rewards = rewards | {"search": _without_key(rewards["search"])}
     if not rewards or not isinstance(rewards.get("judge"), dict):
         return rewards
     judge = rewards["judge"] | {"key_env": None}
@@ -105,7 +107,7 @@ class _Checks:
     def env(self) -> list[str] | None:
         return (
             None
-            if self._from_python("env", "env_options", "tools")
+            if self._from_python("env", "env_options", "tools", "teacher")
             else self._changed({"env": provenance.by_stage([env_identity(one) for one in self.stages])})
         )
 
@@ -121,10 +123,13 @@ class _Checks:
             if summary["status"] != "running" and summary["eval"][when] != (score and score["mean"]):
                 problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
         for line in metrics:
-            episodes = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")
+            records = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")
+            episodes = [record for record in records if "branch_of" not in record]
             rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
             if len(episodes) != line["episodes"] or (
-                rewards and not math.isclose(math.fsum(rewards) / len(rewards), line["reward"])
+                rewards
+                and line["reward"] is not None
+                and not math.isclose(math.fsum(rewards) / len(rewards), line["reward"])
             ):
                 problems.append(f"{name} does not agree with step {line['step']} of metrics.jsonl")
         return problems

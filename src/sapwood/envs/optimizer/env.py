@@ -1,13 +1,14 @@
 """The optimizer environment. Steps that are awaited together are computed as one batch."""
 
 import asyncio
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from sapwood.background import OwnThread
-from sapwood.envs.base import Report, Reporting, Step
+from sapwood.envs.base import BuiltIn, Report, Reporting, Step
 from sapwood.envs.optimizer import forms
 from sapwood.envs.optimizer.baselines import baseline_curves, pose, rounded
 from sapwood.envs.optimizer.chat import OptimizerChat
@@ -63,7 +64,7 @@ async def _compute(spec: Spec, work: Callable[[], T]) -> T:
     return work() if isinstance(spec, SinusoidSpec) else await _language_thread.call(work)
 
 
-class OptimizerEnv(Reporting):
+class OptimizerEnv(BuiltIn, Reporting):
     """Steer the training of a small model, to bring its loss below the threshold in few steps."""
 
     Action = forms.Action
@@ -91,15 +92,23 @@ class OptimizerEnv(Reporting):
             [Task(f"task {n}", prompt, columns={"task_id": n, "baselines": True}) for n in HELD_OUT],
         )
 
-    @classmethod
-    def for_chat(cls, **options: Any) -> OptimizerChat:
-        return OptimizerChat(cls(**options))
+    def maker(self, chat: bool) -> Callable[[], Any]:
+        new = partial(OptimizerEnv, self._family, self._text, self._shaped)
+        return (lambda: OptimizerChat(new())) if chat else new
 
-    def check(self, task: Task) -> None:
-        try:
-            self._spec(task)
-        except ValueError as error:
-            raise BadInput(f"{task.place}: {error}") from None
+    def identity(self) -> dict[str, Any]:
+        return (
+            {}
+            if self._text is None
+            else {"text": hashlib.sha256(read_text(self._text).tobytes()).hexdigest()}
+        )
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            try:
+                self._spec(task)
+            except ValueError as error:
+                raise BadInput(f"{task.place}: {error}") from None
 
     def _spec(self, task: Task) -> Spec:
         columns, seed = task.columns, task.seed
@@ -130,7 +139,7 @@ class OptimizerEnv(Reporting):
         else:
             await _language_thread.call(partial(advance, [trajectory], [settings], descend))
         reward = _shaped_reward(trajectory) if self._shaped else _plain_reward(trajectory)
-        metadata = {}
+        metadata: dict[str, Any] = {}
         if trajectory.done:
             actions = [dict(zip(_FIELDS, action, strict=True)) for action in self._actions]
             metadata = _describe(trajectory) | {"measures": trajectory.measures(), "action_log": actions}

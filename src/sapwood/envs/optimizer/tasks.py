@@ -23,14 +23,14 @@ class SinusoidSpec(Form):
     frequency: float = Field(1.0, gt=0, le=10)
     phase: float = Field(0.0, ge=-100, le=100)
     hidden: int = Field(32, ge=1, le=MAX_HIDDEN)
-    threshold: float = Field(0.1, gt=0)
+    threshold: float = Field(default=0.1, gt=0)
 
 
 class LanguageSpec(Form):
     width: int = Field(32, ge=8, le=128, multiple_of=4)
     context: int = Field(16, ge=2, le=64)
     start: float = Field(0.0, ge=0, le=1 - PASSAGE)  # where its passage begins, as a share of the text
-    threshold: float | None = Field(None, gt=0)  # what tuned AdamW reaches in 60 steps
+    threshold: float | None = Field(default=None, gt=0)  # what tuned AdamW reaches in 60 steps
 
 
 Spec = SinusoidSpec | LanguageSpec

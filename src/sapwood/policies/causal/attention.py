@@ -145,6 +145,8 @@ def tree_attention(
     layout.layers_seen += 1
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    if device == "cpu" and query.requires_grad:
+        dtype = torch.float32  # there, attention's backward pass is several times slower in bfloat16
     query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
     if layout.store is not None:
         key, value = layout.store(key, value)
@@ -166,7 +168,8 @@ def tree_attention(
             logits = torch.tanh(q @ k.mT * ((scaling or width**-0.5) / softcap)) * softcap
             output = torch.softmax(logits + mask, -1, dtype=torch.float32).to(dtype) @ v
         else:
-            output = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling)
+            with torch.autocast(device, enabled=False):
+                output = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling)
         outputs.append(
             output.unflatten(2, (-1, repeats)).transpose(1, 2).reshape(-1, *query.shape[1:2], v.shape[-1])
         )

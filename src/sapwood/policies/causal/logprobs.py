@@ -1,6 +1,7 @@
 """Log-probabilities of sampled tokens, with no more than a chunk of logits alive at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,30 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 1 << 24
+
+
+class _Chosen(torch.autograd.Function):
+    """The chosen log-probabilities and the entropy. Autograd's own backward would make six more chunks."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, tokens: Tensor, with_entropy: bool) -> Tensor:
+        logprobs = torch.log_softmax(logits, -1)
+        columns, entropy = [logprobs[rows, tokens]], None
+        if with_entropy:
+            entropy = -logprobs.clamp_(min=-1e4).exp().mul_(logprobs).sum(-1)
+            columns.append(entropy[rows])
+        context.save_for_backward(logprobs, entropy, rows, tokens)
+        return torch.stack(columns, 1)
+
+    @staticmethod
+    def backward(context: Any, given: Tensor) -> tuple[Tensor, None, None, None]:
+        logprobs, entropy, rows, tokens = context.saved_tensors
+        totals = given.new_zeros(len(logprobs), given.shape[1]).index_add_(0, rows, -given)
+        factor = totals[:, :1]
+        if entropy is not None:
+            factor = torch.addcmul(factor + totals[:, 1:] * entropy[:, None], totals[:, 1:], logprobs)
+        gradient = logprobs.exp().mul_(factor)
+        return gradient.index_put_((rows, tokens), given[:, 0], accumulate=True), None, None, None
 
 
 def chosen_logprobs(
@@ -23,11 +48,7 @@ def chosen_logprobs(
 
     def score(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         logits = head(states)
-        logprobs = torch.log_softmax(logits if temperature == 1 else logits / temperature, -1)
-        columns = [logprobs[rows, tokens]]
-        if with_entropy:
-            columns.append(-(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)[rows])
-        return torch.stack(columns, 1)
+        return _Chosen.apply(logits if temperature == 1 else logits / temperature, rows, tokens, with_entropy)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=hidden.device)

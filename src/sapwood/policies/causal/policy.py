@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.episode import Episode
+from sapwood.episode import Episode, Turn
 from sapwood.hardware import Precision, choose_dtype, compute_in, return_free_memory
 from sapwood.policies.base import Pack, Scores
 from sapwood.policies.causal.attention import Layout
@@ -32,9 +32,13 @@ class _Inputs:
     valued: np.ndarray  # as `slots`, with one more for each episode: where it was cut, or -1
 
 
+def _decided(episode: Episode) -> list[Turn]:
+    return [turn for turn in episode.turns if len(turn.decisions)]
+
+
 def _paths(episode: Episode, with_after: bool) -> list[np.ndarray]:
     """Each turn in the context that it was sampled in. Turns that extend each other merge in the tree."""
-    paths = [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in episode.turns]
+    paths = [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in _decided(episode)]
     after = episode.turns[-1].payload.get("after") if with_after else None
     return paths if after is None else [*paths, after]
 
@@ -144,11 +148,11 @@ class CausalPolicy:
             tokens, slots = _as_rows(tree) if plain else (tree.tokens, tree.slots)
             places, decided, valued = iter(slots), [], []
             for index in members:
-                turns = episodes[index].turns
+                turns = _decided(episodes[index])
                 own = [next(places)[-len(turn.decisions) :] for turn in turns]
                 decided += own
                 valued += [*own, next(places)[-1:] if len(paths[index]) > len(turns) else np.array([-1])]
-            chosen = [turn.decisions for index in members for turn in episodes[index].turns]
+            chosen = [turn.decisions for index in members for turn in _decided(episodes[index])]
             arrays = map(np.concatenate, (decided, chosen, valued))
             packs.append(
                 Pack(members, tokens.size, _Inputs(tokens, None if plain else tree.branches, *arrays))

@@ -40,7 +40,7 @@ class LearnedOptimizer(torch.optim.Optimizer):
         return torch.stack([one @ one for one in vectors] + [vectors[1] @ one for one in vectors[2:]])
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *, loss: Any = None) -> Any:
         """The controller reads `loss`, or else what `closure` returns. A validation loss serves it best."""
         returned = None
         if closure is not None:

@@ -24,6 +24,7 @@ class Client:
                 "give `input_price` and `output_price`, in dollars for a million tokens"
             )
         self._config, self._ledger, self._name = config, ledger, name
+        ledger.metered |= {f"{name}_requests", f"{name}_tokens", "dollars"}
         self.backend: Backend
         if config.url is None:
             from sapwood.rewards.judge.local import LocalModel  # imports torch

@@ -69,11 +69,14 @@ class Judge(Reward):
     async def _score(self, episode: Episode) -> Verdict:
         messages = episode.completion
         plain = len(messages) == 1 and not messages[0].get("tool_calls")
-        attempt = self._quote(episode.reply if plain else messages)
+        return await self.grade(episode.task, episode.reply if plain else messages)
+
+    async def grade(self, task: Task, work: Any) -> Verdict:
+        attempt = self._quote(work)
         if (size := most_tokens(attempt)) > self._config.max_attempt_bytes:
             limit = f"`max_attempt_bytes` = {self._config.max_attempt_bytes}"
             return Verdict(None, note=f"not judged: the attempt has {size} bytes, which is over {limit}")
-        material = self._material(episode.task, attempt)
+        material = self._material(task, attempt)
         key = _sha256(material)
         # The tag is a hash of the attempt, so the attempt cannot contain its own score line.
         return await self._cache.get(key, lambda: self._judge(material, key[: prompt.TAG_LENGTH]))

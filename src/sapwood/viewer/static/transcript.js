@@ -37,15 +37,24 @@ function surpriseStrip(logprobs) {
 
 function actionBlock(episode, turn) {
   const logprobs = (turn.logprobs ?? []).filter(isNumber);
+  const isShared = "branch_of" in episode && !logprobs.length;
+  const isTrained = episode.trained && !isShared;
   const label = [
-    episode.trained ? "trained" : "not trained",
+    isShared ? `shared with #${episode.branch_of}` : isTrained ? "trained" : "not trained",
+    turn.given && ("branch_of" in episode ? "by the teacher" : "demonstrated"),
     logprobs.length && count(logprobs.length, isMessage(turn.action) ? "token" : "decision"),
     turn.versions?.length && `version ${unique(turn.versions).join(", ")}`,
     turn.reward && `turn reward ${number(turn.reward)}`,
   ];
   const text = asText(isMessage(turn.action) ? turn.action.content ?? "" : turn.action, 1);
-  const kind = episode.trained ? "trained" : "sampled";
-  return block(kind, label.filter(Boolean).join(" · "), text, logprobs.length > 0 && surpriseStrip(logprobs));
+  const strip = logprobs.length > 0 && !turn.given && surpriseStrip(logprobs);
+  return block(isTrained ? "trained" : "sampled", label.filter(Boolean).join(" · "), text, strip, turn.verdict && verdictLine(turn.verdict));
+}
+
+function verdictLine({ good, reason, ...tests }) {
+  const findings = Object.entries(tests).filter(([, passed]) => passed != null).map(([name, passed]) => `${passed ? "" : "not "}${name}`);
+  const word = good == null ? h("b.warn", "unjudged") : h(`b.advantage${tone(good ? 1 : -1)}`, good ? "good" : "bad");
+  return h("div.verdict", word, ` · ${findings.join(", ")} · `, h("span", visible(asText(reason))));
 }
 
 // An episode of numbers is recorded as series, with no turns.
@@ -58,7 +67,7 @@ function traceTable({ loss, actions }) {
 function attemptCard(episode, promptIsShared, matches) {
   const parts = Object.entries(episode.parts ?? {}).map(([name, value]) => h("span.chip", `${name} `, h("b", number(value))));
   const head = h("div.head",
-    h("span.muted", `#${episode.attempt}`),
+    h("span.muted", `#${episode.attempt}${"branch_of" in episode ? `, a branch of #${episode.branch_of}` : ""}`),
     isNumber(episode.reward) ? h("span", "reward ", h("b.reward", number(episode.reward))) : h("b.warn", "unscored"),
     isNumber(episode.advantage) && h("span", "advantage ", h(`b.advantage${tone(episode.advantage)}`, signed(episode.advantage))));
   const stop = h(episode.stop === "stop" ? "span.chip.muted" : "span.chip.warn", { title: "Why it ended" }, spaced(episode.stop));
@@ -67,7 +76,7 @@ function attemptCard(episode, promptIsShared, matches) {
     actionBlock(episode, turn),
   ]);
   const notes = Object.entries(episode.notes ?? {}).map(([name, note]) => block("note", `note · ${name}`, asText(note)));
-  const body = h("div.body", turns.length || !episode.trace ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), notes);
+  const body = h("div.body", turns.length || !episode.trace?.loss ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), notes);
   return h(`article.attempt${matches ? "" : ".dim"}`, head, h("div.chips", parts, stop), body);
 }
 
