@@ -61,10 +61,14 @@ class Guided(Task):
 
     taken: tuple[Turn, ...] = ()  # another episode's, which come first; the replies replace the last of them
     replies: tuple[str, ...] = ()
+    opening: str = ""  # the start of the replaced reply, with which the first of `replies` begins too
 
     @classmethod
-    def of(cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = ()) -> "Guided":
-        return cls(task.place, task.prompt, task.answer, task.columns, task.seed, taken, tuple(replies))
+    def of(
+        cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = (), opening: str = ""
+    ) -> "Guided":
+        own = (taken, tuple(replies), opening)
+        return cls(task.place, task.prompt, task.answer, task.columns, task.seed, *own)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sapwood import BadInput, RunFailed, outage
-from sapwood.envs.search import SearchEnv, index, protocol
+from sapwood import search_protocol as protocol
+from sapwood.envs.search import SearchEnv, index
 from sapwood.envs.search.corpus import Corpus
 from sapwood.envs.search.index import Index
 from support import tiny

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sapwood.algorithms.advantages import group_advantages, turn_advantages
-from sapwood.episode import Group
+from sapwood.episode import Group, Turn
 from sapwood.policies.base import Scores
 from support.batches import episode, objective, turn
 
@@ -26,6 +26,13 @@ def test_a_turn_is_not_blamed_for_an_earlier_one():
     )
     found = gradient(objective(credit="turns", advantage="centred"), group, [-1.0] * 4)
     assert found == pytest.approx([0.05 / 4, 0, -0.05 / 4, 0])
+
+
+def test_a_shared_turn_gets_the_advantage_of_the_branch_too():
+    original = episode(turn([1], [2], [-1.0]), turn([1, 2], [3], [-1.0]), reward=0.0)
+    branch = replace(episode(Turn([], {}), turn([1, 2], [4], [-1.0]), reward=1.0), branch_of=0)
+    found = gradient(objective(name="dapo", advantage="centred"), Group((original, branch)), [-1.0] * 3)
+    assert found == pytest.approx([0, 0.5 / 3, -0.5 / 3])
 
 
 @given(st.lists(st.tuples(st.sampled_from([None, 0.1, 0.3, 1.0]), st.integers(0, 4)), min_size=1, max_size=6))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sapwood
+from sapwood.data.demonstrations import conversations
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.episode import Group, Turn
 from sapwood.objectives.dpo import Dpo
@@ -83,6 +84,14 @@ def test_each_of_trls_forms_gives_the_same_pair(row):
     assert ids(row) == ids({"prompt": "Q", "chosen": "y", "rejected": "n"})
 
 
+def test_a_prompt_keeps_its_system_message_beside_whole_conversations():
+    prompt = [{"role": "system", "content": "S"}, USER]
+    for sides in ([[USER, GOOD], [USER, BAD]], [[GOOD, USER, GOOD], [GOOD, USER, BAD]]):
+        task = to_task("row", {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}, DataConfig())
+        for exchanges in conversations(task, DataConfig(), True):
+            assert exchanges[0][0] == prompt
+
+
 def test_it_learns_from_a_file(models, tmp_path):
     rows = [{"prompt": f"task {n}", "chosen": "yes", "rejected": "no"} for n in range(20)]
     (path := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -103,6 +112,7 @@ def test_it_learns_from_a_file(models, tmp_path):
     [
         ({"prompt": "Q", "chosen": "y"}, "row 1: DPO needs text or a list of messages in `rejected`"),
         ({"prompt": "Q", "chosen": [USER, GOOD], "rejected": [BAD]}, "must answer the same prompt"),
+        ({"prompt": [USER, GOOD], "chosen": "y", "rejected": "n"}, "must not end with an assistant's"),
         ({"prompt": "Q"}, "DPO needs rows with `chosen` and `rejected`"),
     ],
 )

@@ -46,6 +46,17 @@ def test_a_branch_goes_on_from_the_sampled_ids_of_the_shared_prefix():
     assert line["branch_gain"] == pytest.approx(0.1)
 
 
+def test_the_reasoning_before_a_rewritten_query_keeps_its_sampled_ids():
+    words, thought = tiny.tokenizer(), "<think>the next</think> "
+    one_by_one = [id_ for letter in thought for id_ in words.encode(letter, add_special_tokens=False)]
+    assert one_by_one != words.encode(thought, add_special_tokens=False)
+    bad = [*one_by_one, *words.encode(search("pears"), add_special_tokens=False), tiny.END]
+    group = collect(stage_for([SCRIPT[0], bad, SCRIPT[2]]), function=lambda *_: "<search>based</search>")
+    rewritten = group.episodes[-1].turns[1]
+    assert rewritten.decisions.tolist()[: len(one_by_one)] == one_by_one
+    assert rewritten.action["content"] == thought + search("based")
+
+
 def test_the_teacher_sees_the_question_and_the_transcript_up_to_the_bad_query():
     seen = []
     collect(

@@ -88,7 +88,8 @@ def with_fixed_names(row: dict[str, Any]) -> dict[str, Any]:
 
 def gold_ids(task: Task) -> list[str]:
     """Of the passages that support the answer."""
-    if is_blank(given := lookup(task.columns, "gold_ids")):
+    given = lookup(task.columns, "gold_ids")
+    if is_blank(given := given.tolist() if hasattr(given, "tolist") else given):
         return []
     return [str(one).strip() for one in (given if isinstance(given, list | tuple) else [given])]
 

@@ -17,7 +17,10 @@ _ALWAYS, _LIST_OR_OBJECT = re.compile(r"\s*\S"), re.compile(r"\s*[\[{]")
 _JSON_CELLS = {
     **dict.fromkeys(("messages", "tests", "test_list", "triples", "tools", "completion_ids"), _ALWAYS),
     **dict.fromkeys(("answers", "golden_answers", "reward_model", "extra_info"), _LIST_OR_OBJECT),
-    **dict.fromkeys(("prompt", "completion"), re.compile(r"\s*\[\s*\{\s*[\"'](role|content)\b")),
+    **dict.fromkeys(("gold_ids", "demonstration"), re.compile(r"\s*\[")),
+    **dict.fromkeys(
+        ("prompt", "completion", "chosen", "rejected"), re.compile(r"\s*\[\s*\{\s*[\"'](role|content)\b")
+    ),
 }
 
 

@@ -16,10 +16,12 @@ Exchange = tuple[list[Message], Message]  # what the model sees next, and its re
 def conversations(task: Task, config: DataConfig, pairs: bool) -> list[list[Exchange]]:
     if not pairs:
         return [exchanges(task, config)]
-    if opening := preferences.shared_opening(task.columns):  # beside `prompt`, it is the fuller
-        prompt = to_task(task.place, {"prompt": opening}, config.model_copy(update={"prompt": None})).messages
-    else:
-        prompt = task.messages
+    prompt, own = task.messages, lookup(task.columns, config.prompt or "prompt")
+    if isinstance(own, list) and checked_messages(own, task.place)[-1]["role"] == "assistant":
+        raise BadInput(f"{task.place}: the prompt of a pair must not end with an assistant's message")
+    opening = preferences.shared_opening(task.columns)
+    if opening and config.prompt is None and not isinstance(own, list):  # beside plain text, it is the fuller
+        prompt = to_task(task.place, {"prompt": opening}, config).messages
     shown = sum(message["role"] == "assistant" for message in prompt)
     return [_split([*prompt, *ending], shown, task) for ending in preferences.endings(task)]
 

@@ -22,9 +22,13 @@ def shared_opening(row: Mapping[str, Any]) -> list[Any]:
         return []
     alike = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
     opening = chosen[: [*alike, False].index(False)]
-    while opening and isinstance(opening[-1], Mapping) and lookup(opening[-1], "role") == "assistant":
+    while opening and _is_reply(opening[-1]):
         opening.pop()
-    return opening
+    return [] if opening and _is_reply(opening[0]) else opening  # then both only go on from the prompt
+
+
+def _is_reply(message: Any) -> bool:
+    return isinstance(message, Mapping) and lookup(message, "role") == "assistant"
 
 
 def endings(task: Task) -> list[list[Message]]:

@@ -20,6 +20,18 @@ class _ByTurn(Target):
     turns: Sequence[float]  # the advantage of each
 
 
+def _credit_shared_turns(
+    group: Group, turns: Mapping[Episode, list[float]], weights: Mapping[Episode, float]
+) -> None:
+    """They led to the branch as much as to its original, which alone holds their decisions."""
+    for branch in group.episodes:
+        if branch.branch_of is not None and {branch, original := group.episodes[branch.branch_of]} <= {
+            *turns
+        }:
+            for at in range(sum(not len(turn.decisions) for turn in branch.turns)):
+                turns[original][at] += turns[branch][at] * weights[branch] / weights[original]
+
+
 class PolicyGradient(Objective):
     def __init__(self, config: AlgorithmConfig, longest_episode: int) -> None:
         self.config, self.preset, self.longest_episode = config, PRESETS[config.name], longest_episode
@@ -40,16 +52,16 @@ class PolicyGradient(Objective):
         # The denominator counts every scored episode, also those that are then left out for adding nothing.
         scored = [episode for episode in advantages if episode.reward is not None and episode.length]
         decisions = sum(episode.length for episode in scored)
-        targets: list[Target] = []
-        for episode in scored:
-            turns = by_turn.get(episode) or [advantages[episode]] * len(episode.turns)
-            if any(turns) or self.needs_entropy or self.needs_reference:
-                denominator = {
-                    "episode": len(scored) * episode.length,
-                    "decisions": decisions,
-                    "longest": len(scored) * self.longest_episode,
-                }[self.preset.mean_over]
-                targets.append(_ByTurn(episode, advantages[episode], 1 / denominator, turns))
+        shared = {"decisions": decisions, "longest": len(scored) * self.longest_episode}
+        weights = {one: 1 / shared.get(self.preset.mean_over, len(scored) * one.length) for one in scored}
+        turns = {one: by_turn.get(one) or [advantages[one]] * len(one.turns) for one in scored}
+        for group in groups:
+            _credit_shared_turns(group, turns, weights)
+        targets = [
+            _ByTurn(one, advantages[one], weights[one], turns[one])
+            for one in scored
+            if any(turns[one]) or self.needs_entropy or self.needs_reference
+        ]
         return Plan(targets, advantages)
 
     def _advantages(self, target: Target) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field
 
-from sapwood.config import Config
-from sapwood.data.columns import gold_ids, is_blank, lookup
+from sapwood.config import Config, nearest
+from sapwood.data.columns import MISSING, gold_ids, is_blank, lookup
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.outage import Outage
@@ -15,9 +15,9 @@ from sapwood.rewards.base import Reward, TurnVerdict, Verdict
 from sapwood.rewards.functions import gather
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers, normalise, token_f1
-from sapwood.rewards.replies import no_answer, tagged_answer
+from sapwood.rewards.replies import no_answer
 from sapwood.runs.ledger import Ledger
-from sapwood.text import after_reasoning
+from sapwood.search_protocol import read_move
 
 _CORRECT_F1 = 0.8
 _MOST_REPEATS = 1
@@ -63,8 +63,9 @@ def _trace(episode: Episode) -> Mapping[str, Any] | None:
     """A reply that was only written down, as for `sapwood score`, has searched nothing."""
     if episode.trace is not None or len(episode.turns) > 1:
         return episode.trace
-    answer = tagged_answer(after_reasoning(episode.reply))
-    return {"rounds": [], "answer": answer, "well_formed": bool(answer) and "<search>" not in episode.reply}
+    move = read_move(episode.reply)
+    answer = move.text if move.tag == "answer" else None
+    return {"rounds": [], "answer": answer, "well_formed": bool(answer) and move.is_clean}
 
 
 class Search(Reward):
@@ -77,6 +78,10 @@ class Search(Reward):
     def check_task(self, task: Task) -> None:
         if not gold_answers(task.answer):
             raise no_answer(task, "search")
+        if (by := self._config.by) and lookup(task.columns, by) is MISSING:
+            raise BadInput(
+                f"{task.place}: no column `{by}` (rewards.search.by); {nearest(by, [*task.columns])}"
+            )
         if not gold_ids(task) and self._config.process and not self.judge:
             raise BadInput(
                 f"{task.place}: nothing can tell which queries are useful. Give the row `gold_ids`, "
@@ -142,7 +147,7 @@ class Search(Reward):
         if not new or len(ids) - len(new) > _MOST_REPEATS:
             repeats = f"{len(ids) - len(new)} of its {len(ids)} passages had been retrieved before"
             return _Round(turn, False, None, repeats if ids else "it found nothing")
-        if self.judge:
+        if self.judge and self._config.process:
             return _Round(turn, True, *await self._ask(self.judge, episode, rounds[: at + 1]))
         if not (gold := gold_ids(episode.task)):
             return _Round(turn, True, None, "the row has no `gold_ids`")

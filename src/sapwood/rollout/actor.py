@@ -1,6 +1,6 @@
 """The policy's side of one episode."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -20,8 +20,13 @@ class Actor(Protocol):
 
 @runtime_checkable
 class Follows(Protocol):
-    def follow(self, observation: Any, lead: Turn | str) -> tuple[Turn | None, Stop | None]:
-        """As `act`, but it repeats another episode's turn, or says what it is given."""
+    def follow(
+        self, observation: Any, lead: Turn | str, kept: Sequence[int]
+    ) -> tuple[Turn | None, Stop | None]:
+        """As `act`, but it repeats another episode's turn, or says a given text that begins with `kept`."""
+
+    def decisions_within(self, turn: Turn, opening: str) -> list[int]:
+        """Those of the turn that wrote the opening of its reply."""
 
 
 class Actors(Protocol):

@@ -122,25 +122,33 @@ class Conversation:
             return None
         return context if len(context := self._see(observation)) <= self._chat.context else None
 
-    def recite(self, observation: list[Message], reply: Message) -> Turn:
+    def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
         form, template, context = self._chat.form, self._chat.template, self._see(observation)
         safe = template.protect(reply)
         if reply.get("tool_calls"):
             text = form.write(safe, self._tools)
         else:
             text = template.written(safe, ()) if reply.get("reasoning_content") else safe["content"]
-        ids = template.encode(text)
+        ids = [*kept, *template.encode(text.removeprefix(template.protect(template.decode([*kept]))))]
         if not text.endswith(self.stop_strings):
             ids += template.end
         zeros = np.zeros(len(ids), np.float32)
         decisions, payload = np.array(ids, np.int32), {"context": context}
         return Turn(observation, self._read(ids), decisions, zeros, payload=payload, given=True)
 
-    def follow(self, observation: list[Message], lead: Turn | str) -> tuple[Turn | None, Stop | None]:
+    def decisions_within(self, turn: Turn, opening: str) -> list[int]:
+        ids, decode = turn.decisions.tolist(), self._chat.template.decode
+        while not opening.startswith(decode(ids)):
+            ids.pop()
+        return ids if opening else []
+
+    def follow(
+        self, observation: list[Message], lead: Turn | str, kept: Sequence[int]
+    ) -> tuple[Turn | None, Stop | None]:
         if self._messages and self._is_too_long(observation):
             return None, Stop.TOOL_OUTPUT
         if isinstance(lead, str):
-            turn = self.recite(observation, {"role": "assistant", "content": lead})
+            turn = self.recite(observation, {"role": "assistant", "content": lead}, kept)
         else:
             self._see(observation)
             turn = Turn(observation, self._read(lead.decisions.tolist()))

@@ -53,7 +53,9 @@ class _Play:
                 raise _Unscorable("the environment did not answer the turns of this branch as it had before")
             if count < len(leads):
                 assert isinstance(actor, Follows)
-                return actor.follow(self.unseen, leads[count])
+                replaces = count == len(task.taken) - 1
+                kept = actor.decisions_within(task.taken[-1], task.opening) if replaces else []
+                return actor.follow(self.unseen, leads[count], kept)
         return await actor.act(self.unseen)
 
     async def take_turns(self, actor: Actor, task: Task, max_turns: int) -> Stop:

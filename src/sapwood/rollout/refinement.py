@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sapwood.data.columns import lookup
-from sapwood.envs.search.protocol import read_move, write_search
 from sapwood.episode import Episode, Group, Guided, Task
 from sapwood.rewards.functions import gather
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.player import Plays, Times
 from sapwood.rollout.teacher import Teacher, TeacherFailed
+from sapwood.search_protocol import read_move, write_search
 from sapwood.seeds import keyed_seed
 
 
@@ -47,7 +47,7 @@ async def _lead(teacher: Teacher, episode: Episode, attempt: int, turn: int) -> 
     if not query or query.split() == move.text.split():
         return None
     task = replace(episode.task, seed=keyed_seed(episode.task.seed, "branch", attempt))
-    return Guided.of(task, [move.before + write_search(query)], episode.turns[: turn + 1])
+    return Guided.of(task, [move.before + write_search(query)], episode.turns[: turn + 1], move.before)
 
 
 async def refine(

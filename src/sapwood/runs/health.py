@@ -42,6 +42,12 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "If that is the lowest reward, add examples to the prompt, use easier tasks or give partial "
             "credit; if the highest, use harder tasks.",
         )
+    if len(recent) >= WINDOW and all(step.get("parts", {}).get("search/recall") == 0 for step in recent):
+        yield (
+            "no_recall",
+            f"For {len(recent)} steps no search has found a passage of `gold_ids`. Either "
+            "the agent does not search, or the retriever names its passages differently.",
+        )
     cut = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
     if cut > (episodes := sum(step["episodes"] for step in recent)) / 2:
         yield (

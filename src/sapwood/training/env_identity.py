@@ -21,7 +21,8 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
         if (retriever := recipe.env_options.get("retriever")) is not None:
             identity["retriever"] = _hash_code(retriever)
     if teacher := recipe.teacher:
-        identity["teacher"] = _hash_code(teacher.function or f"{teacher.model} {teacher.url}")
+        who = _hash_code(teacher.function or f"{teacher.model} {teacher.url}")
+        identity["teacher"] = hash_value([who, teacher.branches, teacher.temperature, teacher.max_tokens])
     return identity
 
 

@@ -2,21 +2,22 @@
 
 import hashlib
 import json
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sapwood.data.columns import first_of, is_blank
+from sapwood.data.columns import first_of, is_blank, lookup
 from sapwood.data.files import read_rows
 from sapwood.data.templates import as_text
-from sapwood.envs.search.protocol import Passage
 from sapwood.errors import BadInput
 from sapwood.runs.hashes import hash_file, hash_value
+from sapwood.search_protocol import Passage
 
-PASSAGE_WORDS = 100
+PASSAGE_WORDS, PASSAGE_CHARACTERS = 100, 800
 
 _TEXTS = ("text", "contents", "content", "passage", "body", "prompt")  # a bare string is read as `prompt`
-_IDS = ("id", "_id", "doc_id", "docid", "passage_id")
+_IDS = ("id", "_id", "doc_id", "docid", "document_id", "passage_id", "pid")
 _TEXT_FILES = (".txt", ".md", ".rst")
 _NAME = "env_options.corpus"
 
@@ -24,6 +25,8 @@ _NAME = "env_options.corpus"
 def to_passage(row: Mapping[str, Any], number: int | None = None) -> Passage:
     """A row without an id has its number, or else a hash of its text. Raises ValueError."""
     column, value = first_of(row, _TEXTS)
+    if is_blank(value) and (full := [name for name in _TEXTS if not is_blank(lookup(row, name))]):
+        column, value = first_of(row, (full[0],))
     if column is None or isinstance(value, list | dict):
         raise ValueError(f"a passage needs its text in `text` or `contents`; it has {list(row)!r:.120}")
     text, title = as_text(value), first_of(row, ("title",))[1]
@@ -54,8 +57,10 @@ def _folder_passages(folder: Path) -> Iterator[Passage]:
             words = path.read_text(encoding="utf-8-sig").split()
         except UnicodeDecodeError:
             raise BadInput(f"{path}: not UTF-8 text; save the file as UTF-8") from None
-        for number, start in enumerate(range(0, len(words), PASSAGE_WORDS), 1):
-            yield Passage(f"{name}#{number}", path.stem, " ".join(words[start : start + PASSAGE_WORDS]))
+        runs = (" ".join(words[at : at + PASSAGE_WORDS]) for at in range(0, len(words), PASSAGE_WORDS))
+        pieces = (piece for run in runs for piece in textwrap.wrap(run, PASSAGE_CHARACTERS))
+        for number, piece in enumerate(pieces, 1):
+            yield Passage(f"{name}#{number}", path.stem, piece)
 
 
 def _row_passages(source: Any) -> Iterator[Passage]:

@@ -1,15 +1,16 @@
 """One episode of searching. It records what was asked and found; the reward `search` judges that."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from sapwood import search_protocol as protocol
 from sapwood.config import Config, parse
 from sapwood.data.columns import gold_ids
 from sapwood.envs.base import BuiltIn, Report, Reporting, Step
-from sapwood.envs.search import protocol
 from sapwood.envs.search.corpus import Corpus
 from sapwood.envs.search.retriever import Retriever, Service
 from sapwood.episode import Message, Task
@@ -57,6 +58,8 @@ class SearchEnv(BuiltIn):
             self._known_ids = index.ids
             return index.search
         if isinstance(named := self._options.retriever, str):
+            if re.fullmatch(r"[\w.-]+:\d+(/.*)?", named):
+                raise BadInput(f"env_options.retriever: a URL begins with its scheme, as in http://{named}")
             return Service(named, self._options.timeout) if "://" in named else load_object(named)
         if not callable(named):
             raise BadInput(f"env_options.retriever: give a function or a URL (got {named!r:.60})")
@@ -68,7 +71,10 @@ class SearchEnv(BuiltIn):
             if not task.messages[-1]["content"].strip():
                 raise BadInput(f"{task.place}: no question; name its column in data.prompt")
             if known is not None and (missing := [one for one in gold_ids(task) if one not in known]):
-                raise BadInput(f"{task.place}: `gold_ids` names `{missing[0]:.60}`, which the corpus lacks")
+                raise BadInput(
+                    f"{task.place}: `gold_ids` names `{missing[0]:.60}`, which the corpus lacks; "
+                    f"its ids are like `{min(known):.60}`"
+                )
 
 
 class SearchEpisode(Reporting):

@@ -15,10 +15,10 @@ import pyarrow
 from bm25s.stopwords import STOPWORDS_EN
 
 from sapwood.envs.search.corpus import Corpus
-from sapwood.envs.search.protocol import Passage
 from sapwood.errors import BadInput
 from sapwood.runs.files import read_json, write_whole
 from sapwood.runs.hashes import hash_file, hash_value
+from sapwood.search_protocol import Passage
 
 _VERSION = 1  # raise it when the same corpus would give other passages or words
 _STOP_WORDS = frozenset(STOPWORDS_EN)

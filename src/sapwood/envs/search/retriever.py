@@ -12,9 +12,9 @@ import httpx
 
 from sapwood.background import in_thread
 from sapwood.envs.search.corpus import to_passage
-from sapwood.envs.search.protocol import Passage
 from sapwood.errors import BadInput
 from sapwood.outage import Outage
+from sapwood.search_protocol import Passage
 from sapwood.text import redact
 
 _AT_ONCE = 16
