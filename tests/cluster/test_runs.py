@@ -230,9 +230,9 @@ def test_a_sampler_beside_a_learner_outlasts_an_update_that_was_skipped(settings
     """It gives up its weights whenever the learner computes. Then a reward fails, on the workers."""
     real = ClusterLearner.update
 
-    def without_gradient_at_first(self, objective, targets, rate_factor):
+    def without_gradient_at_first(self, objective, targets, *rest):
         monkeypatch.setattr(ClusterLearner, "update", real)
-        return real(self, objective, [replace(target, weight=0.0) for target in targets], rate_factor)
+        return real(self, objective, [replace(target, weight=0.0) for target in targets], *rest)
 
     def letters(completions, trainer_state):
         if trainer_state.global_step > 1:

@@ -78,8 +78,8 @@ def test_a_language_model_trains_on_the_same_environment(models, tmp_path):
     rollout = {"prompts": 2, "group_size": 2, "max_turns": 2, "max_tokens": 4}
     settings = {"env": "optimizer", "steps": 1, "rollout": rollout, "data": {"eval_limit": 1}}
     (line,) = lines(sapwood.train(model=models(), out=tmp_path / "run", **settings).path)
-    # A random model never calls the tool: it makes two mistakes, and times out.
-    assert (line["reward"], line["parts"]["steps_to_threshold"]) == (-104, 100)
+    # A random model calls no tool: its one reply, which is cut off, is a mistake, and it times out.
+    assert (line["turns"], line["reward"], line["parts"]["steps_to_threshold"]) == (1, -102, 100)
 
 
 def test_a_changed_text_stops_a_resume(tmp_path):
