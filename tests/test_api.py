@@ -16,6 +16,7 @@ import sapwood
 from sapwood.cli.main import app
 from sapwood.config import Config
 from sapwood.envs import catalog
+from sapwood.envs.recall import RecallOptions
 from sapwood.envs.search.env import SearchOptions
 from sapwood.recipe import Recipe
 from sapwood.recipes import bundled
@@ -33,6 +34,7 @@ NAMES = [
     "Env",
     "Event",
     "LearnedOptimizer",
+    "MemoryChat",
     "Muon",
     "Run",
     "RunFailed",
@@ -55,6 +57,12 @@ SIGNATURES = {
     "Sandbox.run_async": "(self, code, stdin='')",
     "LearnedOptimizer": "(params, controller)",
     "LearnedOptimizer.step": "(self, closure=None, *, loss=None)",
+    "MemoryChat": "(folder, *, device='auto')",
+    "MemoryChat.reply": "(self, query, *, temperature=0.0, seed=None)",
+    "MemoryChat.tell": "(self, query, answer='')",
+    "MemoryChat.reset": "(self)",
+    "MemoryChat.save": "(self, path)",
+    "MemoryChat.restore": "(self, path)",
     "Muon": "(model, lr=1e-05, *, adamw_lr=None, weight_decay=0.0, momentum=0.95, nesterov=True, "
     "scale='adamw', betas=(0.9, 0.999), eps=1e-08)",
 }
@@ -71,7 +79,7 @@ COMMANDS = {
 }
 RECIPE_KEYS = {
     "": "policy model out steps seed device precision accept_changes tools env env_options rewards "
-    "freeze callbacks stages",
+    "freeze callbacks stages epochs",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch max_envs timeout",
@@ -82,6 +90,7 @@ RECIPE_KEYS = {
     "timeout retries input_price output_price",
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter",
+    "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
     "update": "pack_tokens activation_checkpointing",
     "eval": "every rewards stop_at patience min_gain",
     "checkpoint": "every keep",
@@ -102,6 +111,7 @@ REWARD_OPTIONS = {
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
     "input_price output_price rubric max_score max_attempt_bytes",
     "search": "process judge by",
+    "recall": "measure fact earlier embedding cosine",
 }
 ROUTES = ["/", "/runs", "/runs/N/overview", "/runs/N/ledger", "/runs/N/search", "/runs/N/episodes/NAME"]
 
@@ -121,10 +131,12 @@ def test_hooks_and_stage_keys():
     )
     hooks += "evaluation stage_end train_end"
     assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
-    keys = "name steps rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
+    keys = (
+        "name steps epochs rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
+    )
     assert (
         " ".join(importlib.import_module("sapwood.stages").KEYS)
-        == keys + "critic eval update sandbox teacher"
+        == keys + "critic eval update sandbox teacher memory"
     )
 
 
@@ -173,7 +185,8 @@ def test_rewards_and_their_options():
 
 
 def test_environments_and_their_options():
-    assert list(catalog.BUILT_IN) == ["optimizer", "search"]
+    assert list(catalog.BUILT_IN) == ["optimizer", "search", "recall"]
+    assert " ".join(RecallOptions.model_fields) == "strategy turns teacher_forcing"
     assert " ".join(inspect.signature(catalog.find_env("optimizer")).parameters) == "type text shaped"
     assert " ".join(SearchOptions.model_fields) == "corpus retriever top_k rounds passage_characters timeout"
 
@@ -183,6 +196,7 @@ def test_bundled_recipes():
         "agent",
         "code",
         "gsm8k",
+        "memory",
         "optimizer",
         "qa",
         "quickstart",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from sapwood.envs.base import Env, Step
     from sapwood.episode import Task
     from sapwood.errors import BadInput, RunFailed
+    from sapwood.memory_chat import MemoryChat
     from sapwood.optim.muon import Muon
     from sapwood.policies.control.optimizer import LearnedOptimizer
     from sapwood.sandbox import Sandbox
@@ -22,6 +23,7 @@ __all__ = [
     "Env",
     "Event",
     "LearnedOptimizer",
+    "MemoryChat",
     "Muon",
     "Run",
     "RunFailed",
@@ -38,6 +40,7 @@ _HOMES = {
     "Env": "envs.base",
     "Event": "callbacks",
     "LearnedOptimizer": "policies.control.optimizer",
+    "MemoryChat": "memory_chat",
     "Muon": "optim.muon",
     "Run": "training.summary",
     "RunFailed": "errors",

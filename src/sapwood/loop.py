@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sapwood.engines.base import Sampler
-from sapwood.seams import Batch, Learner, Metrics, Objective, Plan, Source
+from sapwood.seams import Batch, Learner, Metrics, Objective, Plan, Rates, Source
 from sapwood.stopwatch import Stopwatch
 
 
@@ -13,7 +13,7 @@ from sapwood.stopwatch import Stopwatch
 class Stage:
     source: Source
     objective: Objective
-    rate_factor: Callable[[int], float]
+    rates: Callable[[int], Rates | float]
 
 
 class Supervisor(Protocol):
@@ -42,7 +42,7 @@ def run_stage(stage: Stage, learner: Learner, sampler: Sampler, supervisor: Supe
         supervisor.before_update(batch)
         with Stopwatch() as updating:
             plan = stage.objective.plan(batch.groups)
-            metrics = learner.update(stage.objective, plan.targets, stage.rate_factor(step), supervisor.tell)
+            metrics = learner.update(stage.objective, plan.targets, stage.rates(step), supervisor.tell)
             plan = plan.with_advantages(metrics.pop("advantages", None))
         with Stopwatch() as sending:
             metrics |= sampler.load(learner.weights() if metrics["optimizer_steps"] else {}, step) or {}

@@ -19,8 +19,11 @@ from sapwood.objectives.supervised import Supervised
 from sapwood.policies.base import Trainable
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.memory.config import MemoryConfig
+from sapwood.policies.memory.policy import MemoryPolicy
 from sapwood.recipe import Recipe
 from sapwood.rollout.chat import Chat
+from sapwood.rollout.memory import Window
 from sapwood.rollout.template import TEMPLATE_ERRORS, Template
 from sapwood.runs.files import read_json
 from sapwood.seams import Objective
@@ -28,7 +31,12 @@ from sapwood.seeds import keyed_seed
 
 
 def load_policy(recipe: Recipe, files: ModelFiles, checkpoint: Path | None = None) -> CausalPolicy:
-    policy = CausalPolicy(
+    kind: Any = CausalPolicy
+    if recipe.policy == "memory":
+        rollout = recipe.rollout.model_dump(include={"context", "max_tokens", "stop", "template_options"})
+        chat = {"system": recipe.data.system, "chat": recipe.data.chat, "rollout": rollout}
+        kind = partial(MemoryPolicy, shape=(recipe.memory or MemoryConfig()).shape, chat=chat)
+    policy = kind(
         files,
         choose_device(recipe.device),
         lora=recipe.lora,
@@ -64,18 +72,30 @@ def _add_critic(recipe: Recipe, policy: Trainable, start: Path | None) -> None:
 
 
 def _build_optimizer(recipe: Recipe, model: Any) -> torch.optim.Optimizer:
-    """The critic is always AdamW's."""
-    trainable, config = groups.trainable(model), recipe.critic or CriticConfig()
-    critic: dict[str, Any] = {
-        "params": list(groups.only("critic", trainable).values()),
-        "lr": recipe.optimizer.lr if config.lr is None else config.lr,
-        "weight_decay": config.weight_decay,
+    """A memory's two paths and the critic are groups of their own. The critic is always AdamW's."""
+    trainable, memory = groups.trainable(model), recipe.memory or MemoryConfig()
+    configs: dict[str, Any] = {
+        "memory.write": memory,
+        "memory.read": memory,
+        "critic": recipe.critic or CriticConfig(),
     }
-    if not groups.only("policy", trainable):
-        return torch.optim.AdamW([critic], betas=recipe.optimizer.betas, fused=True)
-    optimizer = recipe.optimizer.build(model.model)
-    if critic["params"]:
-        optimizer.add_param_group(critic)
+    added: list[dict[str, Any]] = [
+        {
+            "part": prefix.rpartition(".")[2],
+            "params": own,
+            "muon": prefix != "critic" and recipe.optimizer.name == "muon",
+            "lr": recipe.optimizer.lr if config.lr is None else config.lr,
+            "weight_decay": config.weight_decay,
+        }
+        for prefix, config in configs.items()
+        if (own := [weight for name, weight in trainable.items() if name.startswith(f"{prefix}.")])
+    ]
+    if groups.trainable(model.model):
+        optimizer = recipe.optimizer.build(model.model)
+    else:  # an optimizer cannot be made with no weights
+        (optimizer := recipe.optimizer.build(model)).param_groups.clear()
+    for group in added:
+        optimizer.add_param_group(group)
     return optimizer
 
 
@@ -122,4 +142,4 @@ def build_chat(recipe: Recipe, files: ModelFiles) -> Chat:
         template = Template(files.tokenizer, files.eos_ids, recipe.rollout.template_options)
     except TEMPLATE_ERRORS as error:
         raise BadInput(f"model: its chat template does not work: {error}") from None
-    return Chat(template, recipe.rollout, recipe.data.chat)
+    return (Window if recipe.policy == "memory" else Chat)(template, recipe.rollout, recipe.data.chat)

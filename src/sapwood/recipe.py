@@ -12,6 +12,7 @@ from sapwood.engines.servers.config import EngineConfig
 from sapwood.objectives.config import AlgorithmConfig, CriticConfig
 from sapwood.optim.config import OptimizerConfig
 from sapwood.policies.causal.config import LoraConfig
+from sapwood.policies.memory.config import SHAPE_KEYS, MemoryConfig
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.teacher import TeacherConfig
 from sapwood.runs.checkpoints import CheckpointConfig
@@ -49,10 +50,11 @@ class UpdateConfig(Config):
 
 
 class Recipe(Config):
-    policy: Literal["causal", "control"] = "causal"
+    policy: Literal["causal", "control", "memory"] = "causal"
     model: str | None = None
     out: str | None = None
     steps: PositiveInt = 100
+    epochs: PositiveInt | None = None  # passes over the training tasks, in place of `steps`
     seed: NonNegativeInt = 0
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -72,6 +74,7 @@ class Recipe(Config):
     critic: CriticConfig | None = None
     teacher: TeacherConfig | None = None
     lora: LoraConfig | None = None
+    memory: MemoryConfig | None = None
     update: UpdateConfig = UpdateConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -90,6 +93,8 @@ class Recipe(Config):
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("give either `steps` or `epochs`; the value none removes the other")
         if self.stages:  # the rest need make sense only in each stage
             used = {stage.algorithm.name for stage in self.each_stage()}
             if self.algorithm.name not in used and self.algorithm != AlgorithmConfig(
@@ -105,6 +110,12 @@ class Recipe(Config):
             return self
         if self.policy == "control":
             self._check_control()
+        if self.policy == "memory":
+            self._check_memory()
+        elif self.memory or (self.env_options.get("teacher_forcing") and self.env == "recall"):
+            raise ValueError(f'{"[memory]" if self.memory else "`teacher_forcing`"} needs policy = "memory"')
+        if self.env == "recall" and self.data.examples:
+            raise ValueError('data.examples: with env = "recall" they would be taken for part of each record')
         name = self.algorithm.name
         if self.algorithm.compares_attempts and self.rollout.group_size < 2:
             raise ValueError(
@@ -137,6 +148,20 @@ class Recipe(Config):
         if (self.rollout.max_turns or 1) > 1 and not self.has_turns:
             raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`")
         return self
+
+    def _check_memory(self) -> None:
+        given = {key: getattr(self, key) for key in ("engine", "tools", "teacher")}
+        for key, value in (given | {"critic.model": self.critic and self.critic.model}).items():
+            if value:
+                raise ValueError(f'`{key}` does not work with policy = "memory"')
+        if self.memory and self.memory.inherits:
+            if self.algorithm.name in ("sft", "dpo"):
+                raise ValueError(f'memory.reset_probability has no effect with "{self.algorithm.name}"')
+            if self.rollout.max_staleness or self.rollout.refill:
+                raise ValueError(
+                    "memory.reset_probability: a step inherits from the very step before, "
+                    "so leave out rollout.max_staleness and rollout.refill"
+                )
 
     def _check_control(self) -> None:
         if self.env != "optimizer":
@@ -172,6 +197,11 @@ class Recipe(Config):
                     )
                 raise ValueError(f"stages.{number}: unknown key `{key}`; {nearest(key, stages.KEYS)}")
             recipes.append(parse(Recipe, stages.merge(stages.given(self), stage), f"stages.{number}"))
+            if (recipes[-1].memory or MemoryConfig()).shape != (self.memory or MemoryConfig()).shape:
+                raise ValueError(
+                    f"stages.{number}: memory's {', '.join(SHAPE_KEYS)} hold for the whole run; "
+                    "set them above the stages"
+                )
         return recipes or [self]
 
     @property

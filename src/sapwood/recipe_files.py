@@ -198,14 +198,19 @@ def _anchor(table: Table, base: Path, env: Any = None) -> Table:
 
     def model(value: Any) -> Any:
         is_local = isinstance(value, str) and value and (value[0] in ".~" or (base / value).exists())
-        return path(value) if is_local or isinstance(value, os.PathLike) else value
+        return path(value) if is_local or isinstance(value, os.PathLike) else code(value)
 
     def judge(section: Any) -> Any:
         return converted(section, model=model, function=code)
 
     def rewards(value: Any) -> Any:
         if isinstance(value, dict):
-            named = converted(value, judge=judge, search=lambda entry: converted(entry, judge=judge))
+            named = converted(
+                value,
+                judge=judge,
+                search=lambda entry: converted(entry, judge=judge),
+                recall=lambda entry: converted(entry, embedding=model),
+            )
             return {code(key): entry for key, entry in named.items()}
         return each(code)(value)
 

@@ -31,6 +31,8 @@ def to_table(recipe: Recipe) -> Table:
         "env_options": options(recipe.env)(recipe.env_options),
     }
     table = _plain(recipe.model_copy(update=changes | {"stages": _spelt(stages)}))
+    if recipe.epochs:
+        del table["steps"]
     del table["accept_changes"]  # a choice for one resume, which must not be inherited
     return table
 

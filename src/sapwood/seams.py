@@ -77,9 +77,17 @@ class Objective(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class Rates:
+    """Of one step. A plain number is a `factor` alone."""
+
+    factor: float  # on the rate of every part
+    own: Mapping[str, float] = field(default_factory=dict)  # in place of a part's usual rate; 0 freezes it
+
+
 class Learner(Protocol):
     def update(
-        self, objective: Objective, targets: Sequence[Target], rate_factor: float, tell: Tell | None = None
+        self, objective: Objective, targets: Sequence[Target], rates: Rates | float, tell: Tell | None = None
     ) -> Metrics: ...
 
     def weights(self) -> Mapping[str, Any]:

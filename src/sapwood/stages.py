@@ -5,8 +5,19 @@ from typing import Any
 
 from sapwood.config import Config
 
-SECTIONS = ("data", "rollout", "algorithm", "optimizer", "critic", "eval", "update", "sandbox", "teacher")
-KEYS = ("name", "steps", "rewards", "env", "env_options", "tools", "freeze", "callbacks", *SECTIONS)
+SECTIONS = (
+    "data",
+    "rollout",
+    "algorithm",
+    "optimizer",
+    "critic",
+    "eval",
+    "update",
+    "sandbox",
+    "teacher",
+    "memory",
+)
+KEYS = ("name", "steps", "epochs", "rewards", "env", "env_options", "tools", "freeze", "callbacks", *SECTIONS)
 
 
 def given(config: Config) -> dict[str, Any]:
@@ -30,6 +41,9 @@ def merge(recipe: Mapping[str, Any], stage: Mapping[str, Any]) -> dict[str, Any]
         and table.get("data", {}).get("eval_fraction")
     ):
         table["data"] = {key: value for key, value in table["data"].items() if key != "eval_fraction"}
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if stage.get(one) not in (None, "none"):
+            table.pop(other, None)
     if "env" in stage:
         table.pop("env_options", None)
     return _overridden(table, {key: value for key, value in stage.items() if key != "name"}, SECTIONS)

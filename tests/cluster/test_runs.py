@@ -22,7 +22,7 @@ from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
-from support import runs, searching
+from support import remembering, runs, searching
 from support.inference_server import KEY, KEY_ENV, Vllm
 from support.judge_server import JudgeServer
 
@@ -346,6 +346,18 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     assert ours.summary["stages"][0]["eval"]["after"] == pytest.approx(
         theirs.summary["stages"][0]["eval"]["after"], rel=1e-3
     )
+
+
+def test_a_memory_policy_on_two_learners_gives_the_run_of_one_process(settings_on, models, tmp_path):
+    settings = remembering.settings(models(), tmp_path / "alone", steps=3, memory={"reset_probability": 0.3})
+    theirs = sapwood.train(**settings)
+    ours = sapwood.train(**settings | {key: settings_on({"learners": 2})[key] for key in ("out", "cluster")})
+    for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
+        for key in ("reward", "loss", "value_loss", "grad_norm"):
+            assert line[key] == pytest.approx(other[key], rel=1e-2, abs=1e-4)
+    weights = remembering.exported(theirs.path)
+    for name, weight in remembering.exported(ours.path).items():
+        assert (weight - weights[name]).abs().mean() < 1e-4, name
 
 
 def test_demonstrations_and_dpo_on_two_learners_give_the_run_of_one_process(

@@ -75,9 +75,9 @@ def test_a_branch_meets_its_original_where_they_part_and_the_better_is_chosen(re
 )
 def test_each_of_trls_forms_gives_the_same_pair(row):
     def ids(row):
-        group = Demonstrator(chat_for(), DataConfig(), lambda _: [], True).group(
-            to_task("row", row, DataConfig())
-        )
+        group = Demonstrator(
+            chat_for(), lambda task: conversations(task, DataConfig(), True), lambda _: []
+        ).group(to_task("row", row, DataConfig()))
         turns = [turn for one in group.episodes for turn in one.turns]
         return [(turn.payload["context"].tolist(), turn.decisions.tolist()) for turn in turns]
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from sapwood.data.demonstrations import conversations
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.envs.tools import Tool
 from sapwood.episode import Group
@@ -26,7 +27,8 @@ def talk(*texts):
 
 def demonstrate(row, template=tiny.CHATML, tools=(), context=4096, **data):
     config, schemas = DataConfig(**data), [Tool.of(tool).schema for tool in tools]
-    demonstrator = Demonstrator(chat_for(template, context=context, max_tokens=9), config, lambda _: schemas)
+    chat = chat_for(template, context=context, max_tokens=9)
+    demonstrator = Demonstrator(chat, lambda task: conversations(task, config, False), lambda _: schemas)
     demonstrator.check([task := to_task("row 7", row, config)])
     return demonstrator.group(task).episodes[0]
 

@@ -13,7 +13,7 @@ from sapwood.cluster import code, sameness
 from sapwood.cluster.crew import Crew, Member
 from sapwood.cluster.order import Order, pack
 from sapwood.errors import BadInput
-from sapwood.policies.causal.files import locate
+from sapwood.pretrained import locate
 
 _PHASE = "starting"
 # Loading holds a bfloat16 file and its float32 copy, and half of the memory is left to the rest.

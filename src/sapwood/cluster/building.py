@@ -49,7 +49,7 @@ def build(
     return {
         "facts": facts,
         "kept": list(groups.only("policy", groups.kept(policy.model))),
-        "no_tree": policy.model.no_tree,
+        "no_tree": policy.no_tree,
         "gap_tolerance": policy.gap_tolerance,
         "names": list(worker.learner.parameters) if learns else [],
     }

@@ -13,7 +13,7 @@ from sapwood.cluster.order import pack
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner.epochs import RunsEpochs
-from sapwood.seams import Metrics, Objective, Target
+from sapwood.seams import Metrics, Objective, Rates, Target
 
 WEIGHTS_PHASE = "sending new weights to the samplers"
 
@@ -29,8 +29,8 @@ class ClusterLearner(RunsEpochs):
             pickle.loads(one) for one in self._crew.call(phase, self._crew.learners, "learn", method, shared)
         ]
 
-    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
-        return self._everywhere("updating the policy", "begin", objective, targets, rate_factor)[0]
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
+        return self._everywhere("updating the policy", "begin", objective, targets, rates)[0]
 
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:
         return self._everywhere("updating the policy", "epoch", number)[0]

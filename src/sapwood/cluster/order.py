@@ -17,6 +17,8 @@ from sapwood.rewards.scorer import Scorer
 from sapwood.usercode import split_reference
 
 _SETTINGS = (
+    "policy",
+    "memory",
     "model",
     "seed",
     "precision",
@@ -76,7 +78,7 @@ def pack(value: Any, place: str) -> bytes:
 
 def for_learning(recipe: Recipe, device: str, threads: int | None, start: Path | None = None) -> Order:
     settings = {name: getattr(recipe, name) for name in _SETTINGS}
-    data = DataConfig(chat=recipe.data.chat)
+    data = DataConfig(chat=recipe.data.chat, system=recipe.data.system)
     return Order(
         Recipe.model_construct(**settings, device=device, data=data, cluster=recipe.cluster), threads, start
     )

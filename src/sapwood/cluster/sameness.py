@@ -56,7 +56,7 @@ def _hash_module(name: str) -> str:
 
 def model_hashes(names: Mapping[str, str], weights: bool) -> dict[str, str]:
     """By recipe key. A node's cache may hold another revision under the same name."""
-    from sapwood.policies.causal.files import locate
+    from sapwood.pretrained import locate
 
     if not weights:
         return {}

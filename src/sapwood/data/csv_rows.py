@@ -15,7 +15,9 @@ _HEADER_WITHIN_LINES = 30
 _ALWAYS, _LIST_OR_OBJECT = re.compile(r"\s*\S"), re.compile(r"\s*[\[{]")
 # What the start of a cell must look like to be read as JSON. A prompt may well begin "[Note]".
 _JSON_CELLS = {
-    **dict.fromkeys(("messages", "tests", "test_list", "triples", "tools", "completion_ids"), _ALWAYS),
+    **dict.fromkeys(
+        ("messages", "tests", "test_list", "triples", "tools", "completion_ids", "interactions"), _ALWAYS
+    ),
     **dict.fromkeys(("answers", "golden_answers", "reward_model", "extra_info"), _LIST_OR_OBJECT),
     **dict.fromkeys(("gold_ids", "demonstration"), re.compile(r"\s*\[")),
     **dict.fromkeys(

@@ -25,6 +25,8 @@ def _prompt_key(task: Task) -> bytes:
     if not isinstance(text, str):
         asked = [message for message in text if message["role"] != "system"] or text
         text = " ".join(message["content"] for message in asked)
+    if isinstance(later := lookup(task.columns, "interactions"), list):  # many conversations begin alike
+        text += str(later)
     return _hash(" ".join(text.casefold().split()))
 
 

@@ -16,6 +16,9 @@ class Request:
     seed: int
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    # For a memory policy: its slots, and the interactions to write to them first.
+    memory: np.ndarray | None = None
+    writes: Sequence[Sequence[int]] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,7 @@ class Reply:
     logprobs: np.ndarray  # after temperature
     versions: np.ndarray
     stopped: bool  # or else it reached `max_tokens`
+    memory: np.ndarray | None = None  # after the request's writes
 
 
 class Sampler(Protocol):

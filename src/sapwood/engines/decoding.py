@@ -18,6 +18,7 @@ class Draft:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.random = np.random.default_rng(request.seed)
+        self.memory: np.ndarray | None = None
         self.stopped = False
         self.abandoned = False  # set from another thread, when no one waits for the reply any more
 
@@ -45,9 +46,8 @@ class Draft:
 
     def reply(self) -> Reply:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
-        return Reply(
-            sampled, np.array(self.logprobs, np.float32), np.array(self.versions, np.int32), self.stopped
-        )
+        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        return Reply(sampled, logprobs, versions, self.stopped, self.memory)
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:

@@ -14,10 +14,12 @@ import torch
 from sapwood.background import in_main_thread
 from sapwood.engines.base import Reply, Request
 from sapwood.engines.decoding import Draft
+from sapwood.engines.memory_engine import MemoryEngine
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.engines.replica import Replica
 from sapwood.engines.tree_engine import TreeEngine
 from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.memory.policy import MemoryPolicy
 
 _CACHE_SHARE_OF_MEMORY = 0.15
 
@@ -45,7 +47,9 @@ class LocalSampler:
     def __init__(self, policy: CausalPolicy, max_batch: int, overlap: bool = False) -> None:
         replica = Replica(policy.model, policy.dtype, own_weights=overlap)
         self.engine: TreeEngine | PlainEngine
-        if policy.model.no_tree:
+        if isinstance(policy, MemoryPolicy):
+            self.engine = MemoryEngine(replica, max_batch)
+        elif policy.model.no_tree:
             self.engine = PlainEngine(replica, max_batch)
         else:
             room = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY

@@ -1,6 +1,7 @@
 """Sampling through the model's own cache, for models that the tree cannot serve."""
 
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,9 @@ class PlainEngine:
     def forget(self) -> None:
         self._cache = {}
 
+    def _around_model(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def step(self, version: int) -> list[Draft]:
         if not self._batch:
             length = len(self.waiting[0].tokens)
@@ -39,7 +43,7 @@ class PlainEngine:
         rows = [draft.tokens[-1:] if self._cache else draft.tokens for draft in self._batch]
         network, tokens = self.replica.network, torch.tensor(rows, device=self.replica.device)
         only_last = network.model.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:])
-        with self.replica.computing(), only_last:
+        with self.replica.computing(), only_last, self._around_model():
             output = network.model(input_ids=tokens, use_cache=True, **self._cache)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
         self.tokens_computed += tokens.numel()

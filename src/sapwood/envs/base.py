@@ -46,6 +46,8 @@ class Report:
 class BuiltIn(ABC):
     """An environment that a recipe names by a word. Made from `env_options`, which it checks."""
 
+    most_turns: int | None = None  # that one of its tasks takes, if `check` can tell
+
     @abstractmethod
     def maker(self, chat: bool) -> Callable[[], Any]:
         """Of the environment for one episode; with `chat`, for a language model."""
@@ -56,6 +58,10 @@ class BuiltIn(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """Hashes of the files that it reads."""
+
+    def demonstration(self, task: Task) -> list[tuple[list[Message], Message]] | None:
+        """Each observation with the right reply, if it knows them without playing."""
+        return None
 
     @staticmethod
     def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:

@@ -19,7 +19,11 @@ from sapwood.sandbox import Sandbox, SandboxConfig
 from sapwood.usercode import load_object, split_reference
 
 # Imported when they are asked for.
-BUILT_IN = {"optimizer": "sapwood.envs.optimizer:OptimizerEnv", "search": "sapwood.envs.search:SearchEnv"}
+BUILT_IN = {
+    "optimizer": "sapwood.envs.optimizer:OptimizerEnv",
+    "search": "sapwood.envs.search:SearchEnv",
+    "recall": "sapwood.envs.recall:RecallEnv",
+}
 SOURCE_OPTIONS = {"optimizer": ("text",), "search": ("corpus", "retriever")}  # which may name a file or code
 
 

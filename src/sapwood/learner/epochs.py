@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from sapwood.seams import Metrics, Objective, Target, Tell
+from sapwood.seams import Metrics, Objective, Rates, Target, Tell
 
 
 class RunsEpochs(ABC):
     @abstractmethod
-    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
         """Packs the episodes, and computes whatever stays the same for all epochs."""
 
     @abstractmethod
@@ -16,10 +16,10 @@ class RunsEpochs(ABC):
         """One pass and at most one optimizer step. Gives its metrics, and the groups that it changed."""
 
     def update(
-        self, objective: Objective, targets: Sequence[Target], rate_factor: float, tell: Tell | None = None
+        self, objective: Objective, targets: Sequence[Target], rates: Rates | float, tell: Tell | None = None
     ) -> Metrics:
         tell = tell or (lambda *_, **__: None)
-        metrics = self.begin(objective, targets, rate_factor)
+        metrics = self.begin(objective, targets, rates)
         for number in range(objective.epochs if targets else 0):
             tell("epoch_start", epoch=number)
             measured, changed = self.epoch(number)

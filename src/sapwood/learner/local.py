@@ -18,7 +18,7 @@ from sapwood.learner.epochs import RunsEpochs
 from sapwood.learner.memory import peak_memory
 from sapwood.learner.ranks import Ranks
 from sapwood.policies.base import Pack, Policy, episode_logprobs
-from sapwood.seams import Metrics, Objective, Target
+from sapwood.seams import Metrics, Objective, Rates, Target
 
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
 NOT_FINITE = "the loss or the gradient was not finite"
@@ -36,6 +36,7 @@ class _Work:
 
 class LocalLearner(RunsEpochs):
     _work: _Work
+    _held: list[Tensor]  # frozen for this step, with their optimizer state kept
 
     def __init__(
         self,
@@ -51,11 +52,10 @@ class LocalLearner(RunsEpochs):
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self._has_stepped = False
 
-    def begin(self, objective: Objective, targets: Sequence[Target], rate_factor: float) -> Metrics:
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * rate_factor
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
+        self._set_rates(rates if isinstance(rates, Rates) else Rates(rates))
         metrics: Metrics = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "kl", "clip_share"))
-        metrics |= {"lr": self._rates[0] * rate_factor, "skipped": None if targets else NO_SIGNAL}
+        metrics |= {"lr": self.optimizer.param_groups[0]["lr"], "skipped": None if targets else NO_SIGNAL}
         metrics |= {"tokens_trained": 0, "optimizer_steps": 0, "update_passes": 0}
         if not targets:
             return metrics
@@ -69,6 +69,14 @@ class LocalLearner(RunsEpochs):
         metrics["update_passes"] = len(packs) * (objective.needs_reference + objective.needs_values)
         self._work = _Work(objective, targets, own, references or [None] * len(own), len(packs))
         return metrics
+
+    def _set_rates(self, rates: Rates) -> None:
+        self._held = []
+        for group, usual in zip(self.optimizer.param_groups, self._rates, strict=True):
+            own = rates.own.get(group.get("part", "model"))
+            group["lr"] = (usual if own is None else own) * rates.factor
+            if own == 0:
+                self._held += group["params"]
 
     def _references(self, packs: Sequence[Pack]) -> list[Tensor]:
         return [self.policy.score_reference(pack) for pack in packs]
@@ -135,6 +143,8 @@ class LocalLearner(RunsEpochs):
 
     def _step(self, metrics: Metrics) -> list[str]:
         """Each group is clipped by itself, or a critic's large errors would shrink the policy's step."""
+        for parameter in self._held:
+            parameter.grad = None
         members: dict[str, list[Any]] = defaultdict(list)
         for name, parameter in self._trainable.items():
             if parameter.grad is not None:

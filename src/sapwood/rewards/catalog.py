@@ -44,6 +44,7 @@ BUILT_IN = {
     "unit_tests": BuiltIn("unit_tests", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests),
     "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger",)),
     "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
+    "recall": BuiltIn("recall", "Recall", "RecallConfig"),
 }
 _PACE_OPTIONS = {"timeout", "concurrency", "workers"}
 

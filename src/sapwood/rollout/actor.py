@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from sapwood.episode import Stop, Turn
+from sapwood.episode import Stop, Task, Turn
 
 Ask = Callable[[Any], Awaitable[Any]]  # gives one request to the sampler, and waits for its reply
 
@@ -32,5 +32,5 @@ class Follows(Protocol):
 class Actors(Protocol):
     decisions_per_turn: int  # at most
 
-    def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> Actor:
+    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Actor:
         """For an environment that has just been reset."""

@@ -24,7 +24,7 @@ class Chat:
         self.context, self.decisions_per_turn = config.context, config.max_tokens
         self.form = call_form(template)
 
-    def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
+    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
         conversation = Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
         conversation.stop_strings += env.stop_strings
         return conversation

@@ -9,7 +9,7 @@ import numpy as np
 
 from sapwood.engines.control import Choice, Look
 from sapwood.envs.optimizer.controls import OUTPUTS, Controls
-from sapwood.episode import Turn
+from sapwood.episode import Task, Turn
 from sapwood.rollout.actor import Ask
 
 
@@ -42,5 +42,5 @@ class Steering:
 class ControlActors:
     decisions_per_turn = 1
 
-    def new(self, env: Any, ask: Ask, seed: int, greedy: bool) -> Steering:
+    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Steering:
         return Steering(ask, repeat(np.zeros(OUTPUTS, np.float32)) if greedy else _noise(seed))

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sapwood.data.demonstrations import Exchange, conversations
-from sapwood.data.tasks import DataConfig
+from sapwood.data.demonstrations import Exchange
 from sapwood.episode import Episode, Group, Task
 from sapwood.errors import BadInput
 from sapwood.rollout.calls import Schemas
@@ -19,14 +18,17 @@ _FRAME_BYTES = 256  # far more than a template puts around a message
 
 class Demonstrator:
     def __init__(
-        self, chat: Chat, data: DataConfig, tools_of: Callable[[Task], Schemas], pairs: bool = False
+        self,
+        chat: Chat,
+        conversations: Callable[[Task], list[list[Exchange]]],
+        tools_of: Callable[[Task], Schemas],
     ) -> None:
-        self._chat, self._data, self._tools_of, self._pairs = chat, data, tools_of, pairs
+        self._chat, self._conversations, self._tools_of = chat, conversations, tools_of
 
     def group(self, task: Task) -> Group:
         """The row's demonstration, or its chosen and its rejected conversation."""
-        episodes = [self._episode(task, one) for one in conversations(task, self._data, self._pairs)]
-        if self._pairs:
+        episodes = [self._episode(task, one) for one in self._conversations(task)]
+        if len(episodes) == 2:
             episodes = [replace(episodes[0], reward=1.0), replace(episodes[1], reward=0.0)]
         return Group(tuple(episodes))
 
@@ -47,7 +49,7 @@ class Demonstrator:
         """A token is at least a byte, so a short row of a kind that has rendered need not be encoded."""
         kinds = set()
         for task in tasks:
-            shown = conversations(task, self._data, self._pairs)
+            shown = self._conversations(task)
             messages = [one for exchanges in shown for seen, reply in exchanges for one in (*seen, reply)]
             size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
             kind = tuple((one["role"], len(one)) for one in messages)

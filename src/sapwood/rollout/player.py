@@ -88,7 +88,7 @@ class Player:
                 async with self._places:
                     env, seed = self._new_env(), keyed_seed(tasks[index].seed, attempt)
                     ask = partial(waves.ask, order, sampling=times.sampling)
-                    new_actor = partial(self._actors.new, env, ask, seed, greedy)
+                    new_actor = partial(self._actors.new, tasks[index], env, ask, seed, greedy)
                     played[index][attempt] = await play_episode(
                         tasks[index], env, new_actor, self._max_turns, times.tools
                     )

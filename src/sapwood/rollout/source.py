@@ -8,6 +8,7 @@ from sapwood.background import Background
 from sapwood.episode import Group
 from sapwood.rollout.collector import Collector
 from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.inheritance import Inheritance
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Times
 from sapwood.seams import Batch
@@ -27,7 +28,9 @@ class RolloutSource:
         background: Background,
         last_step: int,
         check: Callable[[], None],
+        inheritance: Inheritance | None = None,
     ) -> None:
+        self._inheritance, self._taken = inheritance, Batch(())
         self._config, self._order, self._collector = config, order, collector
         self._background, self._last_step, self._check = background, last_step, check
         self._under_way: dict[int, Future[Batch]] = {}
@@ -37,7 +40,8 @@ class RolloutSource:
         for coming in range(step, min(step + self._config.max_staleness, self._last_step) + 1):
             if coming not in self._under_way:
                 self._under_way[coming] = self._background.start(self._collect(coming))
-        return self._background.wait(self._under_way.pop(step), self._check)
+        self._taken = self._background.wait(self._under_way.pop(step), self._check)
+        return self._taken
 
     async def _collect(self, step: int) -> Batch:
         config, times = self._config, Times()
@@ -48,6 +52,8 @@ class RolloutSource:
             draws = self._order.draw(config.prompts - len(useful))
             self._draws[step] += draws
             tasks = [self._order.task(draw) for draw in draws]
+            if self._inheritance:
+                tasks = self._inheritance.hand_on(tasks, step)
             for group in await self._collector.groups(tasks, times):
                 (useful if group.has_signal or not config.refill else flat).append(group)
             if len(useful) == config.prompts:
@@ -59,6 +65,8 @@ class RolloutSource:
 
     def trained(self, step: int) -> None:
         self._order.finish(self._draws.pop(step))
+        if self._inheritance:
+            self._inheritance.keep(self._taken.groups)
 
     def state(self) -> Mapping[str, Any]:
-        return self._order.state()
+        return self._order.state() | (self._inheritance.state() if self._inheritance else {})

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sapwood.background import Background
-from sapwood.data.demonstrations import conversations, scripted_replies
+from sapwood.data.demonstrations import Exchange, conversations, scripted_replies
 from sapwood.data.preferences import is_pair
 from sapwood.data.splits import overlaps
 from sapwood.data.tasks import TaskSets, load_tasks
@@ -62,12 +62,14 @@ class Inputs(Rewards):
     """The tasks, rewards and environment. Reading them needs no model, so mistakes in them show at once."""
 
     def __init__(self, recipe: Recipe, stack: ExitStack, before: "Inputs | None" = None) -> None:
-        if recipe.model is None and recipe.policy == "causal":
+        if recipe.model is None and recipe.policy != "control":
             raise BadInput("model is missing: name a model on the Hugging Face Hub, or a folder")
         algorithm = recipe.algorithm
         demonstrated = algorithm.name == "sft" and algorithm.min_reward is None
         if not demonstrated and algorithm.name != "dpo":
             _check_rewards(recipe)
+        elif recipe.env == "recall":
+            _check_own_rewards(recipe)
         for name in recipe.data.extra_eval:
             if not re.fullmatch(r"[\w .-]{1,100}", name):  # it becomes part of a file's name
                 raise BadInput(f"data.extra_eval: `{name}` may hold only letters, digits, spaces and . - _")
@@ -86,9 +88,10 @@ class Inputs(Rewards):
             scripted_replies(task)
         # With nothing to score a reply, training on written episodes is judged by held-out likelihood.
         self.by_likelihood = self.is_offline and not self.eval_scorer.rewards and recipe.env is None
+        self._built_in = own = built_in(recipe.env, recipe.env_options)
         if self.is_offline:
             for task in [*self.tasks.train, *held_out * self.by_likelihood]:
-                conversations(task, recipe.data, self.has_pairs)
+                self.conversations(task)
             self.check_tasks(self.eval_scorer, held_out)
         elif self.eval_scorer is self.scorer:
             self.check_tasks(self.scorer, [*self.tasks.train, *held_out])
@@ -96,19 +99,50 @@ class Inputs(Rewards):
             self.check_tasks(self.scorer, self.tasks.train)
             self.check_tasks(self.eval_scorer, held_out)
         self.tools = find_tools(recipe.tools, recipe.sandbox)
-        own = built_in(recipe.env, recipe.env_options)
         self.new_env = env_maker(
             own or recipe.env,
             recipe.env_options,
             self.tools,
             recipe.rollout.timeout,
-            recipe.policy == "causal",
+            recipe.policy != "control",
         )
         if own:
             own.check([*self.tasks.train, *held_out])
         self.teacher = self._open_teacher(before)
         self._env_identity = env_identity(recipe.model_copy(update={"teacher": None}))
-        self.warnings = list(self.tasks.warnings)
+        self.recipe = self._for_tasks(recipe)
+        self.warnings = [*self.tasks.warnings, *self._never_reached()]
+
+    def _for_tasks(self, recipe: Recipe) -> Recipe:
+        """With the defaults that depend on the tasks filled in."""
+        changes: dict[str, Any] = {}
+        if recipe.epochs:
+            changes["steps"] = -(-recipe.epochs * len(self.tasks.train) // recipe.rollout.prompts)
+        if most := self._built_in and self._built_in.most_turns:
+            if (turns := recipe.rollout.max_turns or most) < most:
+                raise BadInput(f"rollout.max_turns: some tasks take {most} turns; leave it out")
+            changes["rollout"] = recipe.rollout.model_copy(update={"max_turns": turns})
+        return recipe.model_copy(update=changes)
+
+    def epoch_of(self, step: int) -> int:
+        """Counted from 0, for a step that is counted from 1 within the stage."""
+        return (step - 1) * self.recipe.rollout.prompts // len(self.tasks.train)
+
+    def _never_reached(self) -> Iterator[str]:
+        if memory := self.recipe.memory:
+            last = self.epoch_of(self.recipe.steps)
+            starts = {f"unfreeze.{phase}": epoch for phase, epoch in memory.starts.items()}
+            for key, epoch in (starts | {"reset_from": memory.reset_from}).items():
+                if epoch > last:
+                    yield f"memory.{key} has no effect: it starts at epoch {epoch}, and the last is {last}."
+
+    def conversations(self, task: Task) -> list[list[Exchange]]:
+        """Those that the row demonstrates."""
+        own = None if self.has_pairs else self.shown_by_env(task)
+        return [own] if own else conversations(task, self.recipe.data, self.has_pairs)
+
+    def shown_by_env(self, task: Task) -> list[Exchange] | None:
+        return self._built_in.demonstration(task) if self._built_in else None
 
     def _open_teacher(self, before: "Inputs | None") -> Teacher | None:
         if (config := self.recipe.teacher) is None:
@@ -140,10 +174,19 @@ def _check_rewards(recipe: Recipe) -> None:
         raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
     if recipe.eval.rewards == {} and recipe.env is None:
         raise BadInput("eval.rewards is empty: name a reward, or leave it out to use the training rewards")
-    if recipe.env == "search" and not recipe.rewards:
-        raise BadInput('[rewards] is empty, and env = "search" pays nothing itself: add search = 1.0')
-    if "search" in {**recipe.rewards, **(recipe.eval.rewards or {})} and recipe.env != "search":
-        raise BadInput('the reward `search` needs env = "search"')
+    _check_own_rewards(recipe)
+
+
+def _check_own_rewards(recipe: Recipe) -> None:
+    named = {**recipe.rewards, **(recipe.eval.rewards or {})}
+    for name in ("search", "recall"):
+        if recipe.env == name and not recipe.rewards:
+            raise BadInput(f'[rewards] is empty, and env = "{name}" pays nothing itself: add {name} = 1.0')
+        if name in named and recipe.env != name:
+            raise BadInput(f'the reward `{name}` needs env = "{name}"')
+    for name in ("exact", "f1", "math") if recipe.env == "recall" else ():
+        if name in named:
+            raise BadInput(f"the reward `{name}` would grade against a record's first answer; use `recall`")
 
 
 def _check_pairing(recipe: Recipe) -> None:

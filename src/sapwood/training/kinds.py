@@ -16,10 +16,12 @@ from sapwood.policies.causal.critic import check_fits
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.policies.control.policy import ControlPolicy
+from sapwood.policies.memory.policy import written
 from sapwood.recipe import Recipe
 from sapwood.rollout.actor import Actors
 from sapwood.rollout.control import ControlActors
 from sapwood.rollout.demonstrations import Demonstrator
+from sapwood.rollout.memory import Window
 from sapwood.seeds import keyed_seed
 from sapwood.training.inputs import Inputs
 
@@ -60,14 +62,17 @@ class Causal:
         if recipe.critic and recipe.critic.model:
             check_fits(recipe.critic.model, self.files, recipe.rollout.context)
         self.chat = build_chat(recipe, self.files)
-        self.demonstrator = Demonstrator(self.chat, recipe.data, inputs.tools_of, inputs.has_pairs)
+        self.demonstrator = Demonstrator(self.chat, inputs.conversations, inputs.tools_of)
+        self._check_tasks(inputs)
+        return self.chat
+
+    def _check_tasks(self, inputs: Inputs) -> None:
         prompts = inputs.prompts()
         if inputs.is_offline:
             held_out = [one for tasks in inputs.tasks.held_out.values() for one in tasks]
             self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
             prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
         self.chat.check_prompts(prompts)
-        return self.chat
 
     def load(self, checkpoint: Path | None) -> CausalPolicy:
         return load_policy(self.recipe, self.files, checkpoint)
@@ -86,6 +91,29 @@ class Causal:
                 seen = []
             pieces += [(decode(context[len(seen) :], True), False), (decode(sampled, True), True)]
             seen = context + sampled
+        return pieces
+
+
+class Memory(Causal):
+    chat: Window
+
+    def _check_tasks(self, inputs: Inputs) -> None:
+        for number, (task, tools) in enumerate(inputs.prompts()):
+            if tools:
+                raise BadInput(f"{task.place}: it has tools, and a memory policy calls none")
+            is_written = inputs.by_likelihood or (inputs.is_offline and number < len(inputs.tasks.train))
+            for exchanges in inputs.conversations(task) if is_written else [inputs.shown_by_env(task)]:
+                messages = [one for seen, reply in exchanges or () for one in (*seen, reply)]
+                self.chat.check(task.place, messages or task.messages)
+
+    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+        decode, pieces = self.chat.template.decode, []
+        for turn in episode.turns:
+            pieces += [
+                (f"[written to memory: {decode(ids, True)}]\n", False) for ids in written(turn.payload)
+            ]
+            context, sampled = turn.payload["context"].tolist(), turn.decisions.tolist()
+            pieces += [(decode(context, True), False), (decode(sampled, True), True), ("\n", False)]
         return pieces
 
 
@@ -116,5 +144,5 @@ class Control:
 
 
 def kind_of(recipe: Recipe) -> Kind:
-    kinds: dict[str, type[Causal | Control]] = {"causal": Causal, "control": Control}
+    kinds: dict[str, type[Causal | Control]] = {"causal": Causal, "control": Control, "memory": Memory}
     return kinds[recipe.policy](recipe)

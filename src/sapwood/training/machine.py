@@ -19,11 +19,12 @@ from sapwood.policies.base import Trainable, episode_logprobs
 from sapwood.recipe import Recipe
 from sapwood.rollout.collector import Collector
 from sapwood.rollout.demonstrations import DemonstrationSource
+from sapwood.rollout.inheritance import Inheritance
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Player, Plays
 from sapwood.rollout.source import RolloutSource
 from sapwood.runs.terminal import Terminal
-from sapwood.seams import Learner, Source
+from sapwood.seams import Learner, Rates, Source
 from sapwood.training.inputs import Inputs
 from sapwood.training.kinds import Causal, kind_of
 
@@ -89,7 +90,16 @@ class Machine:
         order = TaskOrder(inputs.tasks.train, seed, state)
         if inputs.is_offline:
             return DemonstrationSource(self.language.demonstrator, order, rollout.prompts)
-        return RolloutSource(rollout, order, self.collector, inputs.background, last_step, check)
+        inheritance, start = None, last_step - self.recipe.steps
+        if (memory := self.recipe.memory) and memory.inherits:
+            inheritance = Inheritance(memory, lambda step: inputs.epoch_of(step - start), state)
+        return RolloutSource(rollout, order, self.collector, inputs.background, last_step, check, inheritance)
+
+    def rates(self, step: int) -> Rates:
+        """Of a step that is counted within the stage."""
+        recipe = self.recipe
+        own = recipe.memory.own_rates(self._inputs.epoch_of(step)) if recipe.memory else {}
+        return Rates(recipe.optimizer.rate_factor(step, recipe.steps), own)
 
     @property
     def collector(self) -> Collector:

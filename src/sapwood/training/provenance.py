@@ -20,7 +20,7 @@ from sapwood.training.inputs import Inputs
 
 _LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
 # Settings that decide what is learned. The others, such as `steps` and `[budget]`, may change on a resume.
-_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora", "critic", "freeze")
+_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora", "critic", "freeze", "memory")
 _FREE_KEYS = {"max_batch", "max_envs", "timeout", "max_staleness", "adapter"}
 KINDS = ("model", "data", "rewards", "env", *_SECTIONS, "stages")
 
@@ -33,10 +33,12 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
         digest = hash_value({name: start[name].tolist() for name in sorted(start)})
         return {"name": recipe.model or "a new controller", "sha256": digest, "policy": recipe.policy}
 
-    from sapwood.policies.causal.files import locate
+    from sapwood.pretrained import locate
 
     assert recipe.model is not None
     identity = {"name": recipe.model, "sha256": hash_model(locate(recipe.model, "model", weights=True))}
+    if recipe.policy != "causal":
+        identity["policy"] = recipe.policy
     if recipe.lora and recipe.lora.adapter:
         identity["adapter_sha256"] = hash_model(locate(recipe.lora.adapter, "lora.adapter", weights=True))
     critics = {stage.critic.model for stage in recipe.each_stage() if stage.critic and stage.critic.model}
@@ -133,6 +135,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
         names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
         if kind == "model" and set(names) - {"name"} == {"critic_sha256"}:
             found[kind] = "the critic's model is another"
+        elif kind == "model" and "policy" in names:
+            found[kind] = (
+                f"the policy was {old.get('policy', 'causal')} and is now {new.get('policy', 'causal')}"
+            )
         elif kind == "model" and set(names) - {"name"}:
             found[kind] = (
                 f"the files of {new['name']} are not those of {old['name']} that the run started from"

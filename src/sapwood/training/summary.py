@@ -118,6 +118,11 @@ def model_card(
     on_hub = not is_control and not Path(base).is_absolute()
     library = "sapwood" if is_control else "peft" if adapter else "transformers"
     note = "`sapwood.LearnedOptimizer` loads it." if is_control else "The base model's licence applies."
+    if manifest["model"].get("policy") == "memory":
+        library, note = (
+            "sapwood",
+            f"`sapwood.MemoryChat` loads it; transformers alone leaves out its memory. {note}",
+        )
     rows = []
     for stage, algorithm in enumerate(names):
         scores = [score for score in of_stage(evals, stage) if score["step"] <= step]

@@ -239,10 +239,7 @@ class _Training:
     def _run_stage(self) -> str | None:
         """Gives the cap that cut it short, if one did."""
         machine, supervisor, start, cap = self.machine, self.supervisor, self.progress.start, None
-        optimizer, steps = machine.recipe.optimizer, machine.recipe.steps
-        stage = Stage(
-            supervisor.source, machine.objective, lambda step: optimizer.rate_factor(step - start, steps)
-        )
+        stage = Stage(supervisor.source, machine.objective, lambda step: machine.rates(step - start))
         supervisor.audience.tell("stage_start", supervisor.step)
         try:
             run_stage(stage, machine.learner, machine.sampler, supervisor)

@@ -8,9 +8,10 @@ import transformers
 from torch import nn
 
 from sapwood.errors import BadInput, RunFailed
-from sapwood.policies.causal.files import ModelFiles, locate
+from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.loading import copy_with, load_plain
 from sapwood.policies.causal.network import Network, disagreement
+from sapwood.pretrained import locate
 
 _TOLERANCE = 1e-3
 

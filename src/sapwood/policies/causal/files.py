@@ -1,40 +1,14 @@
-"""Finds a model's files, and reads all but its weights, so that input is checked before they load."""
+"""Reads all of a model's files but its weights, so that input is checked before they load."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import snapshot_download
 
 from sapwood.errors import BadInput
+from sapwood.pretrained import first_line, locate
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _NO_STATED_CONTEXT = 32768
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
-
-
-def locate(name: str, key: str, weights: bool) -> Path:
-    """The folder of a local model, or of a hub model's download."""
-    folder = Path(name)
-    if not folder.is_dir():
-        if folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
-            raise BadInput(f"{key}: {name} is not a folder")
-        patterns = _SMALL_FILES + ["*.safetensors"] * weights
-        try:
-            folder = Path(
-                snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consol*"])
-            )
-        except Exception as error:  # the hub's client raises several unrelated kinds
-            raise BadInput(
-                f"{key}: `{name}` is not a folder, and the hub did not give it: {_first_line(error)}"
-            ) from None
-    if weights and not any(folder.glob("*.safetensors")):
-        raise BadInput(f"{key}: {name} has no .safetensors weights; pickled weights are never loaded")
-    return folder
 
 
 @dataclass(frozen=True)
@@ -61,7 +35,7 @@ class ModelFiles:
                 else config.get_text_config()
             )
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BadInput(f"model: {name} cannot be read: {_first_line(error)}") from None
+            raise BadInput(f"model: {name} cannot be read: {first_line(error)}") from None
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise BadInput(f"model: {name} is a `{config.model_type}`, which is not a causal language model")
         if not tokenizer.encode("a 1", add_special_tokens=False):

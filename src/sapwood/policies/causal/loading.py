@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sapwood.errors import BadInput
 from sapwood.policies.causal.config import LoraConfig
-from sapwood.policies.causal.files import locate
+from sapwood.pretrained import locate
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -108,9 +108,12 @@ class Network(nn.Module):
         if disagreement(self.body(changed)[:, :-1], hidden.unflatten(0, ids.shape)[:, :-1]) > 1e-4:
             raise BadInput(f"model: {type(self.model).__name__} looks at later tokens, so it is not causal")
         self.model.config._attn_implementation = attention.NAME
-        self.no_tree = self._try_tree(expected)
-        if self.no_tree:
-            self.model.config._attn_implementation = self._own_attention
+        self.no_tree = None
+        if reason := self._try_tree(expected):
+            self.use_plain_batches(reason)
+
+    def use_plain_batches(self, reason: str) -> None:
+        self.no_tree, self.model.config._attn_implementation = reason, self._own_attention
 
     def _try_tree(self, expected: Tensor) -> str | None:
         config = self.model.config.get_text_config()

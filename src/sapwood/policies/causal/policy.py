@@ -24,7 +24,7 @@ from sapwood.policies.causal.tree import Branch, Tree, cut
 
 
 @dataclass(frozen=True)
-class _Inputs:
+class Packed:
     tokens: np.ndarray  # a flat tree, or padded rows
     branches: list[Branch] | None
     slots: np.ndarray  # for each decision, the token that it followed
@@ -43,7 +43,14 @@ def _paths(episode: Episode, with_after: bool) -> list[np.ndarray]:
     return paths if after is None else [*paths, after]
 
 
-class _Scoring(Network):
+def _hidden(network: Network, inputs: Packed, layout: Layout | None) -> Tensor:
+    if layout is not None:
+        return network.tree_body(inputs.tokens, layout)
+    # Padding is on the right, where no causal layer can see it.
+    return network.body(torch.as_tensor(inputs.tokens, device=network.device)).flatten(0, 1)
+
+
+class Scoring(Network):
     """All of a pack's work happens inside `forward`, where a sharded model has its weights."""
 
     critic: Critic | None
@@ -52,24 +59,20 @@ class _Scoring(Network):
         super().__init__(model, vocabulary)
         self.critic = None
 
+    def hidden(self, inputs: Packed, layout: Layout | None) -> Tensor:
+        return _hidden(self, inputs, layout)
+
     def forward(
-        self, inputs: _Inputs, temperature: float | None, entropy: bool = False
+        self, inputs: Packed, temperature: float | None, entropy: bool = False
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """Log-probabilities, entropy and values. Without a temperature, only what `Policy.values` gives."""
         layout = None if inputs.branches is None else Layout(inputs.branches, self.device)
-
-        def hidden_of(network: Network) -> Tensor:
-            if layout is not None:
-                return network.tree_body(inputs.tokens, layout)
-            # Padding is on the right, where no causal layer can see it.
-            return network.body(torch.as_tensor(inputs.tokens, device=self.device)).flatten(0, 1)
-
         own = None if self.critic is None else self.critic.body
-        hidden = hidden_of(self if temperature or own is None else own)
+        hidden = self.hidden(inputs, layout) if temperature or own is None else _hidden(own, inputs, layout)
         values = None
         if self.critic is not None:
             # Detached, so that the critic's errors never move the policy.
-            states = hidden_of(own) if temperature and own is not None else hidden.detach()
+            states = _hidden(own, inputs, layout) if temperature and own is not None else hidden.detach()
             slots = torch.as_tensor(inputs.slots if temperature else inputs.valued, device=self.device)
             values = torch.where(slots >= 0, self.critic(states[slots]), 0)
         if not temperature:
@@ -81,6 +84,8 @@ class _Scoring(Network):
 
 
 class CausalPolicy:
+    network = Scoring
+
     def __init__(
         self,
         files: ModelFiles,
@@ -103,7 +108,7 @@ class CausalPolicy:
         vocabulary = min(
             max(files.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
         )
-        self.model = _Scoring(model, vocabulary).to(device)
+        self.model = self.network(model, vocabulary).to(device)
         self.model.choose_path()
         self.no_tree = self.model.no_tree
         self.reference: Network | None = None
@@ -155,7 +160,7 @@ class CausalPolicy:
             chosen = [turn.decisions for index in members for turn in _decided(episodes[index])]
             arrays = map(np.concatenate, (decided, chosen, valued))
             packs.append(
-                Pack(members, tokens.size, _Inputs(tokens, None if plain else tree.branches, *arrays))
+                Pack(members, tokens.size, Packed(tokens, None if plain else tree.branches, *arrays))
             )
         return packs
 

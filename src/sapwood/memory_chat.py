@@ -1,0 +1,88 @@
+"""Chat with a trained memory policy."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from sapwood.config import parse
+from sapwood.engines.decoding import Draft
+from sapwood.engines.memory_engine import MemoryEngine
+from sapwood.engines.replica import Replica
+from sapwood.errors import BadInput
+from sapwood.hardware import choose_device
+from sapwood.policies.causal.files import ModelFiles
+from sapwood.policies.memory.files import SETTINGS, read_settings
+from sapwood.policies.memory.policy import MemoryPolicy
+from sapwood.policies.memory.replay import Replay
+from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.memory import Window
+from sapwood.rollout.template import Template
+from sapwood.runs.files import write_whole
+
+Location = str | os.PathLike[str]
+
+
+class MemoryChat:
+    """One conversation with the model in `folder`, which is a run or an export."""
+
+    def __init__(self, folder: Location, *, device: str = "auto") -> None:
+        folder = Path(folder, "model") if Path(folder, "model").is_dir() else Path(folder)
+        shape, settings = read_settings(folder)
+        files = ModelFiles.read(str(folder.absolute()))
+        rollout = parse(RolloutConfig, settings["rollout"], str(folder / SETTINGS))
+        template = Template(files.tokenizer, files.eos_ids, rollout.template_options)
+        self._window, self._system = Window(template, rollout, settings["chat"]), settings.get("system")
+        self._policy = policy = MemoryPolicy(files, choose_device(device), shape={}, chat=settings)
+        self._engine = MemoryEngine(Replica(policy.model, policy.dtype, own_weights=False), 1)
+        self._memory = np.zeros((shape.slots, shape.width), np.float32)
+
+    def reply(self, query: str, *, temperature: float = 0.0, seed: int | None = None) -> str:
+        """Answers from the query and the memory, and then writes both query and answer to the memory."""
+        if not temperature >= 0:
+            raise BadInput(f"temperature: must not be negative (got {temperature})")
+        window = self._window
+        self._check(query, "")
+        seed = int(np.random.default_rng(seed).integers(2**32))
+        request = window.request(window.prompt(self._system, query), temperature, seed, memory=self._memory)
+        self._engine.waiting.append(draft := Draft(request, window.template.tokenizer.decode))
+        while self._engine.busy:
+            self._engine.step(0)
+        self._write(window.written(query, said := window.said(draft.reply())))
+        return window.template.decode(said)
+
+    def tell(self, query: str, answer: str = "") -> None:
+        """Writes an interaction to the memory, and generates nothing."""
+        self._check(query, answer)
+        self._write(self._window.written(query, self._window.ids(answer)))
+
+    def reset(self) -> None:
+        self._memory = np.zeros_like(self._memory)
+
+    def save(self, path: Location) -> None:
+        """Writes the memory as a safetensors file, whose size never changes."""
+        write_whole(Path(path), save({"memory": self._memory}))
+
+    def restore(self, path: Location) -> None:
+        try:
+            memory = load(Path(path).read_bytes())["memory"]
+        except (OSError, SafetensorError, KeyError) as error:
+            raise BadInput(f"{path}: not a saved memory: {error}") from None
+        if memory.shape != self._memory.shape or not np.isfinite(memory).all():
+            raise BadInput(f"{path}: not a memory of this model, whose slots are {self._memory.shape}")
+        self._memory = memory.astype(np.float32)
+
+    def _check(self, query: str, answer: str) -> None:
+        roles = {"system": self._system, "user": query, "assistant": answer}
+        self._window.check(
+            "chat", [{"role": role, "content": text} for role, text in roles.items() if text is not None]
+        )
+
+    @torch.no_grad()
+    def _write(self, text: tuple[int, ...]) -> None:
+        replay = Replay()
+        state = replay.write(replay.start(self._memory), [text])
+        self._memory = self._policy.model.remember(replay, [state])[0].cpu().numpy()

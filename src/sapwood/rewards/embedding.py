@@ -1,0 +1,41 @@
+"""A frozen encoder from transformers, which turns texts into unit vectors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import transformers
+
+from sapwood.errors import BadInput
+from sapwood.pretrained import locate
+from sapwood.runs.hashes import hash_model
+
+_LONGEST = 256  # tokens; the rest of a text is not read
+
+
+class Embedding:
+    def __init__(self, name: str, key: str) -> None:
+        folder = locate(name, key, weights=True)
+        self.identity = hash_model(folder)
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._model = transformers.AutoModel.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            ).eval()
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            raise BadInput(f"{key}: {name} cannot be loaded: {error}") from None
+
+    @torch.no_grad()
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """The mean of each text's last hidden states. An empty text gets zeros."""
+        batch = self._tokenizer(
+            list(texts),
+            padding=True,
+            truncation=True,
+            max_length=_LONGEST,
+            split_special_tokens=True,
+            return_tensors="pt",
+        )
+        real = batch["attention_mask"] * torch.tensor([[bool(text.strip())] for text in texts])
+        sums = (self._model(**batch).last_hidden_state * real[..., None]).sum(1)
+        return torch.nn.functional.normalize(sums).numpy()
