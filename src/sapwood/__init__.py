@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sapwood.api import train
     from sapwood.callbacks import Callback, Event
+    from sapwood.diffusion_model import DiffusionModel
     from sapwood.envs.base import Env, Step
     from sapwood.episode import Task
     from sapwood.errors import BadInput, RunFailed
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadInput",
     "Callback",
+    "DiffusionModel",
     "Env",
     "Event",
     "LearnedOptimizer",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "BadInput": "errors",
     "Callback": "callbacks",
+    "DiffusionModel": "diffusion_model",
     "Env": "envs.base",
     "Event": "callbacks",
     "LearnedOptimizer": "policies.control.optimizer",

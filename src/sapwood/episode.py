@@ -53,6 +53,12 @@ class Turn:
     reward: float = 0.0  # what was paid for this turn
     given: bool = False  # a demonstration or a teacher made the decisions, so they have no log-probabilities
     verdict: Mapping[str, Any] | None = None  # what a reward made of this turn
+    padding: int = 0  # how many of the last decisions come after the end of the reply
+    trace: Mapping[str, Any] | None = None  # the policy's own account of the turn, for the record
+
+    @property
+    def said(self) -> np.ndarray:
+        return self.decisions[: len(self.decisions) - self.padding]
 
 
 @dataclass(frozen=True, slots=True)

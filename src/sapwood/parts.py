@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sapwood.data.tasks import WORDING
 from sapwood.errors import BadInput
 from sapwood.hardware import choose_device
 from sapwood.learner import groups, state
@@ -19,9 +20,13 @@ from sapwood.objectives.supervised import Supervised
 from sapwood.policies.base import Trainable
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.diffusion.config import DiffusionConfig
+from sapwood.policies.diffusion.files import MaskedFiles
+from sapwood.policies.diffusion.policy import DiffusionPolicy
 from sapwood.policies.memory.config import MemoryConfig
 from sapwood.policies.memory.policy import MemoryPolicy
 from sapwood.recipe import Recipe
+from sapwood.rollout.canvas import Canvas
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.memory import Window
 from sapwood.rollout.template import TEMPLATE_ERRORS, Template
@@ -29,11 +34,27 @@ from sapwood.runs.files import read_json
 from sapwood.seams import Objective
 from sapwood.seeds import keyed_seed
 
+_CHATS: dict[str, type[Chat]] = {"memory": Window, "diffusion": Canvas}
+
+
+def read_files(recipe: Recipe) -> ModelFiles:
+    assert recipe.model is not None
+    if recipe.policy == "diffusion":
+        return MaskedFiles.read(recipe.model, (recipe.diffusion or DiffusionConfig()).trust_remote_code)
+    return ModelFiles.read(recipe.model)
+
 
 def load_policy(recipe: Recipe, files: ModelFiles, checkpoint: Path | None = None) -> CausalPolicy:
     kind: Any = CausalPolicy
+    rollout = recipe.rollout.model_dump(include={"context", "max_tokens", "stop", "template_options"})
+    if recipe.policy == "diffusion":
+        kind = partial(
+            DiffusionPolicy,
+            config=recipe.diffusion or DiffusionConfig(),
+            denoises=recipe.algorithm.name in ("sft", "dpo"),
+            chat={"data": recipe.data.model_dump(include=set(WORDING)), "rollout": rollout},
+        )
     if recipe.policy == "memory":
-        rollout = recipe.rollout.model_dump(include={"context", "max_tokens", "stop", "template_options"})
         chat = {"system": recipe.data.system, "chat": recipe.data.chat, "rollout": rollout}
         kind = partial(MemoryPolicy, shape=(recipe.memory or MemoryConfig()).shape, chat=chat)
     policy = kind(
@@ -142,4 +163,4 @@ def build_chat(recipe: Recipe, files: ModelFiles) -> Chat:
         template = Template(files.tokenizer, files.eos_ids, recipe.rollout.template_options)
     except TEMPLATE_ERRORS as error:
         raise BadInput(f"model: its chat template does not work: {error}") from None
-    return (Window if recipe.policy == "memory" else Chat)(template, recipe.rollout, recipe.data.chat)
+    return _CHATS.get(recipe.policy, Chat)(template, recipe.rollout, recipe.data.chat)

@@ -32,7 +32,7 @@ def _made(make: Callable[[], Any]) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def locate(name: str, key: str, weights: bool) -> Path:
+def locate(name: str, key: str, weights: bool, code: bool = False) -> Path:
     folder = Path(name)
     if not folder.is_dir() and split_reference(name):
         make = load_object(name)
@@ -45,7 +45,7 @@ def locate(name: str, key: str, weights: bool) -> Path:
     if not folder.is_dir():
         if folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
             raise BadInput(f"{key}: {name} is not a folder")
-        patterns = _SMALL_FILES + ["*.safetensors"] * weights
+        patterns = _SMALL_FILES + ["*.safetensors"] * weights + ["*.py"] * code
         try:
             folder = Path(
                 snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consol*"])

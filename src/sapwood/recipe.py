@@ -12,6 +12,7 @@ from sapwood.engines.servers.config import EngineConfig
 from sapwood.objectives.config import AlgorithmConfig, CriticConfig
 from sapwood.optim.config import OptimizerConfig
 from sapwood.policies.causal.config import LoraConfig
+from sapwood.policies.diffusion.config import USUAL_LENGTH, DiffusionConfig
 from sapwood.policies.memory.config import SHAPE_KEYS, MemoryConfig
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.teacher import TeacherConfig
@@ -50,7 +51,7 @@ class UpdateConfig(Config):
 
 
 class Recipe(Config):
-    policy: Literal["causal", "control", "memory"] = "causal"
+    policy: Literal["causal", "control", "memory", "diffusion"] = "causal"
     model: str | None = None
     out: str | None = None
     steps: PositiveInt = 100
@@ -75,6 +76,7 @@ class Recipe(Config):
     teacher: TeacherConfig | None = None
     lora: LoraConfig | None = None
     memory: MemoryConfig | None = None
+    diffusion: DiffusionConfig | None = None
     update: UpdateConfig = UpdateConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -110,6 +112,10 @@ class Recipe(Config):
             return self
         if self.policy == "control":
             self._check_control()
+        if self.policy == "diffusion":
+            self._check_diffusion()
+        elif self.diffusion:
+            raise ValueError('[diffusion] needs policy = "diffusion"')
         if self.policy == "memory":
             self._check_memory()
         elif self.memory or (self.env_options.get("teacher_forcing") and self.env == "recall"):
@@ -148,6 +154,17 @@ class Recipe(Config):
         if (self.rollout.max_turns or 1) > 1 and not self.has_turns:
             raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`")
         return self
+
+    def _check_diffusion(self) -> None:
+        given = {
+            "engine": self.engine,
+            "teacher": self.teacher,
+            "rollout.stop": self.rollout.stop,
+            'algorithm.name = "ppo"': self.algorithm.name == "ppo",
+        }
+        if idle := [key for key, value in given.items() if value]:
+            raise ValueError(f'`{idle[0]}` does not work with policy = "diffusion"')
+        (self.diffusion or DiffusionConfig()).schedule(self.rollout.max_tokens or USUAL_LENGTH)
 
     def _check_memory(self) -> None:
         given = {key: getattr(self, key) for key in ("engine", "tools", "teacher")}
@@ -202,7 +219,13 @@ class Recipe(Config):
                     f"stages.{number}: memory's {', '.join(SHAPE_KEYS)} hold for the whole run; "
                     "set them above the stages"
                 )
+        if any(one._trusts_code != self._trusts_code for one in recipes):
+            raise ValueError("diffusion.trust_remote_code holds for the whole run; set it above the stages")
         return recipes or [self]
+
+    @property
+    def _trusts_code(self) -> bool:
+        return bool(self.diffusion and self.diffusion.trust_remote_code)
 
     @property
     def stage_names(self) -> list[str | None]:
@@ -219,9 +242,10 @@ class Recipe(Config):
     def for_model(self, context: int) -> "Recipe":
         """With the defaults that depend on the model or on other settings filled in."""
         context = self.rollout.context or context
+        usual = USUAL_LENGTH if self.policy == "diffusion" else max(1, min(256, context // 4))
         rollout = {
             "context": context,
-            "max_tokens": self.rollout.max_tokens or max(1, min(256, context // 4)),
+            "max_tokens": self.rollout.max_tokens or usual,
             "max_turns": self.max_turns,
             "temperature": 1.0 if self.algorithm.name in ("sft", "dpo") else self.rollout.temperature,
         }

@@ -210,6 +210,7 @@ def _anchor(table: Table, base: Path, env: Any = None) -> Table:
                 judge=judge,
                 search=lambda entry: converted(entry, judge=judge),
                 recall=lambda entry: converted(entry, embedding=model),
+                grounding=lambda entry: converted(entry, entailment=model, judge=judge),
             )
             return {code(key): entry for key, entry in named.items()}
         return each(code)(value)

@@ -16,6 +16,7 @@ SECTIONS = (
     "sandbox",
     "teacher",
     "memory",
+    "diffusion",
 )
 KEYS = ("name", "steps", "epochs", "rewards", "env", "env_options", "tools", "freeze", "callbacks", *SECTIONS)
 

@@ -10,8 +10,7 @@ from sapwood.cluster.station import Station
 from sapwood.engines.local import LocalSampler
 from sapwood.hardware import choose_device, choose_dtype
 from sapwood.learner import groups
-from sapwood.parts import build_chat, build_learner, build_rank, load_policy
-from sapwood.policies.causal.files import ModelFiles
+from sapwood.parts import build_chat, build_learner, build_rank, load_policy, read_files
 
 if TYPE_CHECKING:
     from sapwood.cluster.worker import Worker
@@ -21,8 +20,8 @@ def build(
     worker: "Worker", order: Order, learns: bool, plays: bool, stack: ExitStack
 ) -> dict[str, Any] | None:
     recipe, rollout = order.recipe, order.recipe.rollout
-    assert recipe.model is not None and recipe.cluster is not None
-    files = ModelFiles.read(recipe.model)
+    assert recipe.cluster is not None
+    files = read_files(recipe)
     if order.relay:
         worker.station = Station(order, build_chat(recipe, files), None, stack)
         return None

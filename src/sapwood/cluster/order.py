@@ -8,7 +8,7 @@ from typing import Any
 from ray import cloudpickle
 
 from sapwood.cluster.code import by_module
-from sapwood.data.tasks import DataConfig
+from sapwood.data.tasks import WORDING, DataConfig
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
@@ -19,6 +19,7 @@ from sapwood.usercode import split_reference
 _SETTINGS = (
     "policy",
     "memory",
+    "diffusion",
     "model",
     "seed",
     "precision",
@@ -78,7 +79,7 @@ def pack(value: Any, place: str) -> bytes:
 
 def for_learning(recipe: Recipe, device: str, threads: int | None, start: Path | None = None) -> Order:
     settings = {name: getattr(recipe, name) for name in _SETTINGS}
-    data = DataConfig(chat=recipe.data.chat, system=recipe.data.system)
+    data = DataConfig(**{name: getattr(recipe.data, name) for name in WORDING})
     return Order(
         Recipe.model_construct(**settings, device=device, data=data, cluster=recipe.cluster), threads, start
     )

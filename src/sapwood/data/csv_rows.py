@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from sapwood.data.columns import ANSWERS, FIXED, PROMPTS, fold
+from sapwood.data.evidence import COLUMNS
 from sapwood.data.json_rows import DECODER, explain
 from sapwood.errors import BadInput
 
@@ -19,7 +20,7 @@ _JSON_CELLS = {
         ("messages", "tests", "test_list", "triples", "tools", "completion_ids", "interactions"), _ALWAYS
     ),
     **dict.fromkeys(("answers", "golden_answers", "reward_model", "extra_info"), _LIST_OR_OBJECT),
-    **dict.fromkeys(("gold_ids", "demonstration"), re.compile(r"\s*\[")),
+    **dict.fromkeys(("gold_ids", "demonstration", "tripleset", "evidence"), re.compile(r"\s*\[")),
     **dict.fromkeys(
         ("prompt", "completion", "chosen", "rejected"), re.compile(r"\s*\[\s*\{\s*[\"'](role|content)\b")
     ),
@@ -62,7 +63,7 @@ def csv_rows(text: str, name: str, wanted: Collection[str], tabs: bool) -> Itera
 
 def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple[int, str]:
     """The first line that names a known column, or else the first with text; and its separator."""
-    known = {fold(path) for path in (*PROMPTS, *ANSWERS, *FIXED, *wanted)}
+    known = {fold(path) for path in (*PROMPTS, *ANSWERS, *FIXED, *COLUMNS, *wanted)}
     known |= {re.split(r"[.\[]", path)[0] for path in known}
     splits = [
         {mark: next(csv.reader([line], delimiter=mark), []) for mark in ("\t,;|" if tabs else ",;\t|")}

@@ -16,6 +16,7 @@ from pydantic import Field, PositiveInt, model_validator
 from sapwood.config import Config, nearest
 from sapwood.data import splits
 from sapwood.data.columns import ANSWERS, MISSING, PROMPTS, first_of, is_blank, lookup
+from sapwood.data.evidence import COLUMNS, as_prompt, read_evidence
 from sapwood.data.files import read_rows
 from sapwood.data.preferences import shared_opening
 from sapwood.data.prompts import checked_messages, wrap
@@ -24,7 +25,8 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
 # Columns without which a question usually cannot be answered.
-_COMPANIONS = ("context", "passage", "input", "choices", "options")
+_COMPANIONS = ("context", "passage", "input", "choices", "options", *COLUMNS)
+WORDING = ("prompt", "system", "examples", "chat")  # the settings that make a prompt of a row
 
 
 class Example(Config):
@@ -143,6 +145,8 @@ def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str 
         column, value = first_of(row, PROMPTS)
         if column is None and (opening := shared_opening(row)):
             return opening
+        if column is None and any(lookup(row, name) is not MISSING for name in COLUMNS):
+            return as_prompt(read_evidence(place, row))
         if column is None and (null := [name for name in PROMPTS if lookup(row, name) is None]):
             column = null[0]
         elif column is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +28,7 @@ class Reply:
     versions: np.ndarray
     stopped: bool  # or else it reached `max_tokens`
     memory: np.ndarray | None = None  # after the request's writes
+    payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # what else scoring it will need
 
 
 class Sampler(Protocol):

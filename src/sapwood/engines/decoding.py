@@ -19,6 +19,7 @@ class Draft:
         self.versions: list[int] = []
         self.random = np.random.default_rng(request.seed)
         self.memory: np.ndarray | None = None
+        self.payload: dict[str, np.ndarray] = {}
         self.stopped = False
         self.abandoned = False  # set from another thread, when no one waits for the reply any more
 
@@ -47,19 +48,16 @@ class Draft:
     def reply(self) -> Reply:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
         logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
-        return Reply(sampled, logprobs, versions, self.stopped, self.memory)
+        return Reply(sampled, logprobs, versions, self.stopped, self.memory, self.payload)
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:
-    """Adds a token to each draft, from its own random stream, with one transfer from the device for all."""
-    settings = [(draft.request.temperature, draft.random.random()) for draft in drafts]
-    temperature, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device)[:, :, None].unbind(
-        1
-    )
-    if any(draft.request.temperature not in (0, 1) for draft in drafts):
+def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
+    """A token and its log-probability for each row, from its temperature and a uniform draw."""
+    temperature, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device).split(1, 1)
+    if any(own not in (0, 1) for own, _ in settings):
         logits = logits / torch.where(temperature > 0, temperature, 1)
     logprobs = torch.log_softmax(logits, -1)
-    greedy = [draft.request.temperature == 0 for draft in drafts]
+    greedy = [own == 0 for own, _ in settings]
     if all(greedy):
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
@@ -69,6 +67,11 @@ def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:
         tokens = torch.searchsorted(cumulative, point).clamp(max=logits.shape[1] - 1)
         if any(greedy):
             tokens = torch.where(temperature > 0, tokens, logprobs.argmax(-1, keepdim=True))
-    chosen = torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
+    return torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
+
+
+def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:
+    """Adds a token to each draft, from its own random stream, with one transfer from the device for all."""
+    chosen = choose(logits, [(draft.request.temperature, draft.random.random()) for draft in drafts])
     for draft, (token, logprob) in zip(drafts, chosen, strict=True):
         draft.add(int(token), logprob, version)

@@ -14,11 +14,13 @@ import torch
 from sapwood.background import in_main_thread
 from sapwood.engines.base import Reply, Request
 from sapwood.engines.decoding import Draft
+from sapwood.engines.diffusion_engine import DiffusionEngine
 from sapwood.engines.memory_engine import MemoryEngine
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.engines.replica import Replica
 from sapwood.engines.tree_engine import TreeEngine
 from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.diffusion.policy import DiffusionPolicy
 from sapwood.policies.memory.policy import MemoryPolicy
 
 _CACHE_SHARE_OF_MEMORY = 0.15
@@ -46,8 +48,10 @@ class LocalSampler:
 
     def __init__(self, policy: CausalPolicy, max_batch: int, overlap: bool = False) -> None:
         replica = Replica(policy.model, policy.dtype, own_weights=overlap)
-        self.engine: TreeEngine | PlainEngine
-        if isinstance(policy, MemoryPolicy):
+        self.engine: TreeEngine | PlainEngine | DiffusionEngine
+        if isinstance(policy, DiffusionPolicy):
+            self.engine = DiffusionEngine(replica, max_batch, policy.config)
+        elif isinstance(policy, MemoryPolicy):
             self.engine = MemoryEngine(replica, max_batch)
         elif policy.model.no_tree:
             self.engine = PlainEngine(replica, max_batch)

@@ -36,6 +36,7 @@ class _Work:
 
 class LocalLearner(RunsEpochs):
     _work: _Work
+    _is_estimate: bool  # the scores are not the sampler's probabilities, so their gap is not reported
     _held: list[Tensor]  # frozen for this step, with their optimizer state kept
 
     def __init__(
@@ -102,7 +103,7 @@ class LocalLearner(RunsEpochs):
             target.episode.sampled for target in work.targets
         ):  # later, the gap no longer tests the sampler
             self._check_agreement(gap)
-            metrics["logprob_gap"] = gap
+            metrics["logprob_gap"] = None if self._is_estimate else gap
         limit = work.objective.target_kl
         too_far = number and limit and metrics["step_kl"] > limit and math.isfinite(metrics["loss"])
         changed = [] if too_far else self._step(metrics)
@@ -120,7 +121,9 @@ class LocalLearner(RunsEpochs):
             is_own = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])
             sampled = np.concatenate([turn.logprobs for turn in turns])
             old, own = scores.logprobs.new_tensor(np.stack([sampled, is_own]))
-            gap = ((scores.logprobs.detach() - old).abs() * own).sum()
+            self._is_estimate = scores.old is not None
+            gap = scores.weighted(scores.logprobs.detach() - (old if scores.old is None else scores.old))
+            gap = (gap.abs() * own).sum()
             for name, value in {"mean:loss": loss.detach(), "logprob_gap": gap, **sums}.items():
                 totals[name] += value.float() * counts
         values = self.ranks.add_up(

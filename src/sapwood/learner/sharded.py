@@ -44,8 +44,8 @@ class ShardedLearner(LocalLearner):
         self._hollow = _without_weights(policy)
         if recompute:
             policy.recompute_activations()
-        # A head of the model's own runs the blocks again, as often as the rank's own pack needs.
-        stacks = policy.stacks() if policy.model._head_is_known else []
+        # Otherwise the blocks run as often as the rank's own pack needs, and cannot be gathered in step.
+        stacks = policy.stacks() if policy.model.runs_blocks_once else []
         ranks.shard(policy.model, [block for stack in stacks for block in blocks(stack)])
         policy.device = ranks.device
         # The cache would hold a whole bfloat16 copy of the model until the end of each pass.

@@ -58,7 +58,8 @@ class Dpo(Objective):
             if isinstance(one, _Pair)
             for size in (one.chosen_length, one.episode.length - one.chosen_length)
         ]
-        gains = torch.stack([side.sum() for side in (scores.logprobs - scores.reference).split(sizes)])
+        sides = scores.weighted(scores.logprobs - scores.reference).split(sizes)
+        gains = torch.stack([side.sum() for side in sides])
         margins = self.beta * (gains[0::2] - gains[1::2])
         weight, seen = targets[0].weight, margins.detach()
         means = {"mean:margin": seen.sum() * weight, "mean:pairs_right": (seen > 0).sum() * weight}

@@ -83,25 +83,28 @@ class PolicyGradient(Objective):
             np.repeat([one.length / max(one.sampled, 1) for one in episodes], lengths),
         ]
         advantage, weight, old, own, stretch = scores.logprobs.new_tensor(np.stack(columns))
+        old, counted = old if scores.old is None else scores.old, scores.weighted(own)
 
         # No sampler gave a teacher's tokens, so they have no ratio.
         log_ratio = (scores.logprobs - old) * own
-        sums = {"capped_share": (log_ratio.detach().exp() > losses.RATIO_CAP).sum()}
+        sums = {"capped_share": ((log_ratio.detach().exp() > losses.RATIO_CAP) * counted).sum()}
         if self.epochs > 1:
-            sums["step_kl"] = (losses.kl_estimate(old, scores.logprobs.detach()) * own).sum()
-        if self.config.name == "gspo":
-            log_ratio = losses.sequence_mean(log_ratio, torch.tensor(lengths, device=old.device)) * stretch
+            sums["step_kl"] = (losses.kl_estimate(old, scores.logprobs.detach()) * counted).sum()
+        if by_episode := self.config.name == "gspo":
+            sizes = torch.tensor(lengths, device=old.device)
+            log_ratio = losses.sequence_mean(scores.weighted(log_ratio), sizes) * stretch
         surrogate = losses.weighted_loss if self.config.name == "cispo" else losses.clipped_loss
         low, high = (
             self.config.clip_low or self.preset.clip_low,
             self.config.clip_high or self.preset.clip_high,
         )
         loss, clipped = surrogate(log_ratio, advantage, low, high)
-        sums["clip_share"] = (clipped * own).sum()
+        loss = loss if by_episode else scores.weighted(loss)
+        sums["clip_share"] = (clipped * (own if by_episode else counted)).sum()
         if scores.reference is not None:
-            kl = losses.kl_estimate(scores.logprobs, scores.reference)
+            kl = scores.weighted(losses.kl_estimate(scores.logprobs, scores.reference))
             loss, sums["kl"] = loss + self.config.kl * kl, (kl.detach() * own).sum()
         if scores.entropy is not None:
-            loss = loss - self.config.entropy * scores.entropy
+            loss = loss - self.config.entropy * scores.weighted(scores.entropy)
         imitation = -self.config.imitation * scores.logprobs * (advantage > 0)
         return (torch.where(own > 0, loss, imitation) * weight).sum(), sums

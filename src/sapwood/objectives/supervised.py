@@ -25,4 +25,4 @@ class Supervised(Objective):
         return Plan(targets, dict.fromkeys(episodes, 1.0), metrics)
 
     def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
-        return -scores.logprobs.sum() * targets[0].weight, {}
+        return -scores.weighted(scores.logprobs).sum() * targets[0].weight, {}

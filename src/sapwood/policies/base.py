@@ -29,6 +29,12 @@ class Scores:
     entropy: Tensor | None = None
     reference: Tensor | None = None  # log-probabilities under the starting policy
     values: Tensor | None = None  # the critic's, before the decision
+    # Where only a random part of the decisions is scored: factors that keep sums unbiased, 0 for the rest.
+    weights: Tensor | None = None
+    old: Tensor | None = None  # where `logprobs` only estimate the sampler's: that estimate under its weights
+
+    def weighted(self, values: Tensor) -> Tensor:
+        return values if self.weights is None else values * self.weights
 
 
 class Policy(Protocol):
@@ -73,6 +79,7 @@ class Trainable(Policy, Protocol):
 def episode_logprobs(policy: Policy, episodes: Sequence[Episode]) -> list[np.ndarray]:
     found: dict[int, Tensor] = {}
     for pack in policy.pack(episodes):
-        values = policy.score(pack).logprobs.cpu().split([episodes[index].length for index in pack.members])
+        scores = policy.score(pack)
+        values = scores.weighted(scores.logprobs).cpu().split([episodes[at].length for at in pack.members])
         found.update(zip(pack.members, values, strict=True))
     return [found[index].numpy() for index in range(len(episodes))]

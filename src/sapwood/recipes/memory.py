@@ -84,21 +84,15 @@ after_8 = partial(recalls, 8, 250, "held out")
 def new_model() -> tuple[Any, Any]:
     """Each word of these conversations is one token, and any other text is spelt in bytes."""
     import transformers
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    from sapwood.recipes.words import word_tokenizer
+
     sentences = [one.format("key", "attic") for one in (*FACTS, *CORRECTIONS, *ASIDES, *QUESTIONS)]
     texts = [*sentences, " ".join(["the", *THINGS, *PLACES])]
-    words = {word for text in texts for word, _ in splitter.pre_tokenize_str(text)}
-    tokens = ["<end>", *sorted({*splitter.alphabet(), *words})]
-    core = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [], ignore_merges=True))
-    core.pre_tokenizer, core.decoder = splitter, decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", chat_template=_TEMPLATE
-    )
+    tokenizer = word_tokenizer(texts, eos_token="<end>", chat_template=_TEMPLATE)
     config = transformers.AutoConfig.for_model(
         "llama",
-        vocab_size=len(tokens),
+        vocab_size=len(tokenizer),
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,

@@ -45,6 +45,7 @@ BUILT_IN = {
     "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger",)),
     "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
     "recall": BuiltIn("recall", "Recall", "RecallConfig"),
+    "grounding": BuiltIn("grounding", "Grounding", "GroundingConfig", ("ledger",)),
 }
 _PACE_OPTIONS = {"timeout", "concurrency", "workers"}
 

@@ -36,7 +36,7 @@ class Progress:
 
 
 def _ids(episode: Episode) -> list[int]:
-    return [token for turn in episode.turns for token in turn.decisions.tolist()]
+    return [token for turn in episode.turns for token in turn.said.tolist()]
 
 
 def _written(episode: Episode) -> str:

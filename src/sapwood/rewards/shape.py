@@ -77,7 +77,7 @@ class Length(Reward):
         return [self._score(episode) for episode in episodes]
 
     def _score(self, episode: Episode) -> Verdict:
-        tokens = sum(len(turn.decisions) for turn in episode.turns)
+        tokens = sum(len(turn.said) for turn in episode.turns)
         note = ""
         if not tokens and episode.reply:  # written, not sampled
             size = sum(len(turn.action["content"].encode(errors="replace")) for turn in episode.turns)

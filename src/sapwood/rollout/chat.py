@@ -23,15 +23,19 @@ class Chat:
         self.template, self.config, self.use_template = template, config, use_template
         self.context, self.decisions_per_turn = config.context, config.max_tokens
         self.form = call_form(template)
+        self.least_room, self.longest_demonstration = 1, config.context  # of one reply, in tokens
+
+    def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> "Conversation":
+        return Conversation(self, tools, ask, seed, temperature)
 
     def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
-        conversation = Conversation(self, env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+        conversation = self._begin(env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
         conversation.stop_strings += env.stop_strings
         return conversation
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
         """The turns of a conversation in which the model gives these replies."""
-        conversation = Conversation(self, tools, None, 0, 0.0)
+        conversation = self._begin(tools, None, 0, 0.0)
         return tuple(conversation.recite(observation, reply) for observation, reply in exchanges)
 
     def render(self, messages: Sequence[Message], tools: Schemas) -> str:
@@ -103,7 +107,7 @@ class Conversation:
             return None, Stop.TOOL_OUTPUT
         context = self._see(observation)
         room = min(chat.decisions_per_turn, chat.context - len(self._ids))
-        if room < 1:
+        if room < chat.least_room:
             return None, Stop.CONTEXT
         stop_strings = (*config.stop, *self.stop_strings)
         seed = keyed_seed(self._seed, len(self._messages))
@@ -111,7 +115,8 @@ class Conversation:
             Request(context, room, self._temperature, seed, chat.template.stop_ids, stop_strings)
         )
         action = self._read(reply.tokens.tolist())
-        turn = Turn(observation, action, reply.tokens, reply.logprobs, reply.versions, {"context": context})
+        payload = {"context": context, **reply.payload}
+        turn = Turn(observation, action, reply.tokens, reply.logprobs, reply.versions, payload)
         return (
             turn,
             None if reply.stopped else Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT,

@@ -43,6 +43,11 @@ class Demonstrator:
                 f"{task.place}: the conversation has {length} tokens, and the context is "
                 f"{self._chat.context}. Shorten or remove such rows"
             )
+        if (longest := max(len(turn.decisions) for turn in turns)) > self._chat.longest_demonstration:
+            raise BadInput(
+                f"{task.place}: its reply takes {longest} tokens with its end, and the model fills in "
+                f"rollout.max_tokens = {self._chat.longest_demonstration}. Raise that, or remove such rows"
+            )
         return Episode(task, turns)
 
     def check(self, tasks: Sequence[Task]) -> None:
@@ -53,7 +58,7 @@ class Demonstrator:
             messages = [one for exchanges in shown for seen, reply in exchanges for one in (*seen, reply)]
             size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
             kind = tuple((one["role"], len(one)) for one in messages)
-            if kind not in kinds or size > self._chat.context:
+            if kind not in kinds or size > self._chat.longest_demonstration:
                 self.group(task)
                 kinds.add(kind)
 

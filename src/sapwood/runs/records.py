@@ -47,7 +47,7 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     return {
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
         "unscored": sum(episode.reward is None for episode in episodes),
-        "length": fmean(episode.length for episode in episodes),
+        "length": fmean(one.length - sum(turn.padding for turn in one.turns) for one in episodes),
         "turns": fmean(len(episode.turns) for episode in episodes),
         "stops": dict(sorted(Counter(str(episode.stop) for episode in episodes).items())),
     }
@@ -127,6 +127,7 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                         "versions": turn.versions,
                         **({"given": True} if turn.given else {}),
                         **({"verdict": turn.verdict} if turn.verdict else {}),
+                        **(turn.trace or {}),
                     }
                     # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
                     for turn in (episode.turns if episode.is_text else ())

@@ -10,10 +10,9 @@ from sapwood.engines.local import LocalSampler
 from sapwood.episode import Episode
 from sapwood.errors import BadInput
 from sapwood.learner import groups
-from sapwood.parts import build_chat, load_policy, restore
+from sapwood.parts import build_chat, load_policy, read_files, restore
 from sapwood.policies.base import Trainable
 from sapwood.policies.causal.critic import check_fits
-from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.policy import CausalPolicy
 from sapwood.policies.control.policy import ControlPolicy
 from sapwood.policies.memory.policy import written
@@ -46,8 +45,7 @@ class Kind(Protocol):
 
 class Causal:
     def __init__(self, recipe: Recipe) -> None:
-        assert recipe.model is not None
-        self.files = ModelFiles.read(recipe.model)
+        self.files = read_files(recipe)
         self.recipe = recipe.for_model(self.files.context)
 
     def prepare(self, inputs: Inputs) -> Actors:
@@ -90,7 +88,7 @@ class Causal:
                 pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
                 seen = []
             pieces += [(decode(context[len(seen) :], True), False), (decode(sampled, True), True)]
-            seen = context + sampled
+            seen = context + turn.said.tolist()
         return pieces
 
 
@@ -144,5 +142,5 @@ class Control:
 
 
 def kind_of(recipe: Recipe) -> Kind:
-    kinds: dict[str, type[Causal | Control]] = {"causal": Causal, "control": Control, "memory": Memory}
-    return kinds[recipe.policy](recipe)
+    kinds: dict[str, type[Causal | Control]] = {"control": Control, "memory": Memory}
+    return kinds.get(recipe.policy, Causal)(recipe)

@@ -14,13 +14,13 @@ from sapwood.recipe_record import to_table
 from sapwood.rewards.judge import Judge
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import FORMAT
-from sapwood.runs.hashes import hash_model, hash_value
+from sapwood.runs.hashes import hash_file, hash_model, hash_value
 from sapwood.training.env_identity import env_identity
 from sapwood.training.inputs import Inputs
 
 _LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
 # Settings that decide what is learned. The others, such as `steps` and `[budget]`, may change on a resume.
-_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora", "critic", "freeze", "memory")
+_SECTIONS = ("seed", "rollout", "algorithm", "optimizer", "lora", "critic", "freeze", "memory", "diffusion")
 _FREE_KEYS = {"max_batch", "max_envs", "timeout", "max_staleness", "adapter"}
 KINDS = ("model", "data", "rewards", "env", *_SECTIONS, "stages")
 
@@ -39,6 +39,9 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
     identity = {"name": recipe.model, "sha256": hash_model(locate(recipe.model, "model", weights=True))}
     if recipe.policy != "causal":
         identity["policy"] = recipe.policy
+    if recipe.diffusion and recipe.diffusion.trust_remote_code:
+        code = locate(recipe.model, "model", weights=True, code=True).glob("*.py")
+        identity["code_sha256"] = hash_value({path.name: hash_file(path) for path in code})
     if recipe.lora and recipe.lora.adapter:
         identity["adapter_sha256"] = hash_model(locate(recipe.lora.adapter, "lora.adapter", weights=True))
     critics = {stage.critic.model for stage in recipe.each_stage() if stage.critic and stage.critic.model}

@@ -106,6 +106,9 @@ def _results(stage: Mapping[str, Any], evals: Sequence[Metrics], start: int, end
             yield f"{name} change: {compared['change']:+.3f} ({bounds})"
         elif len({at[step]["basis"] for step in (start, end) if step in at}) > 1:
             yield f"{name} change: unknown, since its tasks or rewards were changed during the run"
+        first, last = (at[step]["parts"] if step in at else {} for step in (start, end))
+        for part in last if name == MAIN_SET and len(last) > 1 else ():
+            yield f"  {part}: {number(first.get(part))} before, {number(last[part])} after"
 
 
 def model_card(
@@ -122,6 +125,10 @@ def model_card(
         library, note = (
             "sapwood",
             f"`sapwood.MemoryChat` loads it; transformers alone leaves out its memory. {note}",
+        )
+    if manifest["model"].get("policy") == "diffusion":
+        note = (
+            f"transformers loads it as a masked model, and `sapwood.DiffusionModel` generates from it. {note}"
         )
     rows = []
     for stage, algorithm in enumerate(names):

@@ -9,7 +9,7 @@ from torch import nn
 
 from sapwood.errors import BadInput, RunFailed
 from sapwood.policies.causal.files import ModelFiles
-from sapwood.policies.causal.loading import copy_with, load_plain
+from sapwood.policies.causal.loading import copy_with
 from sapwood.policies.causal.network import Network, disagreement
 from sapwood.pretrained import locate
 
@@ -44,15 +44,15 @@ def _merged(wrapper: Any) -> Any:
 
 
 def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) -> None:
-    model = load_plain(locate(files.name, "model", weights=True) if adapter else folder)
+    model = files.load(locate(files.name, "model", weights=True) if adapter else folder)
     if adapter:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
-    gap = disagreement(Network(model, live.vocabulary).own_logits(), live.own_logits())
+    gap = disagreement(type(live)(model, live.vocabulary).own_logits(), live.own_logits())
     if gap > _TOLERANCE:
         raise RunFailed(f"the export's logits differ from the live policy's by {gap:.2g} of their size")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=files.trusted)
     for name in ("chat_template", "eos_token_id"):
         if getattr(tokenizer, name) != getattr(files.tokenizer, name):
             raise RunFailed(f"the export's tokenizer has another {name} than the policy's")

@@ -1,11 +1,14 @@
 """Reads all of a model's files but its weights, so that input is checked before they load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from sapwood.errors import BadInput
+from sapwood.policies.causal.loading import load_plain
 from sapwood.pretrained import first_line, locate
 
 _NO_STATED_CONTEXT = 32768
@@ -17,32 +20,21 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     eos_ids: frozenset[int]
+    trusted: bool = field(default=False, kw_only=True)  # its own code may run
 
     @classmethod
     def read(cls, name: str) -> "ModelFiles":
-        transformers.logging.disable_progress_bar()
-        folder = locate(name, "model", weights=False)
-        if not (folder / "config.json").exists():
-            adapter = (folder / "adapter_config.json").exists()
-            hint = "; it is an adapter: name its base as `model`, and it as `lora.adapter`" * adapter
-            raise BadInput(f"model: {name} has no config.json{hint}")
-        try:
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            generation = (
-                transformers.GenerationConfig.from_pretrained(folder)
-                if (folder / "generation_config.json").exists()
-                else config.get_text_config()
-            )
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BadInput(f"model: {name} cannot be read: {first_line(error)}") from None
+        config, tokenizer, eos_ids = read_parts(name, find_files(name), trusted=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-            raise BadInput(f"model: {name} is a `{config.model_type}`, which is not a causal language model")
-        if not tokenizer.encode("a 1", add_special_tokens=False):
-            raise BadInput(f"model: {name} has no tokenizer files")
-        listed = getattr(generation, "eos_token_id", None)
-        ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
-        return cls(name, config, tokenizer, frozenset(ids - {None}))
+            hint = '; try policy = "diffusion"' * (type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING)
+            raise BadInput(
+                f"model: {name} is a `{config.model_type}`, which is not a causal language model{hint}"
+            )
+        return cls(name, config, tokenizer, eos_ids)
+
+    def load(self, folder: Any, dtype: torch.dtype | str = torch.float32) -> Any:
+        """The weights in that folder, as this kind of model."""
+        return load_plain(folder, dtype)
 
     @property
     def context(self) -> int:
@@ -52,3 +44,32 @@ class ModelFiles:
     @property
     def width(self) -> int:
         return int(getattr(self.config.get_text_config(), "hidden_size", 0))
+
+
+def find_files(name: str, code: bool = False) -> Path:
+    transformers.logging.disable_progress_bar()
+    folder = locate(name, "model", weights=False, code=code)
+    if not (folder / "config.json").exists():
+        adapter = (folder / "adapter_config.json").exists()
+        hint = "; it is an adapter: name its base as `model`, and it as `lora.adapter`" * adapter
+        raise BadInput(f"model: {name} has no config.json{hint}")
+    return folder
+
+
+def read_parts(name: str, folder: Path, trusted: bool) -> tuple[Any, Any, frozenset[int]]:
+    """The config, the tokenizer and the ids that end a reply."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        generation = (
+            transformers.GenerationConfig.from_pretrained(folder)
+            if (folder / "generation_config.json").exists()
+            else config.get_text_config()
+        )
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        raise BadInput(f"model: {name} cannot be read: {first_line(error)}") from None
+    if not tokenizer.encode("a 1", add_special_tokens=False):
+        raise BadInput(f"model: {name} has no tokenizer files")
+    listed = getattr(generation, "eos_token_id", None)
+    ids = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
+    return config, tokenizer, frozenset(ids - {None})

@@ -27,10 +27,17 @@ class CompactLinear(nn.Linear):
         return nn.functional.linear(x, self.weight.float(), self.bias)
 
 
-def load_plain(folder: Any, dtype: torch.dtype | str = torch.float32) -> Any:
+def load_plain(
+    folder: Any, dtype: torch.dtype | str = torch.float32, kind: Any = None, **options: Any
+) -> Any:
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        model, report = (kind or transformers.AutoModelForCausalLM).from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise BadInput(f"model: the weights in {folder} cannot be loaded: {error}") from None
@@ -41,10 +48,12 @@ def load_plain(folder: Any, dtype: torch.dtype | str = torch.float32) -> Any:
     return model.eval()
 
 
-def load_model(name: str, lora: LoraConfig | None, dtype: torch.dtype, seed: int) -> tuple[Any, Any]:
+def load_model(
+    name: str, lora: LoraConfig | None, dtype: torch.dtype, seed: int, load: Callable[..., Any] = load_plain
+) -> tuple[Any, Any]:
     """The model, and peft's wrapper around it if there is one. Whatever trains is float32."""
     compact = lora is not None and dtype == torch.bfloat16
-    model = load_plain(locate(name, "model", weights=True), "auto" if compact else torch.float32)
+    model = load(locate(name, "model", weights=True), "auto" if compact else torch.float32)
     wrapper = None
     if lora is not None:
         with torch.random.fork_rng(devices=[]):
@@ -78,7 +87,7 @@ def _add_lora(model: Any, lora: LoraConfig) -> Any:
             lora_alpha=lora.alpha or 2 * rank,
             target_modules=lora.targets or "all-linear",
             fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-            task_type="CAUSAL_LM",
+            task_type="CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None,
         )
         names = [name for name, _ in model.named_modules()]
         for target in lora.targets or ():

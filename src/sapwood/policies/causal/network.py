@@ -35,12 +35,17 @@ class Network(nn.Module):
         self._own_attention = model.config._attn_implementation
         self._head_is_known = True
         self.no_tree: str | None = "it was not tried"  # why plain batches are used
-        if model.get_output_embeddings() is None:
-            raise BadInput(f"model: {type(model).__name__} has no output head")
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def runs_blocks_once(self) -> bool:
+        return self._head_is_known
+
+    def _logits(self, tokens: Tensor, **inputs: Any) -> Tensor:
+        return self.model(input_ids=tokens, use_cache=False, **inputs).logits
 
     def body(self, tokens: Tensor, **inputs: Any) -> Tensor:
         """What the model would feed to its head, which is given nothing to compute."""
@@ -51,7 +56,7 @@ class Network(nn.Module):
             return arguments[0][:, :0]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(catch):
-            self.model(input_ids=tokens, use_cache=False, **inputs)
+            self._logits(tokens, **inputs)
         if not caught:
             raise BadInput(f"model: {type(self.model).__name__} does not call its output head")
         return caught[0]
@@ -83,9 +88,7 @@ class Network(nn.Module):
         """The unaltered model's, on the probe."""
         ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
         with self.own_attention():
-            return (
-                self.model(input_ids=ids, use_cache=False).logits.flatten(0, 1)[:, : self.vocabulary].float()
-            )
+            return self._logits(ids).flatten(0, 1)[:, : self.vocabulary].float()
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -99,6 +102,8 @@ class Network(nn.Module):
     @torch.no_grad()
     def choose_path(self) -> None:
         """Turns the tree on if, in float32, it gives what the model itself gives."""
+        if self.model.get_output_embeddings() is None:
+            raise BadInput(f"model: {type(self.model).__name__} has no output head")
         expected = self.own_logits()
         ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
         hidden = self.body(ids).flatten(0, 1)

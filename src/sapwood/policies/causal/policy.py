@@ -104,7 +104,7 @@ class CausalPolicy:
             device.type == "cuda"
         ):  # cuDNN's attention builds a plan for each new shape, and tiles seldom repeat
             torch.backends.cuda.enable_cudnn_sdp(False)
-        model, self._wrapper = load_model(files.name, lora, self.dtype, seed)
+        model, self._wrapper = load_model(files.name, lora, self.dtype, seed, files.load)
         vocabulary = min(
             max(files.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
         )

@@ -35,6 +35,20 @@ function surpriseStrip(logprobs) {
   return h("div.strip", { title, style: `background: linear-gradient(to right, ${stripes})` });
 }
 
+// Each token of a diffusion policy's reply, with the step that filled it in. The slider replays the steps.
+function fillOrder({ tokens, steps }) {
+  const last = Math.max(...steps);
+  const chips = tokens.map((token, at) =>
+    h("span.filled", { style: `--late: ${steps[at] / Math.max(1, last)}` }, h("span", visible(asText(token))), h("sub", String(steps[at] + 1))));
+  const label = h("span.muted", `all ${last + 1} steps`);
+  const oninput = ({ target }) => {
+    chips.forEach((chip, at) => chip.classList.toggle("masked", steps[at] >= target.valueAsNumber));
+    label.textContent = `after step ${target.value}`;
+  };
+  const slider = h("input", { type: "range", min: 0, max: last + 1, value: last + 1, oninput, ariaLabel: "Steps shown" });
+  return h("div.fill", h("div.tokens", chips), h("label", slider, label));
+}
+
 function actionBlock(episode, turn) {
   const logprobs = (turn.logprobs ?? []).filter(isNumber);
   const isShared = "branch_of" in episode && !logprobs.length;
@@ -48,7 +62,7 @@ function actionBlock(episode, turn) {
   ];
   const text = asText(isMessage(turn.action) ? turn.action.content ?? "" : turn.action, 1);
   const strip = logprobs.length > 0 && !turn.given && surpriseStrip(logprobs);
-  return block(isTrained ? "trained" : "sampled", label.filter(Boolean).join(" · "), text, strip, turn.verdict && verdictLine(turn.verdict));
+  return block(isTrained ? "trained" : "sampled", label.filter(Boolean).join(" · "), text, strip, turn.fill && fillOrder(turn.fill), turn.verdict && verdictLine(turn.verdict));
 }
 
 function verdictLine({ good, reason, ...tests }) {

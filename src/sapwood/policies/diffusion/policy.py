@@ -1,0 +1,113 @@
+"""A masked language model as a policy. Its decisions are all tokens of a reply, the padding too."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.episode import Episode, Turn
+from sapwood.hardware import compute_in
+from sapwood.policies.base import Pack, Scores
+from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.policies.diffusion import likelihoods
+from sapwood.policies.diffusion.config import DiffusionConfig
+from sapwood.policies.diffusion.files import SETTINGS, MaskedFiles
+from sapwood.policies.diffusion.likelihoods import Pass
+from sapwood.policies.diffusion.network import Denoiser, Masked, Rows
+from sapwood.seeds import keyed_seed
+
+_Scored = list[tuple[Turn, list[Pass]]]
+
+
+class DiffusionPolicy(CausalPolicy):
+    model: Any
+    network: Any = Denoiser
+
+    def __init__(
+        self,
+        files: MaskedFiles,
+        device: torch.device,
+        *,
+        config: DiffusionConfig,
+        denoises: bool = False,
+        chat: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        """With `denoises`, sampled replies are scored as written ones are. `chat` is kept for the export."""
+        super().__init__(files, device, **settings)
+        self.model.mask_id = self.mask_id = files.mask_id
+        self.config, self._denoises, self._chat = config, denoises, chat or {}
+        self.no_tree = None  # nothing was given up: no token could be shared
+
+    def _likelihood(self, turn: Turn) -> str:
+        return "denoising" if self._denoises or "order" not in turn.payload else self.config.likelihood
+
+    def _passes(self, turn: Turn, seed: int) -> list[Pass]:
+        random = np.random.default_rng(keyed_seed(seed, "masks", len(turn.payload["context"])))
+        if (kind := self._likelihood(turn)) == "denoising":
+            return [likelihoods.denoising(turn, self.mask_id, random)]
+        if kind == "one_pass":
+            return [likelihoods.one_pass(turn.payload["blurred"], len(turn.decisions), self.mask_id)]
+        return likelihoods.trajectory(turn, self.mask_id, self.config.scored_steps, random)
+
+    def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
+        scored = [[(turn, self._passes(turn, one.task.seed)) for turn in one.turns] for one in episodes]
+        lengths = [[len(one.prompt) + len(one.reply) for _, own in turns for one in own] for turns in scored]
+        budget = min(self.pack_tokens, sum(map(len, lengths)) * max(map(max, lengths)) // shares)
+        packs: list[list[int]] = []
+        rows = 0
+        for index in sorted(range(len(episodes)), key=lambda index: max(lengths[index])):
+            if not packs or (rows + len(lengths[index])) * max(lengths[index]) > budget:
+                packs.append([])
+                rows = 0
+            packs[-1].append(index)
+            rows += len(lengths[index])
+        return [self._pack(members, [one for index in members for one in scored[index]]) for members in packs]
+
+    def _pack(self, members: list[int], turns: _Scored) -> Pack:
+        decisions = np.concatenate([turn.decisions for turn, _ in turns])
+        rows, scored, weights, start = Rows(), [], np.zeros(len(decisions)), 0
+        for turn, passes in turns:
+            for one in passes:
+                rows.add(one.prompt, one.reply, one.wanted)
+                scored.append(start + one.wanted)
+                weights[scored[-1]] = one.weight
+            start += len(turn.decisions)
+        old, unscored, kind = None, np.zeros(len(decisions)), self._likelihood(turns[0][0])
+        if kind == "one_pass":
+            old = np.concatenate([turn.payload["estimate"] for turn, _ in turns])
+        elif kind == "exact":
+            unscored = np.concatenate([turn.logprobs for turn, _ in turns])
+        places = np.concatenate(scored)
+        return Pack(members, rows.size, Masked(rows, decisions[places], places, weights, unscored, old))
+
+    def _spread(self, inputs: Masked, found: Tensor, others: np.ndarray) -> Tensor:
+        return found.new_tensor(others).index_put(
+            (torch.as_tensor(inputs.scored, device=found.device),), found
+        )
+
+    def score(self, pack: Pack, entropy: bool = False) -> Scores:
+        inputs: Masked = pack.inputs
+        with compute_in(self.dtype, self.device):
+            found, entropies = self.model(inputs, self.temperature, entropy)
+        logprobs = self._spread(inputs, found, inputs.unscored)
+        old = logprobs.detach() if self._denoises else None
+        return Scores(
+            logprobs,
+            self._spread(inputs, entropies, np.zeros_like(inputs.weights)) if entropy else None,
+            weights=found.new_tensor(inputs.weights),
+            old=old if inputs.old is None else found.new_tensor(inputs.old),
+        )
+
+    def score_reference(self, pack: Pack) -> Tensor:
+        return self._spread(pack.inputs, super().score_reference(pack), pack.inputs.unscored)
+
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+        super().export(folder, adapter, prove)
+        sampling = self.config.model_dump(include={"steps", "block", "order"})
+        text = json.dumps({"format": 1, "diffusion": sampling, **self._chat}, indent=1)
+        (folder / SETTINGS).write_text(text, encoding="utf-8")

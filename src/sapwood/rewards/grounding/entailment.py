@@ -1,0 +1,52 @@
+"""A classifier from transformers that tells whether one text follows from another."""
+
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from sapwood.errors import BadInput
+from sapwood.pretrained import locate
+from sapwood.runs.hashes import hash_model
+
+_KEY = "rewards.grounding.entailment"
+_LONGEST, _AT_ONCE = 512, 16
+
+
+class Entailment:
+    def __init__(self, name: str) -> None:
+        folder = locate(name, _KEY, weights=True)
+        self.identity = hash_model(folder)
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._model = transformers.AutoModelForSequenceClassification.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            ).eval()
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            raise BadInput(f"{_KEY}: {name} cannot be loaded: {error}") from None
+        labels = {str(label).lower(): index for index, label in self._model.config.id2label.items()}
+        if "entailment" not in labels:
+            raise BadInput(f"{_KEY}: {name} has no label `entailment`; it has {', '.join(labels):.100}")
+        self._label = labels["entailment"]
+        self.longest = min(_LONGEST, self._tokenizer.model_max_length)
+
+    def length(self, premise: str) -> int:
+        return len(self._tokenizer.encode(premise, split_special_tokens=True, verbose=False))
+
+    @torch.no_grad()
+    def __call__(self, premise: str, claims: Sequence[str]) -> list[float]:
+        """The probability that each claim follows."""
+        found: list[float] = []
+        for start in range(0, len(claims), _AT_ONCE):
+            some = list(claims[start : start + _AT_ONCE])
+            batch = self._tokenizer(
+                [premise] * len(some),
+                some,
+                padding=True,
+                truncation="only_second",
+                max_length=self.longest,
+                split_special_tokens=True,
+                return_tensors="pt",
+            )
+            found += self._model(**batch).logits.softmax(-1)[:, self._label].tolist()
+        return found

@@ -1,0 +1,59 @@
+"""A diffusion policy in conversation. Every reply has one length, and ends at its first end token."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from sapwood.episode import Message, Stop, Turn
+from sapwood.rollout.actor import Ask
+from sapwood.rollout.calls import Schemas
+from sapwood.rollout.chat import Chat, Conversation
+from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.template import Template
+
+
+class Filling(Conversation):
+    _chat: "Canvas"
+
+    async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
+        turn, stop = await super().act(observation)
+        if turn is None:
+            return turn, stop
+        ids = turn.decisions.tolist()
+        fill = {"tokens": [*map(self._chat.spell, ids)], "steps": turn.payload["order"].tolist()}
+        return replace(turn, padding=len(ids) - len(self._said(ids)), trace={"fill": fill}), stop
+
+    def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
+        turn, chat = super().recite(observation, reply, kept), self._chat
+        padding = max(0, chat.decisions_per_turn - len(turn.decisions))
+        decisions = np.pad(turn.decisions, (0, padding), constant_values=chat.template.end[0])
+        return replace(
+            turn, decisions=decisions, logprobs=np.zeros(len(decisions), np.float32), padding=padding
+        )
+
+    def _said(self, ids: list[int]) -> list[int]:
+        ends = (at + 1 for at, token in enumerate(ids) if token in self._chat.template.stop_ids)
+        return ids[: next(ends, len(ids))]
+
+    def _read(self, sampled: list[int]) -> Message:
+        return super()._read(self._said(sampled))
+
+
+class Canvas(Chat):
+    def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
+        super().__init__(template, config, use_template)
+        self.least_room = self.longest_demonstration = self.decisions_per_turn
+        self.spell = cache(lambda token: template.decode([token], True))
+
+    def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> Conversation:
+        return Filling(self, tools, ask, seed, temperature)
+
+    def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
+        """With no template of its own, the model gets the frame of the first of two texts."""
+        ids, template = super().prompt_ids(messages, tools), self.template
+        if template.is_own:
+            return ids
+        first = template.tokenizer.cls_token_id
+        return [first] * (first is not None and ids[:1] != [first]) + ids + template.end
