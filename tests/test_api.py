@@ -31,6 +31,7 @@ API = (DOCS / "api.md").read_text(encoding="utf-8")
 NAMES = [
     "BadInput",
     "Callback",
+    "DiffusionModel",
     "Env",
     "Event",
     "LearnedOptimizer",
@@ -57,6 +58,8 @@ SIGNATURES = {
     "Sandbox.run_async": "(self, code, stdin='')",
     "LearnedOptimizer": "(params, controller)",
     "LearnedOptimizer.step": "(self, closure=None, *, loss=None)",
+    "DiffusionModel": "(folder, *, device='auto', trust_remote_code=False)",
+    "DiffusionModel.generate": "(self, prompt, *, temperature=0.0, seed=None)",
     "MemoryChat": "(folder, *, device='auto')",
     "MemoryChat.reply": "(self, query, *, temperature=0.0, seed=None)",
     "MemoryChat.tell": "(self, query, answer='')",
@@ -91,6 +94,7 @@ RECIPE_KEYS = {
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter",
     "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
+    "diffusion": "steps block order likelihood scored_steps trust_remote_code",
     "update": "pack_tokens activation_checkpointing",
     "eval": "every rewards stop_at patience min_gain",
     "checkpoint": "every keep",
@@ -112,6 +116,7 @@ REWARD_OPTIONS = {
     "input_price output_price rubric max_score max_attempt_bytes",
     "search": "process judge by",
     "recall": "measure fact earlier embedding cosine",
+    "grounding": "reference capitals negations entailment judge",
 }
 ROUTES = ["/", "/runs", "/runs/N/overview", "/runs/N/ledger", "/runs/N/search", "/runs/N/episodes/NAME"]
 
@@ -136,7 +141,7 @@ def test_hooks_and_stage_keys():
     )
     assert (
         " ".join(importlib.import_module("sapwood.stages").KEYS)
-        == keys + "critic eval update sandbox teacher memory"
+        == keys + "critic eval update sandbox teacher memory diffusion"
     )
 
 
@@ -195,6 +200,7 @@ def test_bundled_recipes():
     assert sorted(bundled()) == [
         "agent",
         "code",
+        "diffusion",
         "gsm8k",
         "memory",
         "optimizer",

@@ -22,7 +22,7 @@ from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
-from support import remembering, runs, searching
+from support import masked, remembering, runs, searching
 from support.inference_server import KEY, KEY_ENV, Vllm
 from support.judge_server import JudgeServer
 
@@ -358,6 +358,19 @@ def test_a_memory_policy_on_two_learners_gives_the_run_of_one_process(settings_o
     weights = remembering.exported(theirs.path)
     for name, weight in remembering.exported(ours.path).items():
         assert (weight - weights[name]).abs().mean() < 1e-4, name
+
+
+def test_a_diffusion_policy_on_two_learners_gives_the_run_of_one_process(settings_on, tmp_path):
+    settings = masked.settings(masked.save_model(tmp_path / "model"), tmp_path / "alone", steps=2)
+    settings |= {
+        "algorithm": {"kl": 0.1},
+        "rewards": {"length": {"max_tokens": 6}, "format": {"pattern": ".*a.*"}},
+    }
+    theirs = sapwood.train(**settings)
+    ours = sapwood.train(**settings | {key: settings_on({"learners": 2})[key] for key in ("out", "cluster")})
+    for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
+        assert line["reward"] == other["reward"] and line["optimizer_steps"]
+        assert line["grad_norm"] == pytest.approx(other["grad_norm"], rel=1e-2)
 
 
 def test_demonstrations_and_dpo_on_two_learners_give_the_run_of_one_process(

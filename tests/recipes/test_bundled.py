@@ -10,7 +10,7 @@ import pytest
 
 import sapwood
 from sapwood.recipe_files import read_recipe
-from sapwood.recipes import agent, bundled, code_tasks, quickstart
+from sapwood.recipes import agent, code_tasks, quickstart
 from sapwood.training.inputs import read_tasks
 from support.scripts import Stage, play
 
@@ -22,7 +22,9 @@ OWN_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in bundled() if read_recipe(name).env is None])
+@pytest.mark.parametrize(
+    "name", ["agent", "code", "gsm8k", "qa", "quickstart"]
+)  # the others have their own tests
 def test_it_trains(name, models, tmp_path):
     data = {"eval_limit": 2} | ({"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
     run = sapwood.train(name, model=models(), out=tmp_path / "run", data=data, **SMALL)

@@ -10,6 +10,7 @@ import pytest
 import sapwood
 from sapwood.runs.files import append_line, read_lines
 from sapwood.viewer import write_page
+from support import masked
 from support.browser import CHROMIUM, chromium, serving
 from support.made_up_run import turn, write_jsonl, write_run
 from support.runs import episodes, lines
@@ -267,3 +268,17 @@ def test_each_rounds_verdict_and_a_teachers_branch_are_shown(page, tmp_path):
         assert "a branch of #0" in page.inner_text(".detail") and "by the teacher" in page.text_content(
             ".detail"
         )
+
+
+def test_the_order_in_which_a_reply_was_filled_in_is_shown_and_replayed(page, tmp_path):
+    model = masked.save_model(tmp_path / "model", words=("a", HOSTILE.replace(" ", "/")))
+    run = sapwood.train(**masked.settings(model, tmp_path / "run", steps=1, rollout={"prompts": 1}))
+    recorded = [one["turns"][0]["fill"] for one in episodes(run.path)]
+    with serving(run.path) as url:
+        browse(page, url, "")
+        first = page.locator(".fill").first
+        shown = [first.locator(f".filled {part}").all_text_contents() for part in ("span", "sub")]
+        assert {"tokens": shown[0], "steps": [int(step) - 1 for step in shown[1]]} in recorded
+        first.locator("input").fill("1")
+        assert first.locator(".filled:not(.masked) sub").all_text_contents() == ["1", "1"]
+        assert page.evaluate("window.ran") is None

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
+from statistics import fmean
 
 from sapwood.data.evidence import Triple
 from sapwood.rewards.grounding.reading import Reading
@@ -64,6 +66,8 @@ class _Reader:
                     credits.append(self._credit(fact, place))
             reading.credits.append(max(credits))
             reading.stated.update({self._sentence(place) for place in fact.places})
+        firsts = [min(fact.places) for fact in self.facts if fact.places]
+        reading.disorder = fmean([one > other for one, other in combinations(firsts, 2)] or [0])
         # A value may belong to several facts, and one that is also a subject may be there as such.
         upheld |= {span.start for fact in self.facts for span in self._speaking(fact)}
         reading.claims |= {at: claim for at, claim in doubted.items() if at not in upheld}
@@ -134,20 +138,24 @@ class _Reader:
         return any(word.text in LINKS for word in self.words[max(0, span.start - 2) : span.start])
 
     def _is_reversed(self, fact: _Fact, place: Span) -> bool:
-        subjects = self._beside(self.named[fact.subject], place)
+        subjects, clause = self._beside(self.named[fact.subject], place), self.words[place.start].clause
+        is_verb = len(fact.relation) == 1 and fact.relation[0].endswith(("s", "ed"))
         for cue in self._beside(fact.cues, place):
-            before = [word.text for word in self.words[max(0, cue.start - 2) : cue.start]]
-            is_linked = cue.end < len(self.words) and self.words[cue.end].text in LINKS
+            before, own, after = (
+                [word.text for word in self.words[max(0, start) : end]]
+                for start, end in ((cue.start - 2, cue.start), cue[:2], (cue.end, cue.end + 1))
+            )
             if any(one.start < min(cue.start, place.start) for one in subjects):
-                # "France is the capital of Paris"
-                if is_linked and before in (["is", "the"], ["was", "the"]) and place.start == cue.end + 1:
+                # "France is the capital of Paris", and "Ada is managed by Ben"
+                owns = after == ["of"] and before in (["is", "the"], ["was", "the"])
+                if place.start == cue.end + 1 and (owns or (after == ["by"] and is_verb)):
                     return True
-            elif place.end <= cue.start and not is_linked:
+            elif (
+                place.end <= cue.start and LINKS.isdisjoint(after) and (is_verb or {*own} <= {*fact.relation})
+            ):
                 # "Ben teaches Ada" and "Lyon was born in Ada", but not "a shop with Thai food is The Mill"
-                gap, clause = int(place.end < cue.start), self.words[place.start].clause
-                if any(
-                    0 <= s.start - cue.end <= gap and self.words[s.start].clause == clause for s in subjects
-                ):
+                reach = range(cue.end, cue.end + 1 + (place.end < cue.start))
+                if any(one.start in reach and self.words[one.start].clause == clause for one in subjects):
                     return True
         return False
 

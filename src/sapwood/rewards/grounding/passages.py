@@ -1,5 +1,6 @@
 """Reads a text against evidence that is itself sentences."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import combinations, pairwise
 
@@ -19,7 +20,9 @@ def read_passages(
     keys = {word.text for fact in facts for word in fact if word.is_name or is_number(word.text)}
     keys |= {fact[0].text for fact in facts if _is_key(fact[0])}
     reading = Reading([0.0] * len(facts), values={at for at, word in enumerate(words) if word.text in keys})
-    seen = set()
+    seen, followers = set(), defaultdict(set)
+    for before, key in (pair for fact in facts for pair in _led_up_to(fact, keys)):
+        followers[before].add(key)
     for places in sentences(words):
         said = [words[at] for at in places]
         reading.repeats += (texts := tuple(word.text for word in said)) in seen
@@ -31,11 +34,19 @@ def read_passages(
         touched = touched or [best] * (_share(said, facts[best], keys) >= _TOUCHES)
         reading.stated[said[0].sentence] = sum(shares[n] >= 2 * _TOUCHES for n in touched) or bool(touched)
         fault = _fault(said, [facts[n] for n in touched], facts[best], keys, negations) if touched else None
+        if any(key not in followers.get(before, [key]) for before, key in _led_up_to(said, keys)):
+            fault = "puts one value in the place of another"
         if fault:
             reading.claims[places[0]] = f"{quote(words, places)} {fault}"
         for n in touched * (not fault):
             reading.credits[n] = max(reading.credits[n], shares[n])
     return reading
+
+
+def _led_up_to(sentence: Sequence[Word], keys: Collection[str]) -> list[tuple[tuple[str, ...], str]]:
+    """Each name and number, with the two words before it."""
+    texts = [word.text for word in sentence]
+    return [(tuple(texts[at - 2 : at]), texts[at]) for at in range(2, len(texts)) if texts[at] in keys]
 
 
 def _share(wanted: Sequence[Word], given: Sequence[Word], keys: Collection[str]) -> float:

@@ -8,12 +8,12 @@ from statistics import fmean
 
 import regex
 
-from sapwood.rewards.grounding.words import JOINS, REASONS, Word, is_number, shares_stem, tokens
+from sapwood.rewards.grounding.words import JOINS, REASONS, Word, is_number, shares_stem, tokens, unhumped
 
 _MARKUP = regex.compile(r"[|\[\]{}<>=_\t]|[\"']\s*[,:]\s*[\"']")
 _FINISHED = regex.compile(r"\p{Sentence_Terminal}\W*$")
 _OWN_WORDS_FOR_A_FACT = 4
-_COPIED, _FLOOR = 0.8, 0.1
+_COPIED, _FLOOR = 0.95, 0.1
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Reading:
     stated: Counter[int] = field(default_factory=Counter)  # how many facts each sentence touches
     values: set[int] = field(default_factory=set)  # the words that name a subject or an object
     repeats: int = 0
+    disorder: float = 0.0  # the share of pairs of facts that are not in the order of the evidence
 
 
 def sentences(words: Sequence[Word]) -> list[range]:
@@ -65,29 +66,35 @@ def restraint(reading: Reading, own: Collection[int]) -> float:
     return 1 / (1 + 0.002 * len(own) + 0.02 * surplus)
 
 
-def coherence(text: str, prompt: str, words: Sequence[Word], reading: Reading) -> float:
+def coherence(text: str, prompt: str, words: Sequence[Word], reading: Reading, own: Collection[int]) -> float:
     if not words:
         return 0.0
     stutters = sum(
         words[at].text == words[at - 1].text and not reading.values.issuperset((at - 1, at))
         for at in range(1, len(words))
     )
-    faults = (reading.repeats / 2 + stutters + len(_MARKUP.findall(text))) / 2 + 0.1 * (
-        not _FINISHED.search(text)
+    between = (word.written for at, word in enumerate(words) if at not in reading.values)
+    markup = len(_MARKUP.findall(text)) + sum(
+        word[0].islower() and word != unhumped(word) for word in between
     )
-    prose = fmean(_prose(words, places, reading) for places in sentences(words))
+    faults = (stutters + markup) / 2 + reading.repeats / 4 + 0.1 * (not _FINISHED.search(text))
+    # Where no word of a relation is found, order is the only sign that two values have changed places.
+    faults += 0.02 * reading.disorder
+    prose = fmean(_prose(words, places, reading, own) for places in sentences(words))
     return (_FLOOR if _is_copy(text, prompt) else prose) / (1 + faults)
 
 
-def _prose(words: Sequence[Word], places: range, reading: Reading) -> float:
-    """A list has no words between its values that could relate them."""
+def _prose(words: Sequence[Word], places: range, reading: Reading, own: Collection[int]) -> float:
+    """A list has no words between its values that could relate them, or only those of the evidence."""
+    facts = max(1, reading.stated[words[places[0]].sentence])
     glue = {words[at].text for at in places if at not in reading.values} - JOINS - REASONS
-    return max(_FLOOR, min(1.0, len(glue) / max(1, reading.stated[words[places[0]].sentence])))
+    runs_on = facts > 1 and not any(at in own or words[at].text in JOINS for at in places)
+    return max(_FLOOR, min(0.5 if runs_on else 1.0, len(glue) / facts))
 
 
 def _is_copy(text: str, prompt: str) -> bool:
     ours, theirs = (set(pairwise(tokens(one))) for one in (text, prompt))
-    return bool(theirs) and len(ours & theirs) > _COPIED * max(len(ours), len(theirs))
+    return len(ours & theirs) > _COPIED * len(theirs)
 
 
 def agreement(words: Sequence[str], reference: Sequence[str]) -> float:

@@ -136,7 +136,7 @@ class Grounding(Reward):
         own = reading.own_words(words, known) - found.values
         claims = [*reading.inventions(words, found, own, self._config.capitals)]
         content = fmean(found.credits)
-        coherence = reading.coherence(text, task.messages[-1]["content"], words, found)
+        coherence = reading.coherence(text, task.messages[-1]["content"], words, found, own)
         parts = {"coverage": content, "unsupported": float(bool(claims)), "claims": len(claims)}
         parts["coherence"] = coherence
         if self._config.reference and (references := _references(task)):

@@ -88,7 +88,7 @@ def abbreviations_in(value: str) -> set[str]:
 
 def weight(word: str) -> int:
     """Short words are mostly grammar."""
-    return _NUMBER_WEIGHT if is_number(word) else min(len(word), _MOST_WEIGHT)
+    return _NUMBER_WEIGHT if is_number(word) else min(len(word), _MOST_WEIGHT) or 1
 
 
 def _shared_start(one: str, other: str) -> int:
