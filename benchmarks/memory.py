@@ -56,7 +56,7 @@ def measure(out, seed):
         "callbacks": [StopAt("seconds", seconds)],
     }
     control = sapwood.train(
-        "memory", out=out / "supervised", model=out / "start", critic=None, stages=[stage]
+        "memory", out=out / "supervised", model=out / "start", algorithm=None, critic=None, stages=[stage]
     )
     print(
         f"  supervised for {seconds:.0f} s, {control.summary['steps']} steps: {last(control.path, 0)}",

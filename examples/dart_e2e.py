@@ -7,7 +7,9 @@ import json
 import sys
 from pathlib import Path
 
+MOST_WORDS = 30  # so that a text fits a reply of 48 tokens
+
 for graph in json.loads(Path(sys.argv[1]).read_bytes()):
     for annotation in graph["annotations"]:
-        if annotation["source"] == "e2e":
+        if annotation["source"] == "e2e" and len(annotation["text"].split()) <= MOST_WORDS:
             print(json.dumps({"triples": graph["tripleset"], "reference": annotation["text"]}))
