@@ -57,7 +57,7 @@ class PolicyGradient(Objective):
         turns = {one: by_turn.get(one) or [advantages[one]] * len(one.turns) for one in scored}
         for group in groups:
             _credit_shared_turns(group, turns, weights)
-        targets = [
+        targets: list[Target] = [
             _ByTurn(one, advantages[one], weights[one], turns[one])
             for one in scored
             if any(turns[one]) or self.needs_entropy or self.needs_reference

@@ -30,7 +30,8 @@ _SAYS_MORE = 0.5
 def graphs(count: int, seed: str) -> Iterator[dict[str, Any]]:
     draw = random.Random(seed)
     for _ in range(count):
-        person, facts = draw.choice(PEOPLE), []
+        person = draw.choice(PEOPLE)
+        facts: list[list[str]] = []
         for relation in draw.sample([*RELATIONS], draw.randint(3, 4)):
             taken = [person, *(value for _, _, value in facts)]
             facts.append(

@@ -106,7 +106,7 @@ def _results(stage: Mapping[str, Any], evals: Sequence[Metrics], start: int, end
             yield f"{name} change: {compared['change']:+.3f} ({bounds})"
         elif len({at[step]["basis"] for step in (start, end) if step in at}) > 1:
             yield f"{name} change: unknown, since its tasks or rewards were changed during the run"
-        first, last = (at[step]["parts"] if step in at else {} for step in (start, end))
+        first, last = (at.get(step, {}).get("parts", {}) for step in (start, end))
         for part in last if name == MAIN_SET and len(last) > 1 else ():
             yield f"  {part}: {number(first.get(part))} before, {number(last[part])} after"
 

@@ -18,9 +18,9 @@ class MemoryConfig(Config):
     reads: PositiveInt | None = None
     lr: NonNegativeFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
-    unfreeze: dict[str, NonNegativeInt | tuple[NonNegativeInt, PositiveFloat]] = Field({})
+    unfreeze: dict[str, NonNegativeInt | tuple[NonNegativeInt, PositiveFloat]] = Field(default={})
     reset_from: NonNegativeInt = 0
-    reset_probability: float = Field(1.0, ge=0, le=1)
+    reset_probability: float = Field(default=1.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:

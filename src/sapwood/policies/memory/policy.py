@@ -84,7 +84,7 @@ class MemoryPolicy(CausalPolicy):
         """`chat` is kept for the export. A model or LoRA adapter that has slots already brings its own."""
         super().__init__(files, device, seed=seed, **settings)
         self.no_tree, self._chat = None, chat
-        names = filter(None, (self._lora and self._lora.adapter, files.name))
+        names = filter(None, (self._lora.adapter if self._lora else None, files.name))
         folders = (locate(name, "model", weights=True) for name in names)
         saved = next((folder for folder in folders if (folder / SETTINGS).exists()), None)
         usual = Shape(reads=min(Shape().reads, len(blocks(self.model.model)) or 1))
@@ -107,7 +107,8 @@ class MemoryPolicy(CausalPolicy):
     def _pack(self, episodes: Sequence[Episode], members: list[int]) -> Pack:
         replay = Replay()
         rows: dict[tuple[State, tuple[int, ...]], int] = {}
-        row_of, column_of, chosen, ends = [], [], [], []
+        column_of: list[int] = []
+        row_of, chosen, ends = [], [], []
         for index in members:
             for at, turn in enumerate(episodes[index].turns):
                 if not at or "memory" in turn.payload:  # a pair for DPO is two conversations in one episode

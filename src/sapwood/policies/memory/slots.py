@@ -120,7 +120,7 @@ class Slots(nn.Module):
     @contextmanager
     def reading(self, embeddings: nn.Module, blocks: Sequence[nn.Module], memory: Tensor) -> Iterator[None]:
         """Meanwhile each row of the decoder's batch reads its row of `memory`, after each of `blocks`."""
-        pointers = []
+        pointers: list[Tensor] = []
 
         def point(module: nn.Module, arguments: Any, embedded: Tensor) -> None:
             with torch.autocast(embedded.device.type, enabled=False):

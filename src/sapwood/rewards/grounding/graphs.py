@@ -43,7 +43,7 @@ class _Reader:
     def __init__(self, words: Sequence[Word], triples: Sequence[Triple]) -> None:
         self.words, self.facts = words, [*map(_fact, dict.fromkeys(triples))]
         entities = [phrase for fact in self.facts for phrase in (fact.subject, fact.object) if phrase]
-        self.named = mentions(words, entities) | {(): []}
+        self.named: dict[Phrase, list[Span]] = mentions(words, entities) | {(): []}
         self.values = {
             at for spans in self.named.values() for one in spans for at in range(one.start, one.end)
         }
