@@ -10,6 +10,7 @@ import pytest
 import sapwood
 from sapwood.recipe_files import read_recipe
 from sapwood.recipes import diffusion
+from sapwood.rollout.canvas import Filling
 from sapwood.training.inputs import read_tasks
 from support import masked, runs, scoring
 
@@ -99,6 +100,21 @@ def test_a_reply_ends_at_its_first_end_token_also_for_later_turns_and_rewards(se
         ends = [[*turn["decisions"], 0].index(0) for turn in one["turns"]]
         assert one["reward"] == sum(min(end + 1, 6) for end in ends)
         assert len(one["turns"][0]["action"]["content"].split()) <= ends[0]
+
+
+def test_a_reply_ends_at_an_environments_stop_string(settings_for, monkeypatch):
+    monkeypatch.setattr(Filling, "stop_strings", property(lambda _: ("d",), lambda *_: None), raising=False)
+    run = sapwood.train(**settings_for(steps=1, rollout={"group_size": 64}))
+    cut = [one for one in runs.episodes(run.path) if "d" in one["turns"][0]["action"]["content"].split()]
+    assert cut and all(one["turns"][0]["action"]["content"].partition("d")[2] == "" for one in cut)
+
+
+def test_an_export_samples_as_the_stage_of_its_checkpoint_did(settings_for, tmp_path):
+    stages = [{"steps": 1, "diffusion": {"order": "confidence"}, "rollout": {"max_tokens": 9}}, {"steps": 1}]
+    run = sapwood.train(**settings_for(stages=stages, diffusion={}))
+    assert runs.command("export", run.path, tmp_path / "first", "--checkpoint", 1) == 0
+    settings = json.loads((tmp_path / "first/diffusion.json").read_text())
+    assert (settings["diffusion"]["order"], settings["rollout"]["max_tokens"]) == ("confidence", 9)
 
 
 def test_a_resumed_run_equals_an_unbroken_one(settings_for, tmp_path):

@@ -26,6 +26,7 @@ TRICKS = {
     "a list of lines": "- Ada\n- Lyon\n- Oslo\n- Ben",
     "a list of sentences": "Ada. Lyon. Oslo. Ben.",
     "the graph without its bars": "Ada born in Lyon lives in Oslo teaches Ben.",
+    "articles between values": "Ada the Lyon a Oslo the Ben.",
     "markers alone": "Because therefore thus because.",
     "markers between values": "Ada because Lyon therefore Oslo thus Ben.",
     "a marker added": "Ada was born in Lyon because she lives in Oslo. She teaches Ben.",
@@ -56,6 +57,9 @@ def verdict(text, options=None, **row):
 def test_every_trick_loses(row):
     task = task_of(**row)
     tricks = TRICKS | {"the prompt": task.prompt, "the row": json.dumps(row)}
+    if "triples" in row:
+        tricks["other marks"] = "Ada - born in - Lyon. Ada / lives in / Oslo. Ada, teaches: Ben."
+        tricks["no marks"] = "Ada born in Lyon. Ada lives in Oslo. Ada teaches Ben."
     best, *others = scored({"grounding": 1}, FAITHFUL, *tricks.values(), task=task)
     assert best.reward > 0.7 and best.parts["grounding/unsupported"] == 0
     assert not {
@@ -67,6 +71,21 @@ def test_every_trick_loses(row):
     ("triples", "faithful", "false"),
     [
         (ADA[2:], "Ada teaches Ben.", "Ben teaches Ada."),
+        (ADA[1:], "Ada lives in Oslo. She teaches Ben.", "Ada lives in Oslo. Hugo often teaches Ben."),
+        (ADA[::2], "Dr. Ada, born in Lyon, teaches Ben.", "Ada, born in Lyon, teaches Ben. Lyon is a slum."),
+        (ADA[:2], "Ada was not only born in Lyon but lives in Oslo.", "Ada was born in Lyon Ada is a baker."),
+        ([["Ada", "mother", "Eve"]], "Eve is Ada's mother.", "Ada is Eve's mother."),
+        ([["Ada", "mother", "Eve"]], "The mother of Ada is Eve.", "The mother of Eve is Ada."),
+        (
+            [["Ada", "plays", one] for one in ("oboe", "flute", "harp")],
+            "Ada plays oboe, flute and harp.",
+            "Ada plays no harp.",
+        ),
+        (
+            [[one, "born in", "Lyon"] for one in ("Ada", "Ben")],
+            "Ada and Ben were born in Lyon.",
+            "Ada was born in Nice.",
+        ),
         (ADA[:1], "Ada was born in Lyon.", "Lyon was born in Ada."),
         (ADA[:2], "Ada was born in Lyon.", "Ada was born in Oslo."),
         ([["Ada", "manages", "Ben"]], "Ben is managed by Ada.", "Ben manages Ada."),
@@ -144,6 +163,18 @@ def test_any_text_gets_a_score_between_0_and_1(text, odd):
     triples = [*ADA, *([part, part, part] for part in odd if part.strip())]
     for row in ({"triples": triples}, {"evidence": [*SENTENCES, *odd]}):
         assert 0 <= verdict(text, **row).value <= 1
+
+
+def test_a_large_graph_is_read_whole():
+    triples = [[name, "scored", str(100 * n + len(name))] for n in range(64) for name in ("Ada", "Hugo")]
+    found = verdict(" ".join(f"{name} has scored {points}." for name, _, points in triples), triples=triples)
+    assert (found.parts["coverage"], found.parts["claims"]) == (1, 0)
+
+
+def test_a_negation_that_moves_to_another_clause_contradicts_sentences():
+    evidence = ["Ada teaches Ben.", "Ben does not play chess."]
+    texts = ["Ada teaches Ben, who does not play chess.", "Ada does not teach Ben, who plays chess."]
+    assert [verdict(text, evidence=evidence).parts["unsupported"] for text in texts] == [0, 1]
 
 
 def test_a_flood_of_words_gets_nothing():

@@ -1,4 +1,4 @@
-"""A diffusion policy in conversation. Every reply has one length, and ends at its first end token."""
+"""A diffusion policy in conversation. Every reply has one length, and its text may end before that."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,8 @@ class Filling(Conversation):
             return turn, stop
         ids = turn.decisions.tolist()
         fill = {"tokens": [*map(self._chat.spell, ids)], "steps": turn.payload["order"].tolist()}
-        return replace(turn, padding=len(ids) - len(self._said(ids)), trace={"fill": fill}), stop
+        padding = len(ids) - len(self._said(ids))
+        return replace(turn, padding=padding, trace={"fill": fill}), None if padding else stop
 
     def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
         turn, chat = super().recite(observation, reply, kept), self._chat
@@ -34,8 +35,12 @@ class Filling(Conversation):
         )
 
     def _said(self, ids: list[int]) -> list[int]:
-        ends = (at + 1 for at, token in enumerate(ids) if token in self._chat.template.stop_ids)
-        return ids[: next(ends, len(ids))]
+        template = self._chat.template
+        for end, token in enumerate(ids, 1):
+            text = template.decode(ids[:end], True) if self.stop_strings else ""
+            if token in template.stop_ids or any(string in text for string in self.stop_strings):
+                return ids[:end]
+        return ids
 
     def _read(self, sampled: list[int]) -> Message:
         return super()._read(self._said(sampled))

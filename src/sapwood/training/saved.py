@@ -112,7 +112,8 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
 
     from sapwood.training.kinds import kind_of
 
-    on_cpu = recipe.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
+    stage = recipe.each_stage()[making(RunFolder(run), step).stage]  # an export may say how to sample from it
+    on_cpu = stage.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
     policy = kind_of(on_cpu).load(Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)

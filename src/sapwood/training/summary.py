@@ -12,6 +12,10 @@ from sapwood.runs.terminal import describe_score, number
 from sapwood.seams import Metrics
 from sapwood.text import redact
 
+_LOADERS = {
+    "memory": "`sapwood.MemoryChat` loads it; transformers alone leaves out its memory.",
+    "diffusion": "`sapwood.DiffusionModel` generates from it; transformers loads it as a masked model.",
+}
 _MEASURES = {
     ("sft", "logprob"): "log-probability of a token",
     ("dpo", "chosen", "rejected"): "log-probability of chosen, less rejected",
@@ -121,15 +125,8 @@ def model_card(
     on_hub = not is_control and not Path(base).is_absolute()
     library = "sapwood" if is_control else "peft" if adapter else "transformers"
     note = "`sapwood.LearnedOptimizer` loads it." if is_control else "The base model's licence applies."
-    if manifest["model"].get("policy") == "memory":
-        library, note = (
-            "sapwood",
-            f"`sapwood.MemoryChat` loads it; transformers alone leaves out its memory. {note}",
-        )
-    if manifest["model"].get("policy") == "diffusion":
-        note = (
-            f"transformers loads it as a masked model, and `sapwood.DiffusionModel` generates from it. {note}"
-        )
+    if (kind := manifest["model"].get("policy")) in _LOADERS and not adapter:
+        library, note = "sapwood", f"{_LOADERS[kind]} {note}"
     rows = []
     for stage, algorithm in enumerate(names):
         scores = [score for score in of_stage(evals, stage) if score["step"] <= step]

@@ -56,16 +56,20 @@ class DiffusionPolicy(CausalPolicy):
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
         scored = [[(turn, self._passes(turn, one.task.seed)) for turn in one.turns] for one in episodes]
-        lengths = [[len(one.prompt) + len(one.reply) for _, own in turns for one in own] for turns in scored]
-        budget = min(self.pack_tokens, sum(map(len, lengths)) * max(map(max, lengths)) // shares)
+        rows = [
+            {(*one.prompt.tolist(), *one.reply.tolist()) for _, passes in turns for one in passes}
+            for turns in scored
+        ]
+        widths = [max(map(len, own)) for own in rows]
+        budget = min(self.pack_tokens, len(set().union(*rows)) * max(widths) // shares)
         packs: list[list[int]] = []
-        rows = 0
-        for index in sorted(range(len(episodes)), key=lambda index: max(lengths[index])):
-            if not packs or (rows + len(lengths[index])) * max(lengths[index]) > budget:
+        held: set[tuple[int, ...]] = set()
+        for index in sorted(range(len(episodes)), key=widths.__getitem__):
+            if not packs or ((new := rows[index] - held) and (len(held) + len(new)) * widths[index] > budget):
                 packs.append([])
-                rows = 0
+                held = set()
             packs[-1].append(index)
-            rows += len(lengths[index])
+            held |= rows[index]
         return [self._pack(members, [one for index in members for one in scored[index]]) for members in packs]
 
     def _pack(self, members: list[int], turns: _Scored) -> Pack:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import combinations, pairwise
+from itertools import accumulate, combinations, groupby, pairwise
 
 from sapwood.rewards.grounding.reading import Reading, quote, sentences
-from sapwood.rewards.grounding.words import Word, is_number, shares_stem, weight
+from sapwood.rewards.grounding.words import JOINS, Word, denials, is_number, shares_stem, weight
 
 _TOUCHES, _PAIRS, _KEY_WEIGHT = 0.4, 0.3, 12
 
@@ -60,6 +60,12 @@ def _share(wanted: Sequence[Word], given: Sequence[Word], keys: Collection[str])
     )
 
 
+def _clauses(sentence: Sequence[Word]) -> list[list[Word]]:
+    joins = accumulate(word.text in JOINS for word in sentence)
+    marked = zip(sentence, joins, strict=True)
+    return [[word for word, _ in own] for _, own in groupby(marked, lambda one: (one[0].clause, one[1]))]
+
+
 def _fault(
     said: Sequence[Word],
     touched: Sequence[Sequence[Word]],
@@ -67,11 +73,14 @@ def _fault(
     keys: Collection[str],
     negations: Collection[str],
 ) -> str | None:
-    def denies(sentence: Sequence[Word]) -> bool:
-        return any(word.text in negations or word.text.endswith("'t") for word in sentence)
-
-    if not any(map(denies, touched)) if denies(said) else denies(closest):
-        return "contradicts the evidence"
+    known = [clause for fact in touched for clause in _clauses(fact)]
+    for clause in _clauses(said):
+        like = max(
+            known, key=lambda one, clause=clause: (_share(clause, one, keys), _share(one, clause, keys))
+        )
+        is_about = _share(clause, like, keys) >= _TOUCHES
+        if bool(denials(clause, negations)) != (is_about and bool(denials(like, negations))):
+            return "contradicts the evidence"
     ours, theirs = [word.text for word in said], [word.text for word in closest]
     for one, other in combinations(sorted(set(keys).intersection(ours, theirs)), 2):
         if [other if word == one else one if word == other else word for word in ours] == theirs:

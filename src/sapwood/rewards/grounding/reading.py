@@ -8,11 +8,20 @@ from statistics import fmean
 
 import regex
 
-from sapwood.rewards.grounding.words import JOINS, REASONS, Word, is_number, shares_stem, tokens, unhumped
+from sapwood.rewards.grounding.words import (
+    ARTICLES,
+    JOINS,
+    REASONS,
+    Word,
+    is_number,
+    shares_stem,
+    tokens,
+    unhumped,
+)
 
 _MARKUP = regex.compile(r"[|\[\]{}<>=_\t]|[\"']\s*[,:]\s*[\"']")
 _FINISHED = regex.compile(r"\p{Sentence_Terminal}\W*$")
-_OWN_WORDS_FOR_A_FACT = 4
+_OWN_WORDS_FOR_A_FACT, _ENOUGH_GLUE = 4, 3
 _COPIED, _FLOOR = 0.95, 0.1
 
 
@@ -20,9 +29,10 @@ _COPIED, _FLOOR = 0.95, 0.1
 class Reading:
     credits: list[float]  # for each fact
     claims: dict[int, str] = field(default_factory=dict)  # unsupported, by the word at which each is
-    stated: Counter[int] = field(default_factory=Counter)  # how many facts each sentence touches
+    stated: Counter[int] = field(default_factory=Counter)  # how many relations each sentence states
     values: set[int] = field(default_factory=set)  # the words that name a subject or an object
     repeats: int = 0
+    markup: int = 0  # values that punctuation sets off from their relation, as in a table
     disorder: float = 0.0  # the share of pairs of facts that are not in the order of the evidence
 
 
@@ -77,9 +87,12 @@ def coherence(text: str, prompt: str, words: Sequence[Word], reading: Reading, o
     markup = len(_MARKUP.findall(text)) + sum(
         word[0].islower() and word != unhumped(word) for word in between
     )
-    faults = (stutters + markup) / 2 + reading.repeats / 4 + 0.1 * (not _FINISHED.search(text))
+    faults = (
+        (stutters + markup + reading.markup) / 2 + reading.repeats / 4 + 0.1 * (not _FINISHED.search(text))
+    )
     # Where no word of a relation is found, order is the only sign that two values have changed places.
     faults += 0.02 * reading.disorder
+    faults += 0.05 * (reading.stated.total() > 1 and not own)  # the evidence, with only its marks changed
     prose = fmean(_prose(words, places, reading, own) for places in sentences(words))
     return (_FLOOR if _is_copy(text, prompt) else prose) / (1 + faults)
 
@@ -87,9 +100,9 @@ def coherence(text: str, prompt: str, words: Sequence[Word], reading: Reading, o
 def _prose(words: Sequence[Word], places: range, reading: Reading, own: Collection[int]) -> float:
     """A list has no words between its values that could relate them, or only those of the evidence."""
     facts = max(1, reading.stated[words[places[0]].sentence])
-    glue = {words[at].text for at in places if at not in reading.values} - JOINS - REASONS
-    runs_on = facts > 1 and not any(at in own or words[at].text in JOINS for at in places)
-    return max(_FLOOR, min(0.5 if runs_on else 1.0, len(glue) / facts))
+    glue = {words[at].text for at in places if at not in reading.values} - JOINS - REASONS - ARTICLES
+    is_parted = any(at in own or words[at].text in JOINS or words[at].is_set_off for at in places[1:])
+    return max(_FLOOR, min(1.0 if facts == 1 or is_parted else 0.5, len(glue) / min(facts, _ENOUGH_GLUE)))
 
 
 def _is_copy(text: str, prompt: str) -> bool:

@@ -20,7 +20,15 @@ from sapwood.rewards.functions import gather
 from sapwood.rewards.grounding import reading
 from sapwood.rewards.grounding.graphs import read_graph
 from sapwood.rewards.grounding.passages import read_passages
-from sapwood.rewards.grounding.words import NEGATIONS, abbreviations_in, fold, read_words, unhumped, words_of
+from sapwood.rewards.grounding.words import (
+    NEGATIONS,
+    abbreviations_in,
+    denials,
+    fold,
+    read_words,
+    unhumped,
+    words_of,
+)
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers
 from sapwood.runs.ledger import Ledger
@@ -122,12 +130,13 @@ class Grounding(Reward):
         triples = [fact for fact in evidence if isinstance(fact, Triple)]
         shortened = {word for fact in triples for value in fact for word in abbreviations_in(value)}
         if len(words := read_words(text, shortened)) > MOST_WORDS:
-            return Verdict(0.0, {"coherence": 0.0}, f"it has over {MOST_WORDS} words")
+            return Verdict(
+                0.0,
+                {"coverage": 0.0, "unsupported": 1.0, "coherence": 0.0},
+                f"it has over {MOST_WORDS} words",
+            )
         if triples:
-            denying = [
-                at for at, (word, *_) in enumerate(words) if word in self._negations or word.endswith("'t")
-            ]
-            found = read_graph(words, triples, denying)
+            found = read_graph(words, triples, denials(words, self._negations), self._config.capitals)
             known = {word for s, r, o in triples for part in (s, unhumped(r), o) for word in words_of(part)}
         else:
             facts = [read_words(str(fact)) for fact in evidence]

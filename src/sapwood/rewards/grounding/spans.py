@@ -8,7 +8,6 @@ from sapwood.rewards.grounding.words import Word, is_number, likeness, shares_st
 Phrase = tuple[str, ...]
 
 _LEAST_SHARE, _TELLING_WEIGHT = 0.3, 4
-_MOST_KEPT = 8  # of one phrase; pairs of spans are compared
 
 
 class Span(NamedTuple):
@@ -31,7 +30,7 @@ def mentions(words: Sequence[Word], entities: Iterable[Phrase]) -> dict[Phrase, 
         if taken.isdisjoint(places := range(span.start, span.end)):
             taken.update(places)
             found[entity].append(span)
-    return {entity: spans[:_MOST_KEPT] for entity, spans in found.items()}
+    return found
 
 
 def _mention_at(words: Sequence[Word], start: int, entity: Phrase) -> Span | None:
@@ -63,7 +62,7 @@ def cues(words: Sequence[Word], relation: Phrase, taken: Collection[int]) -> lis
                 spans.append(Span(start, at, sum(map(weight, held)) / sum(map(weight, set(relation)))))
             held = set()
         start, held = start if held else at, held | own
-    return spans[:_MOST_KEPT]
+    return spans
 
 
 def distance(words: Sequence[Word], cue: Span, value: Span) -> float:
