@@ -5,6 +5,7 @@ once from its start and once with the earlier turns in a cache.
 """
 
 import argparse
+import copy
 import time
 from pathlib import Path
 from statistics import median
@@ -68,7 +69,8 @@ def rereading(model, tokenizer, history, question, length, ours):
     def reply(**options):
         model.generate(ids, min_new_tokens=length, max_new_tokens=length, do_sample=False, **options)
 
-    cached = seconds(lambda: reply(past_key_values=cache), lambda: cache.crop(known))
+    copies = [copy.deepcopy(cache) for _ in range(REPEATS)]
+    cached = seconds(lambda: reply(past_key_values=copies.pop()))
     return [f"{known:,}", str(length), *(f"{1e3 * one:,.0f}" for one in (ours, seconds(reply), cached))]
 
 
