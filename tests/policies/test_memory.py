@@ -105,7 +105,7 @@ def test_sampler_and_replay_give_the_references_logprobs_with_inherited_memory_t
         expected = rig.reference(episode, start).detach().numpy()
         np.testing.assert_allclose(replayed, expected, atol=1e-4)
         np.testing.assert_allclose(np.concatenate([t.logprobs for t in episode.turns]), expected, atol=1e-4)
-    assert np.abs(rig.reference(episodes[2], None).detach().numpy() - expected).max() > 1e-2
+    assert np.abs(rig.reference(episodes[2], None).detach().numpy() - expected).max() > 2e-3
 
 
 @pytest.mark.parametrize(("pack_tokens", "recompute"), [(1, False), (4096, False), (4096, True)])

@@ -122,6 +122,7 @@ def _probe(policy: CausalPolicy) -> Tensor:
     ]
     dtype, policy.dtype = policy.dtype, torch.float32
     try:
-        return policy.score(policy.pack([Episode(Task("the probe", ""), tuple(turns))])[0]).logprobs
+        found = policy.score(policy.pack([Episode(Task("the probe", ""), tuple(turns))])[0]).logprobs
+        return found[found != -torch.inf]  # the probe may hold a token that the policy never writes
     finally:
         policy.dtype = dtype

@@ -28,6 +28,7 @@ _PYTHON = str(Path(sys.executable).resolve())
 _SYSTEM = "/usr/bin /usr/lib /usr/lib64 /usr/share/zoneinfo /bin /lib /lib64 /etc/ld.so.cache"
 _SPARE_UIDS = range(61_184, 65_520)  # given to no account, and still mapped in a rootless container
 _MB = 2**20
+_START = "/tmp/.start"  # not /tmp itself, which is not empty where Python is installed below it
 
 
 @cache
@@ -67,10 +68,11 @@ def bubblewrap(config: SandboxConfig) -> list[str]:
     command += ["--dev", "/dev"]
     for folder in ("/tmp", "/dev/shm"):
         command += ["--perms", "1777", "--size", str(config.file_mb * _MB), "--tmpfs", folder]
+    command += ["--perms", "1777", "--dir", _START]
     for path in _readable():
         # Left to itself, bubblewrap makes the folders above a mount point private to their owner.
         command += ["--dir", str(Path(path).parent), "--ro-bind", path, path]
-    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp", "--", *interpreter]
+    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _START, "--", *interpreter]
 
 
 def kept(backend: str, config: SandboxConfig, lifeline: int) -> list[str]:
