@@ -75,10 +75,9 @@ def _fault(
 ) -> str | None:
     known = [clause for fact in touched for clause in _clauses(fact)]
     for clause in _clauses(said):
-        like = max(
-            known, key=lambda one, clause=clause: (_share(clause, one, keys), _share(one, clause, keys))
-        )
-        is_about = _share(clause, like, keys) >= _TOUCHES
+        shares = [(_share(clause, one, keys), _share(one, clause, keys)) for one in known]
+        like = known[shares.index(max(shares))]
+        is_about = max(shares)[0] >= _TOUCHES
         if bool(denials(clause, negations)) != (is_about and bool(denials(like, negations))):
             return "contradicts the evidence"
     ours, theirs = [word.text for word in said], [word.text for word in closest]
