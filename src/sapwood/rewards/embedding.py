@@ -6,24 +6,14 @@ import numpy as np
 import torch
 import transformers
 
-from sapwood.errors import BadInput
-from sapwood.pretrained import locate
-from sapwood.runs.hashes import hash_model
+from sapwood.rewards.frozen import load_frozen
 
 _LONGEST = 256  # tokens; the rest of a text is not read
 
 
 class Embedding:
     def __init__(self, name: str, key: str) -> None:
-        folder = locate(name, key, weights=True)
-        self.identity = hash_model(folder)
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._model = transformers.AutoModel.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            ).eval()
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise BadInput(f"{key}: {name} cannot be loaded: {error}") from None
+        self._model, self._tokenizer, self.identity = load_frozen(transformers.AutoModel, name, key)
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:

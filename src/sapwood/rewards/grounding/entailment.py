@@ -6,8 +6,7 @@ import torch
 import transformers
 
 from sapwood.errors import BadInput
-from sapwood.pretrained import locate
-from sapwood.runs.hashes import hash_model
+from sapwood.rewards.frozen import load_frozen
 
 _KEY = "rewards.grounding.entailment"
 _LONGEST, _AT_ONCE = 512, 16
@@ -15,15 +14,9 @@ _LONGEST, _AT_ONCE = 512, 16
 
 class Entailment:
     def __init__(self, name: str) -> None:
-        folder = locate(name, _KEY, weights=True)
-        self.identity = hash_model(folder)
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._model = transformers.AutoModelForSequenceClassification.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            ).eval()
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise BadInput(f"{_KEY}: {name} cannot be loaded: {error}") from None
+        self._model, self._tokenizer, self.identity = load_frozen(
+            transformers.AutoModelForSequenceClassification, name, _KEY
+        )
         labels = {str(label).lower(): index for index, label in self._model.config.id2label.items()}
         if "entailment" not in labels:
             raise BadInput(f"{_KEY}: {name} has no label `entailment`; it has {', '.join(labels):.100}")

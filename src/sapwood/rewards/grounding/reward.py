@@ -55,13 +55,13 @@ class GroundingConfig(Config):
     judge: FaithfulnessConfig | None = None
 
 
-def _as_sentences(evidence: Evidence) -> list[str]:
-    return [
+def _premise(evidence: Evidence) -> str:
+    return " ".join(
         f"{fact.subject}: {' '.join(words_of(unhumped(fact.relation)))}: {fact.object}."
         if isinstance(fact, Triple)
         else fact
         for fact in evidence
-    ]
+    )
 
 
 def _references(task: Task) -> list[str]:
@@ -83,10 +83,7 @@ class Grounding(Reward):
     def check_task(self, task: Task) -> None:
         evidence = read_evidence(task.place, task.columns)
         if self._entails:
-            length, room = (
-                self._entails.length(" ".join(_as_sentences(evidence))),
-                self._entails.longest * 3 // 4,
-            )
+            length, room = self._entails.length(_premise(evidence)), self._entails.longest * 3 // 4
             if length > room:
                 raise BadInput(
                     f"{task.place}: its evidence has {length} tokens, and `entailment` reads {room}"
@@ -123,7 +120,7 @@ class Grounding(Reward):
         assert self._entails
         split = [[one for one in _SENTENCE_END.split(text) if one.strip()] for text in texts]
         claims = sorted({claim for own in split for claim in own})
-        chances = dict(zip(claims, self._entails(" ".join(_as_sentences(evidence)), claims), strict=True))
+        chances = dict(zip(claims, self._entails(_premise(evidence), claims), strict=True))
         return [min((chances[claim] for claim in own), default=1.0) for own in split]
 
     def by_rules(self, task: Task, evidence: Evidence, text: str) -> Verdict:

@@ -1,0 +1,24 @@
+"""Loads a model from transformers that a reward only reads with."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from sapwood.errors import BadInput
+from sapwood.pretrained import locate
+from sapwood.runs.hashes import hash_model
+
+
+def load_frozen(kind: Any, name: str, key: str) -> tuple[Any, Any, str]:
+    """The model, its tokenizer and the hash of its files. `key` is its place in the recipe."""
+    folder = locate(name, key, weights=True)
+    identity = hash_model(folder)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model = kind.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        )
+    except (OSError, ValueError, KeyError, RuntimeError) as error:
+        raise BadInput(f"{key}: {name} cannot be loaded: {error}") from None
+    return model.eval(), tokenizer, identity
