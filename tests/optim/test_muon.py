@@ -33,7 +33,7 @@ def set_gradients(model, seed):
         parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
 
 
-@pytest.mark.parametrize("shape", [(7, 5), (16, 16), (8, 96), (96, 8), (48, 128)])
+@pytest.mark.parametrize("shape", [(7, 5), (16, 16), (8, 96), (96, 8), (48, 128), (300, 310), (640, 290)])
 @pytest.mark.parametrize("rank", [2, 200])
 def test_iteration_matches_float64(shape, rank):
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ from sapwood.optim.routing import route
 from sapwood.optim.sharing import ranks_of, share_out
 
 _STACK_ELEMENTS = 1 << 23  # bounds the memory of one batched iteration
+_STACK_ELEMENTS_ON_CPU = 1 << 21  # there, fresh pages for larger ones cost more than batching saves
 
 
 def _orthogonalise_stack(stack: Tensor) -> Tensor:
@@ -65,13 +66,14 @@ class Muon(torch.optim.Optimizer):
         alike = defaultdict(list)
         for parameter in parameters:
             alike[parameter.shape, parameter.device, ranks_of(parameter)].append(parameter)
-        for (shape, _, ranks), members in alike.items():
+        for (shape, device, ranks), members in alike.items():
             rows, columns = reversed(shape[-2:]) if group["transposed"] else shape[-2:]
             if group["scale"] == "adamw":
                 scale = 0.2 * math.sqrt(max(rows, columns))
             else:
                 scale = math.sqrt(max(1, rows / columns))
-            count = ranks * max(1, _STACK_ELEMENTS // shape.numel())
+            most = _STACK_ELEMENTS_ON_CPU if device.type == "cpu" else _STACK_ELEMENTS
+            count = ranks * max(1, most // shape.numel())
             for start in range(0, len(members), count):
                 stack = members[start : start + count]
                 updates = self._orthogonalise([self._direction(parameter, group) for parameter in stack])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
+_STRIP = 192  # rows; in narrower strips, products lose more speed than they save work
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -16,19 +17,41 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
         x = _gram_rounds(_gram_rounds(x, 2), 3)
     else:
         for _ in range(5):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+            x = torch.baddbmm(x, _polynomial(_symmetric(x, x.mT)), x, beta=_A)
     return x.mT if tall else x
+
+
+def _in_strips(matrices: Tensor) -> bool:
+    return matrices.is_cpu and matrices.dtype == torch.float32 and matrices.shape[1] >= 1.5 * _STRIP
+
+
+def _symmetric(left: Tensor, right: Tensor) -> Tensor:
+    """A product that is known to be symmetric, as that of any two polynomials in XXᵀ is. Half is mirrored."""
+    if not _in_strips(left):
+        return left @ right
+    count, size = left.shape[:2]
+    result = left.new_empty(count, size, size)
+    for start in range(0, size, _STRIP):
+        end = start + _STRIP
+        result[:, start:end, :end] = strip = left[:, start:end] @ right[:, :, :end]
+        result[:, :start, start:end] = strip[:, :, :start].mT
+    return result
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    if _in_strips(gram):
+        return _symmetric(gram, gram).mul_(_C).add_(gram, alpha=_B)
+    return torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
 
 
 def _gram_rounds(x: Tensor, rounds: int) -> Tensor:
     """The same rounds on the small square XXᵀ, with one product by the wide X at the end."""
-    gram, product = x @ x.mT, None
+    gram, product = _symmetric(x, x.mT), None
     for left in reversed(range(rounds)):
-        factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+        factor = _polynomial(gram)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
-        product = factor if product is None else product @ factor
+        product = factor if product is None else _symmetric(product, factor)
         if left:
-            gram = factor @ gram @ factor
+            gram = _symmetric(_symmetric(factor, gram), factor)
     assert product is not None
     return product @ x
