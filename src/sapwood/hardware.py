@@ -12,6 +12,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 # Below this width a CPU spends more on converting than it gains from bfloat16 products.
 _NARROWEST_FOR_BFLOAT16 = 512
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -39,6 +40,13 @@ def fast_dtype(device: torch.device, width: int) -> torch.dtype:
 
 def choose_dtype(precision: Precision, device: torch.device, width: int) -> torch.dtype:
     return fast_dtype(device, width) if precision == "auto" else getattr(torch, precision)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc gives gradients and activations back after each step, and the next faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def return_free_memory() -> None:

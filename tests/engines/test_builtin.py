@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from sapwood.engines import replica
+from sapwood.engines import linear
 from sapwood.engines.base import Request
 from sapwood.engines.decoding import Draft, extend
 from sapwood.engines.local import LocalSampler
@@ -48,13 +48,48 @@ def nudge(policy):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_logprobs_are_the_plain_models(models, architecture, monkeypatch):
-    monkeypatch.setattr(replica, "_SMALLEST_PACKED", 1024)
+    monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1024)
     asked = requests()
     replies = generate(LocalSampler(policy_for(models(architecture)), max_batch=5), asked)
     assert_sampled_by(tiny.plain_model(models(architecture)), asked, replies)
     assert [len(reply.tokens) for reply in replies] == [request.max_tokens for request in asked]
     assert not any(reply.stopped for reply in replies)
     assert len({tuple(reply.tokens) for reply in replies}) == len(asked)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("intel", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_the_short_block_is_used_and_equals_the_models_own(
+    tmp_path, monkeypatch, kind, changes, intel, precision
+):
+    monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1024)
+    monkeypatch.setattr(linear, "_IS_INTEL", intel)
+    monkeypatch.setitem(tiny.ARCHITECTURES, kind, (kind, tiny.SHAPE))
+    policy = policy_for(tiny.save_model(tmp_path / "base", kind, **changes), precision=precision)
+    nudge(policy)  # so that the norms have weights other than 1
+    policy.export(tmp_path / "nudged")
+    sampler, asked = LocalSampler(policy, 8), requests(temperature=1.0)
+    assert all("forward" in vars(block) for block in sampler.engine.replica.network.model.model.layers)
+    tolerance = 1e-4 if precision == "float32" else 0.1
+    assert_sampled_by(tiny.plain_model(tmp_path / "nudged"), asked, generate(sampler, asked), tolerance)
+
+
+def test_a_block_that_does_more_than_its_name_says_is_left_as_it_is(models, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    usual = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: 1.1 * usual(self, x))
+    replies = generate(LocalSampler(policy_for(models()), 8), asked := requests())
+    assert_sampled_by(tiny.plain_model(models()), asked, replies)
 
 
 def test_greedy_is_transformers_greedy(models):
@@ -128,7 +163,7 @@ def test_a_head_wider_than_the_tokenizer_has_one_support(models):
 def test_after_an_update_nothing_of_the_old_weights_is_left(
     models, tmp_path, architecture, lora, overlap, monkeypatch
 ):
-    monkeypatch.setattr(replica, "_SMALLEST_PACKED", 1024)
+    monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1024)
     policy = policy_for(models(architecture), lora=lora)
     sampler, asked = LocalSampler(policy, 8, overlap), requests(4)
     generate(sampler, asked)

@@ -1,4 +1,5 @@
 import numpy as np
+import peft
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sapwood.policies.causal import attention, logprobs
+from sapwood.policies.causal.config import LoraConfig
 from sapwood.policies.causal.tree import Tree, cut
 from support import tiny
 from support.batches import episode, plain_scores, policy_for, random_groups, turn
@@ -70,6 +72,7 @@ def test_logprobs_and_gradients_equal_the_plain_models(
     models, architecture, pack_tokens, system, monkeypatch
 ):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 261 * 16)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 261 * 32)
     policy = policy_for(models(architecture), pack_tokens=pack_tokens, temperature=0.7)
     assert (policy.model.no_tree is not None) == (architecture in ("hybrid", "own_head", "alibi"))
     plain = tiny.plain_model(models(architecture))
@@ -81,6 +84,23 @@ def test_logprobs_and_gradients_equal_the_plain_models(
     (theirs @ weights).backward()
     for (name, own), other in zip(policy.model.model.named_parameters(), plain.parameters(), strict=True):
         assert (own.grad - other.grad).abs().max() < 1e-4, name
+
+
+def test_loras_logprobs_and_gradients_equal_pefts(models, tmp_path):
+    policy = policy_for(models("head_bias"), lora=LoraConfig(rank=4, alpha=12))
+    ours = [weight for weight in policy.model.parameters() if weight.requires_grad]
+    torch.manual_seed(0)
+    for weight in ours:
+        weight.data.normal_(std=0.1)
+    policy.export(tmp_path, adapter=True)
+    plain = peft.PeftModel.from_pretrained(tiny.plain_model(models("head_bias")), tmp_path, is_trainable=True)
+    episodes = [one for group in random_groups() for one in group.episodes]
+    scores = scores_of(policy, episodes), torch.cat([plain_scores(plain, one) for one in episodes])
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
+    for own in scores:
+        own.mean().backward()
+    theirs = [weight.grad for weight in plain.parameters() if weight.requires_grad]
+    torch.testing.assert_close([weight.grad for weight in ours], theirs, atol=1e-5, rtol=1e-3)
 
 
 def test_entropy_is_over_the_whole_distribution(models):
@@ -105,7 +125,8 @@ def test_an_episode_does_not_feel_its_neighbours(models, architecture):
         torch.testing.assert_close(scores_of(policy, [episode(turn(other, [4])), own])[1:], alone)
 
 
-def test_no_more_than_a_chunk_of_logits_is_made_or_kept():
+def test_logits_are_made_a_chunk_at_a_time_and_few_are_kept(monkeypatch):
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 2 * logprobs.CHUNK_LOGITS)
     vocabulary, count = 150_000, 400
     chunk = logprobs.CHUNK_LOGITS // vocabulary * vocabulary
     torch.manual_seed(0)
@@ -127,7 +148,7 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_kept():
             ours, _ = logprobs.chosen_logprobs(head, vocabulary, hidden, np.arange(count), chosen, 1.0, False)
         gradient = torch.autograd.grad(ours.sum(), hidden)
     assert max(made) <= chunk < count * vocabulary / 3
-    assert sum(kept.values()) <= chunk
+    assert sum(kept.values()) <= logprobs.KEPT_LOGITS
     dense = torch.log_softmax(head(hidden), -1)[np.arange(count), chosen]
     torch.testing.assert_close(gradient, torch.autograd.grad(dense.sum(), hidden))
 

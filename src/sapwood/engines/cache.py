@@ -63,7 +63,7 @@ class PrefixCache:
                 self._layers.append([key[:0], value[:0]])
             pools = self._layers[index]
             for side, states in enumerate((key, value)):
-                if (held := len(pools[side])) < self._size:
+                if (held := pools[side].shape[0]) < self._size:
                     size = max(self._size, min(self.capacity, max(self.planned, held * 3 // 2)))
                     grown = torch.empty((size, *states.shape[1:]), dtype=states.dtype, device=states.device)
                     grown[:held] = pools[side]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from sapwood.seams import Metrics, Objective, Rates, Target, Tell
 
+_SUMMED = ("update_passes", "optimizer_steps", "seconds_optimizer")
+
 
 class RunsEpochs(ABC):
     @abstractmethod
@@ -23,7 +25,7 @@ class RunsEpochs(ABC):
         for number in range(objective.epochs if targets else 0):
             tell("epoch_start", epoch=number)
             measured, changed = self.epoch(number)
-            counts = {key: metrics[key] + measured[key] for key in ("update_passes", "optimizer_steps")}
+            counts = {key: metrics[key] + measured[key] for key in _SUMMED}
             metrics |= measured | counts
             for group in changed:
                 tell(f"{group}_update", epoch=number, metrics=measured)

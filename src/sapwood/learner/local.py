@@ -19,6 +19,7 @@ from sapwood.learner.memory import peak_memory
 from sapwood.learner.ranks import Ranks
 from sapwood.policies.base import Pack, Policy, episode_logprobs
 from sapwood.seams import Metrics, Objective, Rates, Target
+from sapwood.stopwatch import Stopwatch
 
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
 NOT_FINITE = "the loss or the gradient was not finite"
@@ -57,7 +58,7 @@ class LocalLearner(RunsEpochs):
         self._set_rates(rates if isinstance(rates, Rates) else Rates(rates))
         metrics: Metrics = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "kl", "clip_share"))
         metrics |= {"lr": self.optimizer.param_groups[0]["lr"], "skipped": None if targets else NO_SIGNAL}
-        metrics |= {"tokens_trained": 0, "optimizer_steps": 0, "update_passes": 0}
+        metrics |= {"tokens_trained": 0, "optimizer_steps": 0, "update_passes": 0, "seconds_optimizer": 0.0}
         if not targets:
             return metrics
         packs = self.policy.pack([target.episode for target in targets], self.ranks.size)
@@ -106,9 +107,14 @@ class LocalLearner(RunsEpochs):
             metrics["logprob_gap"] = None if self._is_estimate else gap
         limit = work.objective.target_kl
         too_far = number and limit and metrics["step_kl"] > limit and math.isfinite(metrics["loss"])
-        changed = [] if too_far else self._step(metrics)
-        self.optimizer.zero_grad()
-        return metrics | {"optimizer_steps": int(bool(changed))}, changed
+        with Stopwatch() as stepping:
+            changed = [] if too_far else self._step(metrics)
+            self.optimizer.zero_grad()
+            torch.get_device_module(self._device).synchronize()
+        return metrics | {
+            "optimizer_steps": int(bool(changed)),
+            "seconds_optimizer": stepping.seconds,
+        }, changed
 
     def _backward(self, work: _Work) -> dict[str, float]:
         totals: dict[str, Tensor | int] = defaultdict(int)

@@ -9,7 +9,7 @@ from sapwood.envs.calculator import evaluate
 NAMES = ["Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", "Jo", "Lena", "Omar"]
 THINGS = ["apples", "books", "coins", "cards", "shells", "stamps", "beads", "eggs", "cups", "stones"]
 
-# The last two wordings of each operation are kept out of training.
+TRAINED, UNSEEN = slice(None, -2), slice(-2, None)  # of the wordings of each operation
 WORDINGS = {
     "+": [
         "{name} has {a} {things} and finds {b} more. How many are there now?",
@@ -54,7 +54,7 @@ WORDINGS = {
 }
 
 
-def _generate(count: int, wordings: slice, seed: int) -> Iterator[dict[str, str]]:
+def generate(count: int, wordings: slice, seed: int) -> Iterator[dict[str, str]]:
     draw = random.Random(seed)
     for _ in range(count):
         sign = draw.choice(list(WORDINGS))
@@ -69,11 +69,11 @@ def _generate(count: int, wordings: slice, seed: int) -> Iterator[dict[str, str]
 
 
 def problems() -> Iterator[dict[str, str]]:
-    return _generate(4000, slice(None, -2), seed=0)
+    return generate(4000, TRAINED, seed=0)
 
 
 def unseen_wordings() -> Iterator[dict[str, str]]:
-    return _generate(100, slice(-2, None), seed=1)
+    return generate(100, UNSEEN, seed=1)
 
 
 def right_call(completion: str, answer: str) -> float:

@@ -5,6 +5,7 @@ follows the depth of the tree, not its size.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,7 +119,7 @@ class Layout:
         return self._masks[window, repeats, dtype]
 
 
-def _window(module: nn.Module, given: dict[str, Any]) -> int:
+def window_of(module: nn.Module, given: dict[str, Any]) -> int:
     if "sliding_window" in given:
         return given["sliding_window"] or _UNSEEN
     # Some models apply their window through the mask alone.
@@ -142,38 +143,53 @@ def tree_attention(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(query, key, value, layout, window_of(module, given), scaling, softcap)[None], None
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    window: int,
+    scaling: float | None,
+    softcap: float | None = None,
+) -> Tensor:
+    """All are [tokens, heads, width]."""
     layout.layers_seen += 1
     device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    autocasts = torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else query.dtype
     if device == "cpu" and query.requires_grad:
         dtype = torch.float32  # there, attention's backward pass is several times slower in bfloat16
-    query, key, value = (states[0].transpose(0, 1).to(dtype) for states in (query, key, value))
+    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if layout.store is not None:
         key, value = layout.store(key, value)
     key_heads, width = key.shape[1:]
     repeats = query.shape[1] // key_heads
     outputs = []
     for q, k, v, mask in zip(
-        query.split(layout.query_counts),
-        key.index_select(0, layout.keys).split(layout.key_counts),
-        value.index_select(0, layout.keys).split(layout.key_counts),
-        layout.masks(_window(module, given), repeats, dtype),
+        query.split_with_sizes(layout.query_counts),
+        key.index_select(0, layout.keys).split_with_sizes(layout.key_counts),
+        value.index_select(0, layout.keys).split_with_sizes(layout.key_counts),
+        layout.masks(window, repeats, dtype),
         strict=True,
     ):
-        tiles = len(mask)
+        tiles = mask.shape[0]
         # Query heads that share a key head are folded into its rows, so keys are never repeated.
         q = q.reshape(tiles, -1, key_heads, repeats, width).transpose(1, 2).flatten(2, 3)
-        k, v = (states.unflatten(0, (tiles, -1)).transpose(1, 2) for states in (k, v))
+        k, v = (one.view(tiles, -1, key_heads, one.shape[-1]).transpose(1, 2) for one in (k, v))
         if softcap:
             logits = torch.tanh(q @ k.mT * ((scaling or width**-0.5) / softcap)) * softcap
             output = torch.softmax(logits + mask, -1, dtype=torch.float32).to(dtype) @ v
         else:
-            with torch.autocast(device, enabled=False):
+            with torch.autocast(device, enabled=False) if autocasts else nullcontext():
                 output = nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling)
         outputs.append(
             output.unflatten(2, (-1, repeats)).transpose(1, 2).reshape(-1, *query.shape[1:2], v.shape[-1])
         )
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None], None
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -27,6 +27,19 @@ class CompactLinear(nn.Linear):
         return nn.functional.linear(x, self.weight.float(), self.bias)
 
 
+def is_plain_lora(module: nn.Module) -> bool:
+    base = type(getattr(module, "base_layer", None))
+    return base in (nn.Linear, CompactLinear) and not getattr(module, "lora_variant", True)
+
+
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """peft's would scale and add the wide output, in two more passes over it each way."""
+    rows = x.flatten(0, -2)
+    result, narrow = layer.base_layer(rows), layer.lora_A["default"](rows) * layer.scaling["default"]
+    result.addmm_(narrow, layer.lora_B["default"].weight.T.to(result.dtype))
+    return result.unflatten(0, x.shape[:-1])
+
+
 def load_plain(
     folder: Any, dtype: torch.dtype | str = torch.float32, kind: Any = None, **options: Any
 ) -> Any:
@@ -61,6 +74,8 @@ def load_model(
             wrapper = _add_lora(model, lora)
     embeddings = model.get_input_embeddings().weight
     for module in model.modules():
+        if is_plain_lora(module) and module.lora_B["default"].bias is None:
+            module.forward = partial(_lora_forward, module)
         for key, parameter in module.named_parameters(recurse=False):
             frozen_half = not parameter.requires_grad and parameter.dtype == torch.bfloat16
             if type(module) is nn.Linear and key == "weight" and frozen_half and parameter is not embeddings:

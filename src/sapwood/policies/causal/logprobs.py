@@ -1,4 +1,4 @@
-"""Log-probabilities of sampled tokens, with no more than a chunk of logits alive at a time."""
+"""Log-probabilities of sampled tokens, a chunk of logits at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_LOGITS = 1 << 24
+CHUNK_LOGITS = 8_000_000  # small enough for malloc to reuse; a GPU takes `KEPT_LOGITS` at once
+KEPT_LOGITS = 1 << 26  # for the backward pass, which computes any others again
 
 
 class _Chosen(torch.autograd.Function):
@@ -56,14 +57,15 @@ def chosen_logprobs(
     distinct, rows = np.unique(slots, return_inverse=True)
     order = np.argsort(rows, kind="stable")
     rows, chosen = rows[order], chosen[order].astype(np.int64)
-    size = max(1, CHUNK_LOGITS // vocabulary)
+    size = max(1, (CHUNK_LOGITS if hidden.is_cpu else KEPT_LOGITS) // vocabulary)
+    kept = max(1, KEPT_LOGITS // (size * vocabulary))
     chunks = hidden[on_device(distinct)].split(size)
     results = []
     for index, states in enumerate(chunks):
         inside = slice(*np.searchsorted(rows, [index * size, (index + 1) * size]))
         arguments = (states, on_device(rows[inside] - index * size), on_device(chosen[inside]))
-        # Backward needs the last chunk first, so keeping it takes no more memory than computing it again.
-        keep = index == len(chunks) - 1 or not torch.is_grad_enabled()
+        # Backward needs the last chunks first.
+        keep = index >= len(chunks) - kept or not torch.is_grad_enabled()
         results.append(score(*arguments) if keep else checkpoint(score, *arguments, use_reentrant=False))
     scores = torch.cat(results)[on_device(np.argsort(order))]
     return scores[:, 0], scores[:, 1] if with_entropy else None

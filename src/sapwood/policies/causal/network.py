@@ -22,6 +22,22 @@ def disagreement(ours: Tensor, theirs: Tensor) -> float:
     return float(gap.nan_to_num(torch.inf))
 
 
+class _Logits(torch.autograd.Function):
+    """A linear layer that adds to its weight's gradient in place. Autograd would make a table for each use."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(hidden)
+        context.weight = weight
+        return hidden @ weight.T
+
+    @staticmethod
+    def backward(context: Any, given: Tensor) -> tuple[Tensor, None]:
+        (hidden,), weight = context.saved_tensors, context.weight
+        weight.grad = given.T @ hidden if weight.grad is None else weight.grad.addmm_(given.T, hidden)
+        return given @ weight, None
+
+
 class Network(nn.Module):
     def __init__(self, model: Any, vocabulary: int) -> None:
         super().__init__()
@@ -68,7 +84,11 @@ class Network(nn.Module):
     def head(self, hidden: Tensor) -> Tensor:
         layer = self.model.get_output_embeddings()
         if self._head_is_known:
-            logits = layer(hidden).float()
+            is_bare = type(layer) is nn.Linear and layer.bias is None and layer.weight.requires_grad
+            if is_bare and not torch.is_autocast_enabled(hidden.device.type):
+                logits = _Logits.apply(hidden, layer.weight)
+            else:
+                logits = layer(hidden).float()
             if self._scale != 1:
                 logits = logits * self._scale
             if self._softcap:

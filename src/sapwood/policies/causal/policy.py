@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sapwood.episode import Episode, Turn
-from sapwood.hardware import Precision, choose_dtype, compute_in, return_free_memory
+from sapwood.hardware import Precision, choose_dtype, compute_in, keep_freed_memory, return_free_memory
 from sapwood.policies.base import Pack, Scores
 from sapwood.policies.causal.attention import Layout
 from sapwood.policies.causal.config import LoraConfig
@@ -110,6 +110,12 @@ class CausalPolicy:
         )
         self.model = self.network(model, vocabulary).to(device)
         self.model.choose_path()
+        if device.type == "cpu":
+            return_free_memory()
+            keep_freed_memory()
+            embeddings = model.get_input_embeddings()
+            # The few rows that were looked up are then added to the head's gradient, not to a table of zeros.
+            embeddings.sparse = embeddings.weight is model.get_output_embeddings().weight
         self.no_tree = self.model.no_tree
         self.reference: Network | None = None
         self._lora = lora
