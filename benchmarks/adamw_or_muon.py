@@ -37,7 +37,7 @@ def train(arm: str, *overrides: str) -> tuple[list[dict], list[dict]]:
 
 
 def sweep(arm: str) -> None:
-    """The rate is chosen on new problems and another seed, so the race's held-out tasks play no part in it."""
+    """On new problems and another seed, so that no held-out score plays a part in choosing a rate."""
     known = {row["question"] for row in quickstart.problems()}
     fresh = [
         row for row in quickstart.generate(200, quickstart.TRAINED, seed=2) if row["question"] not in known

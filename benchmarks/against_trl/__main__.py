@@ -2,6 +2,7 @@
 
 python benchmarks/against_trl --data FOLDER             SmolLM2-135M, on real prompts
 python benchmarks/against_trl --shape 1.5B --device cuda    random weights, with no downloads
+python benchmarks/against_trl --data FOLDER --tasks 20 --trl    Sapwood alone, at another size
 """
 
 import argparse
@@ -54,13 +55,23 @@ def show(workload: str, trainer: str, result: dict, remark: str) -> None:
     )
 
 
+def profile(ours: dict) -> str:
+    sampling, update, optimizer = (
+        typical(ours, f"seconds_{part}") for part in ("sampling", "update", "optimizer")
+    )
+    seconds, distinct = sum(ours["seconds"][1:]), ours["tokens_trained"][1:]
+    rate = sum(ours["flops"][1:]) / seconds
+    return (
+        f"{fmean(distinct):.0f} distinct, {1e3 * seconds / sum(distinct):.1f} ms each; "
+        f"sampling {sampling:.2f} s, update {update - optimizer:.2f} s, optimizer {optimizer:.2f} s; "
+        f"{rate / ours['matrix_rate']:.0%} of {ours['matrix_rate'] / 1e9:.0f} GFLOP/s in {ours['precision']}"
+    )
+
+
 def compare(name: str, job: dict, settings: list[str]) -> None:
     if not (ours := measure(job | {"setting": None})):
         sys.exit(1)
-    split = (
-        f"sampling {typical(ours, 'seconds_sampling'):.2f} s, update {typical(ours, 'seconds_update'):.2f} s"
-    )
-    show(name, "Sapwood", ours, f"{fmean(ours['tokens_trained'][1:]):.0f} distinct; {split}")
+    show(name, "Sapwood", ours, profile(ours))
     for setting in settings:
         if theirs := measure(job | {"setting": setting, "prompts": ours["order"]}):
             speed, memory = typical(theirs) / typical(ours), ours["peak_gb"] / theirs["peak_gb"]

@@ -8,6 +8,8 @@ import zlib
 from itertools import pairwise
 from pathlib import Path
 
+from arithmetic import flops, matrix_rate
+
 # TRL's defaults add gradient checkpointing, which only slows it at this size.
 TRL_SETTINGS = {
     "float32": {"bf16": False, "model_init_kwargs": {"dtype": "float32"}},
@@ -49,8 +51,10 @@ def run_sapwood(job: dict, out: Path) -> dict:
         checkpoint={"every": 0},
     )
     lines = [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
-    keys = ("seconds", "seconds_sampling", "seconds_update", "tokens_sampled", "tokens_trained")
-    return {key: [line[key] for line in lines] for key in keys} | {"order": list(map(json.loads, seen))}
+    times = ("seconds", "seconds_sampling", "seconds_update", "seconds_optimizer")
+    measured = {key: [line[key] for line in lines] for key in (*times, "tokens_sampled", "tokens_trained")}
+    precision = json.loads((run.path / "manifest.json").read_text())["hardware"]["precision"]
+    return measured | {"order": list(map(json.loads, seen)), "precision": precision}
 
 
 def run_trl(job: dict, out: Path) -> dict:
@@ -112,4 +116,10 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     job = json.loads((folder / "job.json").read_text())
     result = (run_trl if job["setting"] else run_sapwood)(job, folder / "run")
-    (folder / "result.json").write_text(json.dumps(result | {"peak_gb": peak_memory(job["device"])}))
+    result["peak_gb"] = peak_memory(job["device"])
+    if not job["setting"]:
+        result |= {
+            "matrix_rate": matrix_rate(job["device"], result["precision"]),
+            "flops": flops(job, result),
+        }
+    (folder / "result.json").write_text(json.dumps(result))
