@@ -1,0 +1,136 @@
+"""Runs the docs' recipes, commands and Python as they are written, in the order of each page.
+
+Two things differ from a user's machine: the hub gives a tiny random model for every name, and each run is
+cut to a few rows and one small step. A recipe that needs a server or a cluster is only read.
+"""
+
+import json
+import re
+import shlex
+import shutil
+import tomllib
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import tomli_w
+import torch
+
+import sapwood
+from sapwood import pretrained, recipe_files
+from sapwood.data import tasks
+from sapwood.data.files import read_rows
+from sapwood.recipes import memory
+from sapwood.serving.server import Server
+from sapwood.viewer.server import Viewer
+from support import masked
+from support.pages import PAGES, ROOT, examples
+from support.runs import command
+
+SUMS = [{"question": f"What is {n} + 1?", "answer": str(n + 1), "context": f"Of {n}."} for n in range(20)]
+FILES = {
+    "train.jsonl": [row | {"answers": [row["answer"]]} for row in SUMS],
+    "tasks.jsonl": SUMS,
+    "questions.jsonl": [row | {"gold_ids": ["0"]} for row in SUMS],
+    "corpus.jsonl": [{"id": "0", "text": "One and one make two."}],
+    "talks.jsonl": list(memory.quizzes(2, 3, 0, 20, "docs")),
+    "e2e.jsonl": [{"triples": [["a", "b", "c" * n]], "reference": "a b c"} for n in range(1, 20)],
+}
+# What a page's fragment of a recipe is added to.
+USUAL = {"model": "a/model", "data": {"train": "tasks.jsonl"}, "rewards": {"math": 1.0}}
+SEARCH = {
+    "model": "a/model",
+    "env": "search",
+    "env_options": {"corpus": "corpus.jsonl"},
+    "data": {"train": "questions.jsonl"},
+    "rewards": {"search": 1.0},
+    "teacher": {"function": "rewards.py:rewrite"},
+}
+NEEDS_MORE = re.compile(r"http://|\bcluster\b|\bengine\b|\bwandb\b")
+# The runs that a page's examples take for granted.
+EARLIER_RUNS = {"viewer.md": ("sums", "muon", "adamw")}
+
+
+def shrunk(table):
+    """In place, and so that doing it twice changes nothing."""
+    for part in (table, *table.get("stages", ())):
+        part.pop("epochs", None)
+        part["steps"] = 1
+        rollout = part.setdefault("rollout", {})
+        rollout |= {"prompts": 2, "group_size": min(rollout.get("group_size", 2), 2)}
+    table.setdefault("data", {})["eval_limit"] = 2
+    if table.get("policy") not in ("control", "diffusion"):
+        table["rollout"]["max_tokens"] = 4
+    return table
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch, models):
+    """A folder with the files that the pages name. Gives the names that their Python takes for granted."""
+    for name, rows in FILES.items():
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "rewards.py").write_text(
+        "def polite(completion): return len(set(completion))\ndef rewrite(question, rounds): return 'one'\n"
+    )
+    (tmp_path / "recipe.toml").write_text(tomli_w.dumps(USUAL | {"rewards": {"rewards.py:polite": 1.0}}))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    causal, parse = models(max_position_embeddings=4096), recipe_files.parse
+    monkeypatch.setattr(
+        pretrained,
+        "snapshot_download",
+        lambda name, **_: masked.save_model(tmp_path / "masked") if "roberta" in name else causal,
+    )
+    monkeypatch.setattr(recipe_files, "parse", lambda kind, table, place: parse(kind, shrunk(table), place))
+    monkeypatch.setattr(tasks, "read_rows", lambda *source: islice(read_rows(*source), 40))
+    monkeypatch.setattr(Viewer, "serve_forever", lambda viewer: viewer.answer("/runs/0/overview")[1])
+    batches = [(torch.randn(4, 2), torch.randn(4, 1))] * 3
+    given = {"name": "a/model", "rows": SUMS, "model": torch.nn.Linear(2, 1), "batches": batches}
+    return given | {"sapwood": sapwood, "torch": torch}
+
+
+def run_recipe(page, text, number):
+    base = SEARCH if page.name == "search.md" else USUAL
+    table = tomllib.loads(text)
+    whole = table if {"model", "data"} <= table.keys() else base | table
+    path = Path("sums.toml" if page.name == "README.md" else f"example{number}.toml")
+    path.write_text(tomli_w.dumps(whole))
+    if NEEDS_MORE.search(text):
+        recipe_files.read_recipe(path).each_stage()
+    elif page.name != "README.md":  # whose own commands train it
+        assert command("train", path) == 0, text
+
+
+def run_command(line, monkeypatch):
+    name, *words = shlex.split(line, comments=True)[1:]
+    if NEEDS_MORE.search(line):
+        recipe_files.read_recipe(words[0], words[1:])
+    elif name == "serve":
+        with monkeypatch.context() as patch:
+            patch.setattr(Server, "run", lambda server, run=Server.run: server.stop() or run(server))
+            assert command(name, *words, "--port", 0) == 130, line
+    else:  # a random model gives `check` no signal, which it must report
+        assert command(name, *words) in ((0, 1) if name == "check" else (0,)), line
+
+
+def run_python(code, names):
+    with ExitStack() as stack:
+        if "GenericEnvClient" in code:
+            from support.openenv_servers import served
+
+            code = code.replace("http://127.0.0.1:8000", stack.enter_context(served("optimizer")))
+        exec(code, names)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples(page, user, monkeypatch):
+    for out in EARLIER_RUNS.get(page.name, ()):
+        sapwood.train("recipe.toml", out=f"runs/{out}")
+    for number, (language, code) in enumerate(examples(page)):
+        if language == "toml":
+            run_recipe(page, code, number)
+        elif language == "python":
+            run_python(code, user)
+        for line in re.findall(r"^sapwood .*", code, re.M) if language == "sh" else ():
+            run_command(line, monkeypatch)
