@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -46,6 +46,19 @@ async def in_main_thread(call: Callable[[], T]) -> T:
     future: Future[T] = Future()
     background.errands.put(partial(_fulfil, future, call))
     return await asyncio.wrap_future(future)
+
+
+async def gather(work: Sequence[Any]) -> list[Any]:
+    """Like asyncio.gather, but an exception leaves none of the other work running."""
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
 
 
 class OwnThread:

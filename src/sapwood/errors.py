@@ -14,4 +14,5 @@ class BudgetReached(Exception):
 
 
 def missing_extra(what: str, extra: str) -> BadInput:
-    return BadInput(f'{what} needs the `{extra}` extra. In your clone of Sapwood: pip install ".[{extra}]"')
+    """pip then adds to the Sapwood that is installed, from wherever that came."""
+    return BadInput(f'{what} needs the `{extra}` extra: pip install "sapwood[{extra}]"')

@@ -1,6 +1,5 @@
 """Chat with a trained memory policy."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from sapwood.config import parse
-from sapwood.engines.decoding import Draft
 from sapwood.engines.memory_engine import MemoryEngine
 from sapwood.engines.replica import Replica
 from sapwood.errors import BadInput
+from sapwood.exports import Location, complete, draw_seed, find_export
 from sapwood.hardware import choose_device
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.memory.files import SETTINGS, read_settings
@@ -23,14 +22,12 @@ from sapwood.rollout.memory import Window
 from sapwood.rollout.template import Template
 from sapwood.runs.files import write_whole
 
-Location = str | os.PathLike[str]
-
 
 class MemoryChat:
     """One conversation with the model in `folder`, which is a run or an export."""
 
     def __init__(self, folder: Location, *, device: str = "auto") -> None:
-        folder = Path(folder, "model") if Path(folder, "model").is_dir() else Path(folder)
+        folder = find_export(folder)
         shape, settings = read_settings(folder)
         files = ModelFiles.read(str(folder.absolute()))
         rollout = parse(RolloutConfig, settings["rollout"], str(folder / SETTINGS))
@@ -42,16 +39,12 @@ class MemoryChat:
 
     def reply(self, query: str, *, temperature: float = 0.0, seed: int | None = None) -> str:
         """Answers from the query and the memory, and then writes both query and answer to the memory."""
-        if not temperature >= 0:
-            raise BadInput(f"temperature: must not be negative (got {temperature})")
         window = self._window
         self._check(query, "")
-        seed = int(np.random.default_rng(seed).integers(2**32))
-        request = window.request(window.prompt(self._system, query), temperature, seed, memory=self._memory)
-        self._engine.waiting.append(draft := Draft(request, window.template.tokenizer.decode))
-        while self._engine.busy:
-            self._engine.step(0)
-        self._write(window.written(query, said := window.said(draft.reply())))
+        prompt = window.prompt(self._system, query)
+        request = window.request(prompt, temperature, draw_seed(seed), memory=self._memory)
+        said = window.said(complete(self._engine, request, window.template.tokenizer.decode))
+        self._write(window.written(query, said))
         return window.template.decode(said)
 
     def tell(self, query: str, answer: str = "") -> None:

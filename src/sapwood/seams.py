@@ -104,5 +104,3 @@ class Learner(Protocol):
 
     def memory(self) -> tuple[int, int]:
         """The most bytes that were in use on a learner's device, and how many it has."""
-
-    def close(self) -> None: ...

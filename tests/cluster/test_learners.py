@@ -243,7 +243,7 @@ def muon_steps(worker, *case):
         fully_shard(model, mesh=worker.learner.ranks.mesh)
     optimizer = sapwood.Muon(model, lr=0.1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(muon, "_STACK_ELEMENTS", 1)  # as with a large model
+        patch.setattr(muon, "_STACK_ELEMENTS_ON_CPU", 1)  # as with a large model
         patch.setattr(muon, "orthogonalise", lambda stack, dtype: seen.extend(stack) or real(stack, dtype))
         for step in range(2):
             for weight, both in zip(model.parameters(), gradients, strict=True):

@@ -110,5 +110,5 @@ def test_without_ray_the_install_line_is_given(settings_for, monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: real(name, *rest) if name != "ray" else None
     )
-    with pytest.raises(BadInput, match=r'\[cluster\] needs the `ray` extra.*pip install "\.\[ray\]"'):
+    with pytest.raises(BadInput, match=r'\[cluster\] needs the `ray` extra.*pip install "sapwood\[ray\]"'):
         sapwood.train(**settings_for(cluster={"learners": 2}))

@@ -193,7 +193,7 @@ def test_a_malformed_url_is_not_repeated(letters, form):
 
 def test_a_missing_extra_gives_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "openenv.core", None)
-    with pytest.raises(sapwood.BadInput, match=r'pip install "\.\[openenv\]"'):
+    with pytest.raises(sapwood.BadInput, match=r'pip install "sapwood\[openenv\]"'):
         load_package("This")
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 
 import pytest
 import torch
@@ -7,9 +8,12 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
+from sapwood.recipe import Recipe
 from sapwood.rewards.judge import Judge, JudgeConfig, prompt
 from sapwood.rewards.judge.client import Client
+from sapwood.rollout.teacher import TeacherConfig
 from sapwood.runs.ledger import Ledger
+from sapwood.training.env_identity import env_identity
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}@@end{% endfor %}assistant:"
 TASK = Task("train.jsonl line 1", "Name a tree.")
@@ -65,3 +69,11 @@ def test_the_local_tokenizers_own_special_tokens_stay_text(local):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(BadInput, match="cannot be loaded"):
         Judge(JudgeConfig(model=str(tmp_path), rubric="?"), Ledger())
+
+
+def test_other_weights_under_the_same_name_are_another_judge_and_teacher(local, tmp_path):
+    config = local[0].model_copy(update={"model": str(shutil.copytree(local[0].model, tmp_path / "judge"))})
+    recipe = Recipe.model_construct(teacher=TeacherConfig(model=config.model))
+    before = Judge(config, Ledger()).identity, env_identity(recipe)
+    type(local[1])(local[1].config).save_pretrained(config.model)
+    assert Judge(config, Ledger()).identity != before[0] and env_identity(recipe) != before[1]

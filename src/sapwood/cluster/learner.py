@@ -62,6 +62,3 @@ class ClusterLearner(RunsEpochs):
 
     def memory(self) -> tuple[int, int]:
         return max(self._everywhere("measuring memory", "memory"), key=lambda pair: pair[0] / pair[1])
-
-    def close(self) -> None:
-        pass

@@ -12,14 +12,13 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from sapwood.background import in_thread
+from sapwood.background import gather, in_thread
 from sapwood.cluster.crew import Crew, Died, Member
 from sapwood.cluster.order import pack
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.cluster.station import Job, News
 from sapwood.engines.base import Reply
 from sapwood.episode import Episode, Group, Task
-from sapwood.rewards.functions import gather
 from sapwood.rewards.scorer import Scorer, Verdicts
 from sapwood.rollout.player import Times
 from sapwood.runs.ledger import Ledger

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import pickle
-import random
 import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -15,8 +14,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import torch
 from ray import cloudpickle
 
 from sapwood.background import Background
@@ -30,7 +27,7 @@ from sapwood.rewards.scorer import Scorer, Verdicts
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.player import Player, Times
 from sapwood.runs.ledger import Ledger
-from sapwood.seeds import keyed_seed
+from sapwood.seeds import keyed_seed, seed_global_generators
 from sapwood.text import redact
 
 _WAIT_SECONDS = 0.5
@@ -141,11 +138,7 @@ class Station:
         job: Job = pickle.loads(packed)
         scorer, news = self._scorers[job.scorer], News()
         vars(scorer.progress).update(vars(job.progress))
-        # Rewards and tools may use the global generators, and a resumed run must give them the same.
-        seed = keyed_seed("global", *(task.seed for task in job.tasks.values()))
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_global_generators(keyed_seed("global", *(task.seed for task in job.tasks.values())))
         self._jobs[number] = (self._background.start(self._play(job, scorer, news)), news)
 
     async def _play(self, job: Job, scorer: Scorer, news: News) -> None:

@@ -107,7 +107,6 @@ def _hub_rows(source: str, default_split: str) -> Rows:
     repository, *rest = source.removeprefix("hub:").split(":")
     if not repository or len(rest) > 2:
         raise BadInput(f"`{source}` is not of the form hub:owner/name[:config][:split]")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     try:
         import datasets

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from sapwood.engines.decoding import Draft, choose
 from sapwood.engines.replica import Replica
@@ -52,7 +51,6 @@ class DiffusionEngine:
         self._network: Any = replica.network
         self.waiting: deque[Draft] = deque()
         self._open: list[_Canvas] = []
-        self.tokens_computed = 0
 
     @property
     def busy(self) -> bool:
@@ -74,17 +72,14 @@ class DiffusionEngine:
                 self._estimate([canvas for canvas in done if canvas.draft.request.temperature], version)
         return [canvas.draft for canvas in done]
 
-    def _states(self, rows: Rows) -> torch.Tensor:
-        self.tokens_computed += rows.size
-        return self._network.states(rows.rows)
-
     def _fill(self, canvases: Sequence[_Canvas], version: int) -> None:
         rows, wanted, settings = Rows(), [canvas.candidates() for canvas in canvases], []
         for canvas, places in zip(canvases, wanted, strict=True):
             rows.add(canvas.draft.request.prompt, canvas.tokens, places)
             draws = canvas.draft.random.random(len(places)).tolist()
             settings += [(canvas.draft.request.temperature, draw) for draw in draws]
-        states, size = self._states(rows)[rows.slots], max(1, CHUNK_LOGITS // self._network.vocabulary)
+        states = self._network.states(rows.rows)[rows.slots]
+        size = max(1, CHUNK_LOGITS // self._network.vocabulary)
         chosen = [
             pair
             for start in range(0, len(states), size)
@@ -110,7 +105,13 @@ class DiffusionEngine:
             canvases[0].draft.request.temperature,
         )
         found, _ = chosen_logprobs(
-            network.choices, network.vocabulary, self._states(rows), rows.slots, tokens, temperature, False
+            network.choices,
+            network.vocabulary,
+            network.states(rows.rows),
+            rows.slots,
+            tokens,
+            temperature,
+            False,
         )
         for canvas, own in zip(
             canvases, found.cpu().split([len(one.tokens) for one in canvases]), strict=True

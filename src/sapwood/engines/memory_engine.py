@@ -19,6 +19,5 @@ class MemoryEngine(PlainEngine):
                 states = [replay.write(replay.start(one.request.memory), one.request.writes) for one in some]
                 for draft, memory in zip(some, network.remember(replay, states).cpu().numpy(), strict=True):
                     draft.memory = memory.copy()
-                self.tokens_computed += replay.size
         memories = np.array([draft.memory for draft in self._batch])
         return network.reading(torch.as_tensor(memories, device=self.replica.device))

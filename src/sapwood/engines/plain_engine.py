@@ -20,7 +20,6 @@ class PlainEngine:
         self.waiting: deque[Draft] = deque()
         self._batch: list[Draft] = []
         self._cache: dict[str, Any] = {}
-        self.tokens_computed = 0
 
     @property
     def busy(self) -> bool:
@@ -46,7 +45,6 @@ class PlainEngine:
         with self.replica.computing(), only_last, self._around_model():
             output = network.model(input_ids=tokens, use_cache=True, **self._cache)
         self._cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        self.tokens_computed += tokens.numel()
         live = [index for index, draft in enumerate(self._batch) if not draft.done]
         drafts = [self._batch[index] for index in live]
         extend(drafts, output.logits[live, -1, : network.vocabulary].float(), version)

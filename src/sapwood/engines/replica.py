@@ -62,7 +62,7 @@ class Replica:
         tree = Tree.grow(network.probe_paths())
 
         def logits(of: Network) -> Tensor:
-            with self.computing():
+            with torch.no_grad(), compute_in(self.dtype, self.device):
                 return of.head(of.tree_body(tree.tokens, Layout(tree.branches, self.device)))
 
         try:

@@ -202,6 +202,3 @@ class LocalLearner(RunsEpochs):
 
     def memory(self) -> tuple[int, int]:
         return peak_memory(self._device)
-
-    def close(self) -> None:
-        pass

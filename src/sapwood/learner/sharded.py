@@ -17,11 +17,10 @@ from sapwood.learner.fsdp import FsdpRanks
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.weights import OneByOne
 from sapwood.policies.base import Pack
+from sapwood.policies.causal.export import EXPORT_TOLERANCE
 from sapwood.policies.causal.loading import blocks
 from sapwood.policies.causal.network import disagreement
 from sapwood.policies.causal.policy import CausalPolicy
-
-_EXPORT_TOLERANCE = 1e-3
 
 
 class ShardedLearner(LocalLearner):
@@ -84,7 +83,7 @@ class ShardedLearner(LocalLearner):
             if self.ranks.rank:
                 return
             whole.export(folder, adapter, prove)
-            if live is not None and (gap := disagreement(_probe(whole), live)) > _EXPORT_TOLERANCE:
+            if live is not None and (gap := disagreement(_probe(whole), live)) > EXPORT_TOLERANCE:
                 raise RunFailed(
                     f"the export's log-probabilities differ from the learners' by {gap:.2g} of their size"
                 )

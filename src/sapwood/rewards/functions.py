@@ -1,6 +1,5 @@
 """Makes a Reward of a user's function, whether written for TRL, for verl, or for one reply."""
 
-import asyncio
 import copy
 import inspect
 import numbers
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
+from sapwood.background import gather
 from sapwood.config import Config, nearest
 from sapwood.data.columns import MISSING, fold, lookup
 from sapwood.data.prompts import own_prompt
@@ -178,19 +178,6 @@ class FunctionReward(Reward):
             )
             for at, result in enumerate(results)
         ]
-
-
-async def gather(work: Sequence[Any]) -> list[Any]:
-    """Like asyncio.gather, but an exception leaves none of the other work running."""
-    tasks = [asyncio.ensure_future(one) for one in work]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
 
 
 def _number(value: Any) -> float | None:

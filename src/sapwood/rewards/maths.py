@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pydantic import PositiveFloat, PositiveInt
 
+from sapwood.background import gather
 from sapwood.config import Config
 from sapwood.data.columns import is_blank
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
-from sapwood.rewards.functions import gather
 from sapwood.rewards.math_answers import (
     LONGEST_ANSWER,
     final_answer,

@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sapwood.background import gather
 from sapwood.episode import Episode, Stop, Task
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rewards.base import Verdict
 from sapwood.rewards.catalog import Part, build
-from sapwood.rewards.functions import FunctionReward, Progress, gather
+from sapwood.rewards.functions import FunctionReward, Progress
 from sapwood.rewards.verdicts import Abstention, Failure
 from sapwood.runs.ledger import Ledger
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import Field
 
+from sapwood.background import gather
 from sapwood.config import Config, nearest
 from sapwood.data.columns import MISSING, gold_ids, is_blank, lookup
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.outage import Outage
 from sapwood.rewards.base import Reward, TurnVerdict, Verdict
-from sapwood.rewards.functions import gather
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers, normalise, token_f1
 from sapwood.rewards.replies import no_answer

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sapwood.background import gather
 from sapwood.data.columns import lookup
 from sapwood.episode import Episode, Group, Guided, Task
-from sapwood.rewards.functions import gather
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.player import Plays, Times
 from sapwood.rollout.teacher import Teacher, TeacherFailed

@@ -1,15 +1,14 @@
 """Keeps web pages and oversized messages away from the server."""
 
 import json
-import re
 
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sapwood.loopback import LOOPBACK_HOST
+
 MAX_BYTES = 2**20
-# Any port, since an SSH tunnel may change it. Another name means a site that points its DNS at loopback.
-_LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _TOO_LARGE = "a message may have at most 1 MiB"
 
 
@@ -17,7 +16,7 @@ def _is_from_a_page(headers: Headers) -> bool:
     """Some WebSocket libraries send the server's own address as their origin. It serves no page."""
     host = headers.get("host", "")
     return (
-        not _LOOPBACK_HOST.fullmatch(host)
+        not LOOPBACK_HOST.fullmatch(host)
         or headers.get("origin", f"http://{host}") != f"http://{host}"
         or headers.get("sec-fetch-site", "none") != "none"
     )

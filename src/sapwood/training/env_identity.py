@@ -22,7 +22,8 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
             identity["retriever"] = _hash_code(retriever)
     if teacher := recipe.teacher:
         who = _hash_code(teacher.function or f"{teacher.model} {teacher.url}")
-        identity["teacher"] = hash_value([who, teacher.branches, teacher.temperature, teacher.max_tokens])
+        how = [teacher.branches, teacher.temperature, teacher.max_tokens]
+        identity["teacher"] = hash_value([who, *how, *teacher.weights_identity("teacher").values()])
     return identity
 
 

@@ -1,13 +1,9 @@
 """Around the loop: records each step, evaluates, saves, and stops a run that cannot go on."""
 
 import json
-import random
 import time
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-import torch
 
 from sapwood.callbacks import Audience
 from sapwood.errors import RunFailed
@@ -19,7 +15,7 @@ from sapwood.runs.folder import RunFolder
 from sapwood.runs.journal import Journal, best_step, of_stage, why_unscored
 from sapwood.runs.records import episode_records, step_metrics
 from sapwood.seams import Batch, Metrics, Plan, Source
-from sapwood.seeds import keyed_seed
+from sapwood.seeds import keyed_seed, seed_global_generators
 from sapwood.training.evaluation import evaluate, worst_cost
 from sapwood.training.inputs import Inputs
 from sapwood.training.machine import Machine
@@ -92,12 +88,8 @@ class RunSupervisor:
         self.audience.tell(what, self.step + 1, **details)
 
     def _prepare_user_code(self) -> None:
-        """Rewards and tools may read the step or the global generators. A resume must give them the same."""
         self._inputs.set_step(self.step - self._start)
-        seed = keyed_seed(self._recipe.seed, "global", self.step)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_global_generators(keyed_seed(self._recipe.seed, "global", self.step))
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.step - self._start) % every == 0

@@ -314,9 +314,8 @@ class _Training:
         self.terminal.close()
         run = Run(self.folder.path, summary)
         ending = "Finished" if run.status == "finished" else f"Stopped at a cap ({summary['reason']})"
-        self.terminal.say(
-            f"{ending} after {summary['steps']} steps. The model is in {run.model_path}", "bold"
-        )
+        steps = f"{summary['steps']} step{'s' * (summary['steps'] != 1)}"
+        self.terminal.say(f"{ending} after {steps}. The model is in {run.model_path}", "bold")
         for line in results(summary, evals):
             self.terminal.say(line)
         return run

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import re
 from collections.abc import Callable, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,12 +10,11 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from sapwood.errors import BadInput
+from sapwood.loopback import LOOPBACK_HOST
 from sapwood.runs.files import to_json
 from sapwood.viewer import page
 from sapwood.viewer.reader import open_runs
 
-# Any port, since an SSH tunnel may change it. Another name means a site that points its DNS at loopback.
-_LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _JSON, _TEXT = "application/json", "text/plain"
 
 
@@ -71,7 +69,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        if not _LOOPBACK_HOST.fullmatch(self.headers.get("Host", "")):
+        if not LOOPBACK_HOST.fullmatch(self.headers.get("Host", "")):
             return self._send(403, _TEXT, b"Open this page as 127.0.0.1 or localhost.")
         try:
             found = self.server.answer(self.path)

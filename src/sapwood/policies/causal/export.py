@@ -13,7 +13,7 @@ from sapwood.policies.causal.loading import copy_with
 from sapwood.policies.causal.network import Network, disagreement
 from sapwood.pretrained import locate
 
-_TOLERANCE = 1e-3
+EXPORT_TOLERANCE = 1e-3
 
 
 def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, adapter: bool) -> None:
@@ -50,7 +50,7 @@ def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) 
 
         model = peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
     gap = disagreement(type(live)(model, live.vocabulary).own_logits(), live.own_logits())
-    if gap > _TOLERANCE:
+    if gap > EXPORT_TOLERANCE:
         raise RunFailed(f"the export's logits differ from the live policy's by {gap:.2g} of their size")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=files.trusted)
     for name in ("chat_template", "eos_token_id"):

@@ -23,7 +23,7 @@ def disagreement(ours: Tensor, theirs: Tensor) -> float:
 
 
 class _Logits(torch.autograd.Function):
-    """A linear layer that adds to its weight's gradient in place. Autograd would make a table for each use."""
+    """A linear layer that adds to its weight's gradient in place, where autograd would make a new one."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:

@@ -154,7 +154,7 @@ class CausalPolicy:
         paths = [_paths(episode, self.model.critic is not None) for episode in episodes]
         plain = self.model.no_tree is not None
         packs = []
-        for members in self._cut_rows(paths) if plain else cut(paths, self.pack_tokens, shares):
+        for members in self._cut_rows(paths, shares) if plain else cut(paths, self.pack_tokens, shares):
             tree = Tree.grow([path for index in members for path in paths[index]])
             tokens, slots = _as_rows(tree) if plain else (tree.tokens, tree.slots)
             places, decided, valued = iter(slots), [], []
@@ -170,12 +170,14 @@ class CausalPolicy:
             )
         return packs
 
-    def _cut_rows(self, paths: list[list[np.ndarray]]) -> list[list[int]]:
+    def _cut_rows(self, paths: list[list[np.ndarray]], shares: int) -> list[list[int]]:
+        most = -(-len(paths) // shares)  # episodes in one
         batches: list[list[int]] = []
         rows = 0
         for index in sorted(range(len(paths)), key=lambda index: max(map(len, paths[index]))):
             own = len(_leaves(Tree.grow(paths[index])))
-            if not batches or (rows + own) * max(map(len, paths[index])) > self.pack_tokens:
+            is_full = (rows + own) * max(map(len, paths[index])) > self.pack_tokens
+            if not batches or is_full or len(batches[-1]) == most:
                 batches.append([])
                 rows = 0
             batches[-1].append(index)

@@ -1,6 +1,5 @@
 """A masked language model as a policy. Its decisions are all tokens of a reply, the padding too."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from sapwood.policies.diffusion.config import DiffusionConfig
 from sapwood.policies.diffusion.files import SETTINGS, MaskedFiles
 from sapwood.policies.diffusion.likelihoods import Pass
 from sapwood.policies.diffusion.network import Denoiser, Masked, Rows
+from sapwood.policies.settings import write_settings
 from sapwood.seeds import keyed_seed
 
 _Scored = list[tuple[Turn, list[Pass]]]
@@ -113,5 +113,4 @@ class DiffusionPolicy(CausalPolicy):
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         super().export(folder, adapter, prove)
         sampling = self.config.model_dump(include={"steps", "block", "order"})
-        text = json.dumps({"format": 1, "diffusion": sampling, **self._chat}, indent=1)
-        (folder / SETTINGS).write_text(text, encoding="utf-8")
+        write_settings(folder / SETTINGS, {"diffusion": sampling, **self._chat})

@@ -1,6 +1,5 @@
 """The read and write paths on disk, beside the model or the LoRA adapter that they belong to."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,19 @@ from safetensors.torch import load_file, save_file
 
 from sapwood.errors import BadInput
 from sapwood.policies.memory.slots import Shape, Slots
+from sapwood.policies.settings import reading_settings, write_settings
 
 WEIGHTS, SETTINGS = "memory.safetensors", "memory.json"
 
 
 def write_slots(slots: Slots, folder: Path, settings: Mapping[str, Any]) -> None:
     save_file({name: weight.cpu() for name, weight in slots.state_dict().items()}, folder / WEIGHTS)
-    text = json.dumps({"format": 1, **slots.shape._asdict(), **settings}, indent=1)
-    (folder / SETTINGS).write_text(text, encoding="utf-8")
+    write_settings(folder / SETTINGS, {**slots.shape._asdict(), **settings})
 
 
 def read_settings(folder: Path) -> tuple[Shape, dict[str, Any]]:
-    try:
-        settings = json.loads((folder / SETTINGS).read_bytes())
-        if settings["format"] != 1:
-            raise ValueError("it is from a later version of Sapwood")
+    with reading_settings(folder / SETTINGS, "memory") as settings:
         return Shape(*(int(settings[key]) for key in Shape._fields)), settings
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{folder / SETTINGS}: not the settings of a memory policy: {error}") from None
 
 
 def fill_slots(slots: Slots, folder: Path) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 import regex
 from pydantic import Field
 
-from sapwood.background import in_main_thread
+from sapwood.background import gather, in_main_thread
 from sapwood.config import Config
 from sapwood.data.columns import lookup
 from sapwood.data.evidence import Evidence, Triple, read_evidence
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
-from sapwood.rewards.functions import gather
 from sapwood.rewards.grounding import reading
 from sapwood.rewards.grounding.graphs import read_graph
 from sapwood.rewards.grounding.passages import read_passages

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from sapwood.config import Config
 from sapwood.episode import Message
+from sapwood.runs.hashes import hash_model
 
 # Room for what a server's chat template adds: role markers, a date, a default preamble.
 _TEMPLATE_TOKENS = 256
@@ -55,6 +56,14 @@ class ClientConfig(Config):
         if url.userinfo and self.key_env:
             raise ValueError("give a user and password in `url`, or `key_env`, but not both")
         return self
+
+    def weights_identity(self, name: str) -> dict[str, str]:
+        """A local model's files may change under one name. A server's cannot be seen."""
+        if self.url or not self.model:
+            return {}
+        from sapwood.pretrained import locate
+
+        return {"sha256": hash_model(locate(self.model, f"{name}.model", weights=True))}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """The judge as a reward: a rubric goes in, and a verdict comes out."""
 
-import asyncio
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import Field, PositiveInt
 
+from sapwood.background import gather
 from sapwood.episode import Episode, Message, Task
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.judge import prompt
@@ -42,17 +42,11 @@ class Judge(Reward):
             "rubric_sha256": _sha256(config.rubric),
             "max_score": config.max_score,
             "temperature": config.temperature,
+            **config.weights_identity("judge"),
         }
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        jobs = [asyncio.create_task(self._score(episode)) for episode in episodes]
-        try:
-            return await asyncio.gather(*jobs)
-        finally:  # when one meets a cap, the others must not go on spending
-            for job in jobs:
-                if not job.cancelling():
-                    job.cancel()
-            await asyncio.gather(*jobs, return_exceptions=True)
+        return await gather([self._score(episode) for episode in episodes])
 
     def reference_reply(self, task: Task) -> str | None:
         return task.answer if isinstance(task.answer, str) else None
