@@ -18,7 +18,7 @@ def test_nothing_is_written_by_default(tmp_path):
 def test_a_missing_package_gives_its_install_line(values, monkeypatch):
     (name,) = values
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(BadInput, match=rf"\.\[{name}\]"):
+    with pytest.raises(BadInput, match=rf"sapwood\[{name}\]"):
         check_sinks(LogConfig(**values))
 
 
