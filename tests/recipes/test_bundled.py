@@ -97,3 +97,10 @@ def test_the_example_that_joins_passages(tmp_path):
     command = [sys.executable, ROOT / "examples/join_passages.py", "questions", "corpus"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, timeout=60).stdout
     assert json.loads(printed)["context"] == "B\u2028C"
+
+
+def test_the_card_has_the_prompt_and_a_step_on_entropy_alone_says_so(models, tmp_path, capsys):
+    run = sapwood.train("quickstart", model=models(), out=tmp_path / "run", data={"eval_limit": 2}, **SMALL)
+    card = (run.model_path / "README.md").read_text()
+    assert '{"role": "assistant", "content": "calc(9 - 4)"}' in card and "Write one calculator call" in card
+    assert "(rewards all alike, but updated)" in capsys.readouterr().err

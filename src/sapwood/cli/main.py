@@ -37,7 +37,7 @@ def show(text: str, err: bool = False) -> None:
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train. The same command again resumes."""
+    """Train a model, or resume its run."""
     from sapwood.recipe_files import read_recipe
     from sapwood.training.train import train_recipe
 

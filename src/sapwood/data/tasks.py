@@ -57,6 +57,14 @@ class DataConfig(Config):
             raise ValueError(f"extra_eval: the name `{taken.pop()}` is taken; choose another")
         return self
 
+    @property
+    def opening(self) -> list[Message]:
+        """The system message and the examples."""
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + [
+            {"role": role, "content": text} for example in self.examples for role, text in example
+        ]
+
 
 @dataclass(frozen=True)
 class TaskSets:

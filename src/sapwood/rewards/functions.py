@@ -112,7 +112,8 @@ class FunctionReward(Reward):
             if name in ("answer", "ground_truth") and not has_answer and name not in self._columns:
                 raise BadInput(
                     f"{tasks[0].place}: the reward `{self._name}` takes `{name}`, "
-                    f"but no row has an answer; set data.answer"
+                    f"but no row has an answer; set data.answer. "
+                    f"The rows have: {', '.join(self._columns):.200}"
                 )
             if fold(name) not in map(fold, offered):
                 raise BadInput(

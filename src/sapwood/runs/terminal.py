@@ -50,11 +50,14 @@ class Terminal:
         parts = "".join(f"  {name} {value:.2f}" for name, value in metrics["parts"].items())
         parts *= 1 < len(metrics["parts"]) <= _MOST_PARTS
         shown = "loss" if metrics.get("signal", 0) is None else "reward"
+        remark = "  (no update)" * (not metrics["optimizer_steps"])
+        if not remark and metrics.get("signal") == 0:
+            remark = "  (rewards all alike, but updated)"
         self.say(
             f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
             f"{duration(fmean(self._seconds) * (steps - step))} "
-            f"left{'  (no update)' * (not metrics['optimizer_steps'])}"
+            f"left{remark}"
         )
         if shown == "loss" or reply is None:  # no text was sampled
             return

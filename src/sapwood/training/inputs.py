@@ -240,9 +240,7 @@ def read_tasks(recipe: Recipe) -> TaskSets:
     if recipe.data.train is not None or recipe.env is None:
         return load_tasks(recipe.data, need_prompt=recipe.env is None)
     # The environment makes its own problems, from each task's seed.
-    opening = [{"role": "system", "content": recipe.data.system}] if recipe.data.system else []
-    opening += [{"role": role, "content": text} for example in recipe.data.examples for role, text in example]
-    prompt = [*opening, {"role": "user", "content": ""}]
+    prompt = [*recipe.data.opening, {"role": "user", "content": ""}]
     if recipe.env in list(BUILT_IN):  # its own tasks, whose held-out ones differ by more than a seed
         train, held_out = find_env(recipe.env).tasks(prompt)
         held_out = held_out[: recipe.data.eval_limit] if recipe.data.eval_fraction else []

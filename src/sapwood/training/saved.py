@@ -117,6 +117,6 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
     policy = kind_of(on_cpu).load(Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)
-        card = model_card(manifest, step, RunFolder(run).lines("evals.jsonl"), adapter)
+        card = model_card(manifest, stage.data, step, RunFolder(run).lines("evals.jsonl"), adapter)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return step

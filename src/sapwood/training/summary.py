@@ -1,11 +1,13 @@
 """How a run ended: `summary.json`, the last words in the terminal, and the model card."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sapwood.data.tasks import DataConfig
 from sapwood.runs.journal import MAIN_SET, of_stage
 from sapwood.runs.records import student_interval
 from sapwood.runs.terminal import describe_score, number
@@ -115,8 +117,15 @@ def _results(stage: Mapping[str, Any], evals: Sequence[Metrics], start: int, end
             yield f"  {part}: {number(first.get(part))} before, {number(last[part])} after"
 
 
+def _prompt(data: DataConfig) -> list[str]:
+    if not (messages := data.opening):
+        return []
+    lines = (f"    {json.dumps(message, ensure_ascii=False)}" for message in messages)
+    return ["## Prompt", "", "In training, these messages came before each task:", "", *lines, ""]
+
+
 def model_card(
-    manifest: Mapping[str, Any], step: int, evals: Sequence[Metrics], adapter: bool = False
+    manifest: Mapping[str, Any], data: DataConfig, step: int, evals: Sequence[Metrics], adapter: bool = False
 ) -> str:
     base = manifest["model"]["name"]
     names = manifest.get("algorithms") or [manifest["settings"]["algorithm"]["name"]]
@@ -155,6 +164,7 @@ def model_card(
             f"with seed {manifest['settings']['seed']}, "
             f"on Sapwood {manifest['versions']['sapwood']}. {note}",
             "",
+            *_prompt(data),
             "## Held-out scores",
             "",
             *(

@@ -267,7 +267,7 @@ class _Training:
         supervisor = self.supervisor
         with whole_folder(self.folder.path / "model") as folder:
             self.machine.learner.export(folder)
-            card = model_card(self.manifest, supervisor.step, self.journal.evals)
+            card = model_card(self.manifest, self.machine.recipe.data, supervisor.step, self.journal.evals)
             (folder / "README.md").write_text(card, encoding="utf-8")
             exported = hash_files(folder)
         self.folder.write_json(
