@@ -364,6 +364,7 @@ def test_a_diffusion_policy_on_two_learners_gives_the_run_of_one_process(setting
     settings = masked.settings(masked.save_model(tmp_path / "model"), tmp_path / "alone", steps=2)
     settings |= {
         "algorithm": {"kl": 0.1},
+        "rollout": settings["rollout"] | {"group_size": 32},  # so that any random model has a signal
         "rewards": {"length": {"max_tokens": 6}, "format": {"pattern": ".*a.*"}},
     }
     theirs = sapwood.train(**settings)

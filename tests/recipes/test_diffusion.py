@@ -52,13 +52,14 @@ def test_the_reward_rises_and_the_export_is_a_masked_model(settings_for, changes
     lines = runs.lines(run.path)
     assert sum(line["reward"] for line in lines[-3:]) > sum(line["reward"] for line in lines[:3]) + 0.3
     is_estimate = changes.get("diffusion", {}).get("likelihood") == "one_pass"
-    assert lines[0]["logprob_gap"] is None if is_estimate else lines[0]["logprob_gap"] < 1e-4
+    gap = next(line["logprob_gap"] for line in lines if line["optimizer_steps"])
+    assert gap is None if is_estimate else gap < 1e-4
     assert masked.plain_model(run.model_path).config.model_type == "modernbert"
     assert runs.command("verify", run.path) == 0
 
 
 def test_a_warm_start_learns_reply_and_padding_and_the_export_generates_it(settings_for):
-    stages = [{"steps": 40, "algorithm": {"name": "sft"}, "rollout": {"prompts": 8}}, {"steps": 1}]
+    stages = [{"steps": 80, "algorithm": {"name": "sft"}, "rollout": {"prompts": 8}}, {"steps": 1}]
     run = sapwood.train(**settings_for(stages=stages, data=WRITTEN, rewards=["exact"]))
     assert run.summary["stages"][0]["eval"]["after"] == 1
     (turn,) = runs.episodes(run.path)[0]["turns"]
