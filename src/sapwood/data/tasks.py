@@ -61,9 +61,11 @@ class DataConfig(Config):
     def opening(self) -> list[Message]:
         """The system message and the examples."""
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return system + [
-            {"role": role, "content": text} for example in self.examples for role, text in example
-        ]
+        return system + self.shots
+
+    @property
+    def shots(self) -> list[Message]:
+        return [{"role": role, "content": text} for example in self.examples for role, text in example]
 
 
 @dataclass(frozen=True)
@@ -143,8 +145,7 @@ def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt:
         half = ascii(error.object[error.start])
         raise BadInput(f"{place}: the prompt holds {half}, which is half of a character") from None
     if config.system is not None or config.examples:
-        shots = [{"role": role, "content": text} for example in config.examples for role, text in example]
-        prompt = wrap(prompt, config.system, shots, place)
+        prompt = wrap(prompt, config.system, config.shots, place)
     return Task(place, prompt, None if answer is MISSING else answer, row)
 
 

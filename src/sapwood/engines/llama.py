@@ -1,4 +1,4 @@
-"""The block of Llama and its kin, for sampling: the same arithmetic in a third of the calls.
+"""The block of Llama and its kin, for sampling: the same arithmetic in fewer calls.
 
 In decoding, the calls cost as much as the products. The learner keeps the model's own block, so each step's
 log-probability gap tests this one.

@@ -12,11 +12,10 @@ from sapwood.engines.linear import Linear, Lora
 from sapwood.engines.llama import shorten_blocks
 from sapwood.hardware import compute_in
 from sapwood.policies.causal.attention import Layout
-from sapwood.policies.causal.loading import CompactLinear, copy_with, is_plain_lora
+from sapwood.policies.causal.loading import PLAIN_LINEAR, copy_with, is_plain_lora
 from sapwood.policies.causal.network import Network, disagreement
 from sapwood.policies.causal.tree import Tree
 
-_LINEAR = (nn.Linear, CompactLinear)
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
 
@@ -44,7 +43,7 @@ class Replica:
 
     def _speed_up(self, parent: nn.Module) -> None:
         for key, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear) and type(child) in _LINEAR:
+            if isinstance(child, nn.Linear) and type(child) in PLAIN_LINEAR:
                 fast = Linear(child, self.dtype)
                 self._setters[self._names[id(child.weight)]].append(fast.set_weight)
                 self._layers[self._names[id(child.weight)]].append(fast)

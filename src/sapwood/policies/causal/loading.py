@@ -27,9 +27,12 @@ class CompactLinear(nn.Linear):
         return nn.functional.linear(x, self.weight.float(), self.bias)
 
 
+PLAIN_LINEAR = (nn.Linear, CompactLinear)
+
+
 def is_plain_lora(module: nn.Module) -> bool:
     base = type(getattr(module, "base_layer", None))
-    return base in (nn.Linear, CompactLinear) and not getattr(module, "lora_variant", True)
+    return base in PLAIN_LINEAR and not getattr(module, "lora_variant", True)
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
