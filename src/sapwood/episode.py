@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from sapwood.text import after_reasoning
+
 Message = dict[str, Any]
 
 
@@ -119,6 +121,11 @@ class Episode:
     def reply(self) -> str:
         """The text of the policy's last message. Never the prompt, and never a tool's output."""
         return self.turns[-1].action["content"] if self.turns else ""
+
+    @property
+    def answer(self) -> str:
+        """The last reply without its reasoning, which is what the built-in rewards grade."""
+        return after_reasoning(self.reply)
 
     @property
     def completion(self) -> list[Message]:
