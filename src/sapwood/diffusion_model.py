@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sapwood.chat.template import Template
 from sapwood.config import parse
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.engines.base import Request
@@ -19,7 +20,6 @@ from sapwood.policies.diffusion.policy import DiffusionPolicy
 from sapwood.policies.settings import reading_settings
 from sapwood.rollout.canvas import Canvas
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.template import Template
 
 
 class DiffusionModel:
@@ -57,5 +57,5 @@ class DiffusionModel:
         reply = complete(
             self._engine, Request(ids, chat.decisions_per_turn, temperature, seed), template.decode
         )
-        said = takewhile(lambda token: token not in template.stop_ids, reply.tokens.tolist())
+        said = takewhile(lambda token: token not in chat.format.stop_ids, reply.tokens.tolist())
         return template.decode([*said]).strip()

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.text import after_reasoning
+from sapwood.chat.reasoning import answer_of
+from sapwood.ties import differ
 
 Message = dict[str, Any]
 
@@ -57,9 +58,12 @@ class Turn:
     verdict: Mapping[str, Any] | None = None  # what a reward made of this turn
     padding: int = 0  # how many of the last decisions come after the end of the reply
     trace: Mapping[str, Any] | None = None  # the policy's own account of the turn, for the record
+    repeated: np.ndarray | None = None  # in a branch, what its original said here; only that one trains it
 
     @property
     def said(self) -> np.ndarray:
+        if self.repeated is not None:
+            return self.repeated
         return self.decisions[: len(self.decisions) - self.padding]
 
 
@@ -79,6 +83,12 @@ class Guided(Task):
         return cls(task.place, task.prompt, task.answer, task.columns, task.seed, *own)
 
 
+@dataclass(frozen=True, slots=True)
+class FailedCall:
+    error: str
+    malformed: bool  # it could not be read, or did not fit the tools. Otherwise the tool itself raised
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Episode:
     """One attempt at a task."""
@@ -95,6 +105,13 @@ class Episode:
     trace: Mapping[str, Any] | None = None  # an environment's own series, for the record
     # The attempt in its group that it branched from. The turns that they share have no decisions here.
     branch_of: int | None = None
+    tools: Sequence[Mapping[str, Any]] = ()  # the schemas that the policy was shown
+    failed_calls: Sequence[FailedCall] = ()
+    missing_rewards: Sequence[str] = ()  # the rewards that were asked, and gave no number
+
+    @property
+    def tool_calls(self) -> int:
+        return sum(len(turn.action.get("tool_calls") or ()) for turn in self.turns) if self.is_text else 0
 
     @property
     def length(self) -> int:
@@ -124,8 +141,8 @@ class Episode:
 
     @property
     def answer(self) -> str:
-        """The last reply without its reasoning, which is what the built-in rewards grade."""
-        return after_reasoning(self.reply)
+        """The last reply without its reasoning and calls, which is what the built-in rewards grade."""
+        return answer_of(self.turns[-1].action) if self.turns else ""
 
     @property
     def completion(self) -> list[Message]:
@@ -143,4 +160,4 @@ class Group:
 
     @property
     def has_signal(self) -> bool:
-        return len({episode.reward for episode in self.episodes} - {None}) > 1
+        return differ(episode.reward for episode in self.episodes)

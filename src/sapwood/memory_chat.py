@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from sapwood.chat.template import Template
 from sapwood.config import parse
 from sapwood.engines.memory_engine import MemoryEngine
 from sapwood.engines.replica import Replica
@@ -19,7 +20,6 @@ from sapwood.policies.memory.policy import MemoryPolicy
 from sapwood.policies.memory.replay import Replay
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.memory import Window
-from sapwood.rollout.template import Template
 from sapwood.runs.files import write_whole
 
 
@@ -42,7 +42,7 @@ class MemoryChat:
         window = self._window
         self._check(query, "")
         prompt = window.prompt(self._system, query)
-        request = window.request(prompt, temperature, draw_seed(seed), memory=self._memory)
+        request = window.request_with_memory(prompt, temperature, draw_seed(seed), memory=self._memory)
         said = window.said(complete(self._engine, request, window.template.tokenizer.decode))
         self._write(window.written(query, said))
         return window.template.decode(said)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sapwood.chat.template import TEMPLATE_ERRORS, Template
 from sapwood.data.tasks import WORDING
 from sapwood.errors import BadInput
 from sapwood.hardware import choose_device
@@ -29,7 +30,6 @@ from sapwood.recipe import Recipe
 from sapwood.rollout.canvas import Canvas
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.memory import Window
-from sapwood.rollout.template import TEMPLATE_ERRORS, Template
 from sapwood.runs.files import read_json
 from sapwood.seams import Objective
 from sapwood.seeds import keyed_seed
@@ -161,6 +161,6 @@ def build_objective(recipe: Recipe, longest_episode: int) -> Objective:
 def build_chat(recipe: Recipe, files: ModelFiles) -> Chat:
     try:
         template = Template(files.tokenizer, files.eos_ids, recipe.rollout.template_options)
+        return _CHATS.get(recipe.policy, Chat)(template, recipe.rollout, recipe.data.chat)
     except TEMPLATE_ERRORS as error:
-        raise BadInput(f"model: its chat template does not work: {error}") from None
-    return _CHATS.get(recipe.policy, Chat)(template, recipe.rollout, recipe.data.chat)
+        raise BadInput(f"model: its chat template cannot be followed: {error}") from None

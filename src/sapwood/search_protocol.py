@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sapwood.chat.reasoning import after_reasoning, answer_of
 from sapwood.episode import Message
-from sapwood.text import after_reasoning
 
 STOP_STRINGS = ("</search>", "</answer>")
 NO_RESULTS = "no results"
@@ -39,6 +39,13 @@ def read_move(reply: str) -> Move:
         return Move(None)
     is_clean = len(_ANY_TAG.findall(said)) == 2 and not said[found.end() :].strip()
     return Move(found[1], found[2].strip(), is_clean, reply[: reply.rindex(said) + found.start()])
+
+
+def move_of(message: Message) -> Move:
+    """As `read_move`, of a reply whose reasoning the prompt may have opened."""
+    content, answer = message["content"], answer_of(message)
+    move = read_move(answer)
+    return move._replace(before=content[: max(content.rfind(answer), 0)] + move.before) if move.tag else move
 
 
 def as_plain(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Text with something taken out: secrets for files, control codes for terminals, reasoning for answers."""
+"""Text with something taken out: secrets for files, and control codes for terminals."""
 
 import re
 
@@ -15,11 +15,6 @@ def redact(text: str) -> str:
         lambda url: url["scheme"] + "***@" * bool(url["user"]) + url["rest"] + "?***" * bool(url["query"]),
         text,
     )
-
-
-def after_reasoning(reply: str) -> str:
-    """Reasoning is not an answer, so a reply that ends inside <think> has none."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def printable(text: str) -> str:

@@ -126,7 +126,9 @@ def test_every_mistake_is_an_observation_and_the_episode_goes_on(template, tag, 
 def test_no_reply_can_crash_the_reader(pieces):
     schemas = [Tool.of(add).schema, Tool.of(fail).schema]
     for chat in CHATS:
-        for call in chat.form.read("".join(pieces), schemas, []):
+        for call in chat.reader.read(tiny.tokenizer().encode("".join(pieces)), [], schemas).get(
+            "tool_calls", []
+        ):
             assert isinstance(call["function"]["name"], str) and isinstance(
                 call["function"]["arguments"], dict
             )

@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 
+from sapwood.chat.template import Template
 from sapwood.engines.base import Reply
 from sapwood.envs.catalog import env_maker, find_tools
 from sapwood.episode import Task
@@ -11,7 +12,6 @@ from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.player import Player, Times
-from sapwood.rollout.template import Template
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
 from support import tiny

@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from sapwood.ties import merge_ties
+
 Estimator = Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"]
 
 
@@ -30,7 +32,7 @@ _ESTIMATORS: dict[Estimator, Callable[[np.ndarray], np.ndarray]] = {
 def group_advantages(rewards: Sequence[float | None], estimator: Estimator) -> list[float]:
     """An unscored attempt gets 0 and does not move the others. Equal rewards give exactly 0."""
     scored = [index for index, reward in enumerate(rewards) if reward is not None]
-    values = np.array([rewards[index] for index in scored], dtype=np.float64)
+    values = np.array(merge_ties([reward for reward in rewards if reward is not None]), dtype=np.float64)
     advantages = np.zeros(len(rewards))
     if len(set(values)) > 1:
         advantages[scored] = _ESTIMATORS[estimator](values)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sapwood.chat.reasoning import THINK, Marks
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -15,7 +17,9 @@ class Request:
     temperature: float  # 0 is greedy
     seed: int
     stop_ids: frozenset[int] = frozenset()
-    stop_strings: tuple[str, ...] = ()
+    stop_strings: tuple[str, ...] = ()  # they end a reply only outside its reasoning
+    reasoning_marks: Marks = THINK
+    in_reasoning: bool = False  # the prompt has opened it
     # For a memory policy: its slots, and the interactions to write to them first.
     memory: np.ndarray | None = None
     writes: Sequence[Sequence[int]] = ()

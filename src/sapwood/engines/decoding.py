@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.chat.reasoning import has_stop_string
 from sapwood.engines.base import Reply, Request
 
 Decode = Callable[[list[int]], str]
@@ -21,6 +22,7 @@ class Draft:
         self.memory: np.ndarray | None = None
         self.payload: dict[str, np.ndarray] = {}
         self.stopped = False
+        self.met_stop_string = False  # even one inside reasoning, at which a server stops all the same
         self.abandoned = False  # set from another thread, when no one waits for the reply any more
 
     @property
@@ -43,7 +45,11 @@ class Draft:
             return False
         recent = min(len(self.logprobs), max(len(string.encode()) for string in strings) + 1)
         tail = self._decode(self.tokens[-recent:])
-        return any(string in tail for string in strings)
+        if not any(string in tail for string in strings):
+            return False
+        self.met_stop_string, request = True, self.request
+        reply = self._decode(self.tokens[len(request.prompt) :])
+        return has_stop_string(reply, strings, request.reasoning_marks, request.in_reasoning)
 
     def reply(self) -> Reply:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)

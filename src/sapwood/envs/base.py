@@ -23,14 +23,17 @@ class Env(Protocol):
 
     For a language model an observation is text, a message or a list of messages, and an action is the
     model's message. Two members are optional: `tools`, a list of functions that the model may call, and
-    `outcome()`, which gives a reward for the whole episode, also when a cap ended it.
+    `outcome()`, which gives a reward for the whole episode, also when a cap ended it. An environment that
+    is only tools and an outcome needs no `step`.
     """
 
     async def reset(self, task: Task) -> Any:
         """The first observation. None means the task's own prompt."""
         return None
 
-    async def step(self, action: Any) -> Step: ...
+    async def step(self, action: Any) -> Step:
+        """The answer to a reply that calls no tool. Unless it is overridden, such a reply ends the episode."""
+        return Step(reward={}, done=True)
 
     async def close(self) -> None:
         """Called once, however the episode ended."""

@@ -2,20 +2,23 @@
 
 import asyncio
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sapwood.background import OwnThread
+from sapwood.chat.calls import call_problem, unknown_tool
 from sapwood.data.prompts import checked_messages
 from sapwood.envs.base import Reporting, Step
 from sapwood.envs.tools import Tool, as_text
-from sapwood.episode import Message, Task
+from sapwood.episode import FailedCall, Message, Task
 from sapwood.errors import BadInput, BudgetReached
 from sapwood.sandbox import SandboxError
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
+_ERROR = "Error:"  # begins the result of a call that failed
 
 
 class OneReply:
@@ -31,7 +34,7 @@ class OneReply:
 class ChatEnv:
     """A reply that calls tools is answered by them. Any other goes to the user's environment.
 
-    A class without `step` is one of TRL's: `reset` takes the row's columns, every other public method is a
+    In a class written for TRL, `reset` takes the row's columns, every other public method is a
     tool, and `get_reward` pays for the episode.
     """
 
@@ -43,6 +46,7 @@ class ChatEnv:
         self.inner: Any = None
         self.tools: list[dict[str, Any]] = []
         self.stop_strings: tuple[str, ...] = ()
+        self.failed_calls: list[FailedCall] = []
 
     async def _call(self, function: Callable[[], Any]) -> Any:
         plain = getattr(function, "func", function)
@@ -90,30 +94,57 @@ class ChatEnv:
         calls = action.get("tool_calls", [])
         shown = {schema["function"]["name"] for schema in self.tools} - set(self._tools)
         if calls and self._tools and not any(call["function"]["name"] in shown for call in calls):
-            return Step([await self._answer(call) for call in calls], reward={})
-        if self._like_trl:
+            return await self._run_calls(calls)
+        problems = [call_problem(call, self.tools) for call in calls]
+        self.failed_calls += [FailedCall(problem, malformed=True) for problem in problems if problem]
+        if self._like_trl or not hasattr(self.inner, "step"):
             return Step(reward={}, done=True)
         step = await self._call(partial(self.inner.step, action))
         if not isinstance(step, Step):
             raise BadInput(f"env: `step` must return a sapwood.Step (got {step!r:.60})")
         if step.observation is None and not step.done:
             raise BadInput("env: `step` gave no observation, and did not set done=True")
-        return step if step.observation is None else replace(step, observation=_as_messages(step.observation))
+        if step.observation is None:
+            return step
+        messages = _as_messages(step.observation)
+        results = [message["content"] for message in messages if message["role"] == "tool"]
+        for problem, result in zip(problems, results, strict=False):
+            if not problem:
+                self._note_error(result, malformed=False)
+        return replace(step, observation=messages)
 
-    async def _answer(self, call: Mapping[str, Any]) -> Message:
-        name = call["function"]["name"]
-        if "error" in call:
-            text = f"Error: {call['error']}"
-        elif name not in self._tools:
-            text = f"Error: there is no tool `{name}`. The tools are: {', '.join(self._tools)}"
+    async def _run_calls(self, calls: Sequence[Mapping[str, Any]]) -> Step:
+        """All of a reply's calls are run, even after one that ends the episode."""
+        results, done = [], False
+        paid: Counter[str] = Counter()
+        for call in calls:
+            step = await self._run(call)
+            results.append({"role": "tool", "name": call["function"]["name"], "content": step.observation})
+            if step.reward:
+                paid.update(step.reward if isinstance(step.reward, Mapping) else {"env": step.reward})
+            done |= step.done
+        return Step(results, dict(paid), done)
+
+    async def _run(self, call: Mapping[str, Any]) -> Step:
+        name, run = call["function"]["name"], None
+        if "error" in call or name not in self._tools:
+            result = f"{_ERROR} {call.get('error') or unknown_tool(name, self.tools)}"
         else:
             try:
-                text = as_text(await self._call(self._tools[name].bind(call["function"]["arguments"])))
+                run = self._tools[name].bind(call["function"]["arguments"])
+                result = await self._call(run)
             except (SandboxError, BudgetReached):  # not the policy's doing
                 raise
             except Exception as error:
-                text = f"Error: {type(error).__name__}: {error}"
-        return {"role": "tool", "name": name, "content": text}
+                result = f"{_ERROR} {type(error).__name__}: {error}"
+        step = result if isinstance(result, Step) else Step(as_text(result))
+        text = "" if step.observation is None else as_text(step.observation)
+        self._note_error(text, malformed=run is None)
+        return replace(step, observation=text)
+
+    def _note_error(self, result: str, malformed: bool) -> None:
+        if result.startswith(_ERROR):
+            self.failed_calls.append(FailedCall(result.removeprefix(_ERROR).strip()[:300], malformed))
 
     async def outcome(self) -> float | Mapping[str, float]:
         pay = getattr(self.inner, "get_reward" if self._like_trl else "outcome", None)
@@ -131,8 +162,11 @@ def follows_trl(env: Any) -> bool:
     """TRL's classes may have a tool called `step` too, but their `reset` takes the row as keywords."""
     if not callable(getattr(env, "reset", None)):
         raise BadInput(f"env: {getattr(env, '__name__', type(env).__name__)} has no `reset` method")
-    kinds = [parameter.kind for parameter in inspect.signature(env.reset).parameters.values()]
-    return not hasattr(env, "step") or inspect.Parameter.VAR_KEYWORD in kinds or hasattr(env, "get_reward")
+    parameters = inspect.signature(env.reset).parameters
+    if hasattr(env, "get_reward") or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        return True
+    takes_task = [name for name in parameters if name != "self"] == ["task"]
+    return not (takes_task or hasattr(env, "step") or hasattr(env, "outcome"))
 
 
 def row_tools(task: Task) -> list[dict[str, Any]]:

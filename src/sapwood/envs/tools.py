@@ -10,6 +10,7 @@ from typing import Any
 
 import pydantic
 
+from sapwood.chat.syntaxes import typed_value
 from sapwood.errors import BadInput
 
 Function = Callable[..., Any]
@@ -39,7 +40,7 @@ class Tool:
     def bind(self, arguments: Mapping[str, Any]) -> Function:
         """Raises ValueError, in words for the model, where the arguments do not fit the hints."""
         try:
-            checked = self.arguments.model_validate(arguments)
+            checked = self._validate(arguments)
         except pydantic.ValidationError as error:
             problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()]
             raise ValueError("; ".join(problems)) from None
@@ -48,6 +49,16 @@ class Tool:
             self.function,
             **{str(fields[key].alias): getattr(checked, key) for key in checked.model_fields_set},
         )
+
+    def _validate(self, arguments: Mapping[str, Any]) -> pydantic.BaseModel:
+        try:
+            return self.arguments.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            # Models also write a list or an object as a string of JSON.
+            refused = {one["loc"][0] for one in error.errors() if one["loc"]}
+            texts = {key: text for key, text in arguments.items() if key in refused and isinstance(text, str)}
+            decoded = {key: typed_value(text, None) for key, text in texts.items()}
+            return self.arguments.model_validate({**arguments, **decoded})
 
 
 @lru_cache(maxsize=256)
@@ -79,17 +90,29 @@ def _describe(function: Function, bound: bool) -> tuple[dict[str, Any], type[pyd
         schema = model.model_json_schema()
     except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
         raise BadInput(f"tools: `{name}` has no schema: {str(error).splitlines()[0]}") from None
+    return _standard_schema(function) or _own_schema(name, text, schema), model
+
+
+def _standard_schema(function: Function) -> dict[str, Any] | None:
+    """The schema that `apply_chat_template(tools=[function])` shows, so that deployment sees the same."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        return get_json_schema(function) if inspect.isfunction(function) else None
+    except (DocstringParsingException, TypeHintParsingException):
+        return None
+
+
+def _own_schema(name: str, docstring: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """For a function that transformers refuses, such as one with a Sphinx docstring or a missing hint."""
     for described in (schema, *schema["properties"].values()):
         described.pop("title", None)
     del schema["additionalProperties"]
     for described in schema["properties"].values():  # some chat templates need both
         described.setdefault("description", "")
         described.setdefault("type", described.get("anyOf", [{}])[0].get("type", "string"))
-    summary = " ".join(_SECTION.split(text)[0].split())
-    return {
-        "type": "function",
-        "function": {"name": name, "description": summary, "parameters": schema},
-    }, model
+    summary = " ".join(_SECTION.split(docstring)[0].split())
+    return {"type": "function", "function": {"name": name, "description": summary, "parameters": schema}}
 
 
 def _about(name: str, docstring: str) -> str | None:

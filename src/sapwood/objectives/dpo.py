@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood.episode import Episode, Group
 from sapwood.policies.base import Scores
 from sapwood.seams import Objective, Plan, Target
+from sapwood.ties import differ
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def _pairs(group: Group, of_branches: bool) -> Iterator[tuple[Episode, Episode]]
         rivals = [scored] if scored else []
     for episodes in rivals:
         best, worst = (pick(episodes, key=lambda one: one.reward or 0.0) for pick in (max, min))
-        if best.reward != worst.reward:
+        if differ([best.reward, worst.reward]):
             yield best, worst
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from sapwood.episode import Group
 from sapwood.policies.base import Scores
 from sapwood.seams import Objective, Plan, Target
+from sapwood.ties import reaches
 
 
 class Supervised(Objective):
@@ -18,7 +19,7 @@ class Supervised(Objective):
         episodes = [episode for group in groups for episode in group.episodes]
         metrics = {}
         if (least := self.min_reward) is not None:
-            kept = [one for one in episodes if one.reward is not None and one.reward >= least]
+            kept = [one for one in episodes if reaches(one.reward, least)]
             episodes, metrics = kept, {"kept": len(kept) / len(episodes), "signal": None}
         decisions = sum(episode.length for episode in episodes)
         targets = [Target(episode, 1.0, 1 / decisions) for episode in episodes]

@@ -9,13 +9,14 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from sapwood.background import gather
+from sapwood.chat.reasoning import answer_of
 from sapwood.config import Config, nearest
 from sapwood.data.columns import MISSING, fold, lookup
 from sapwood.data.prompts import own_prompt
-from sapwood.episode import Episode, Task
+from sapwood.episode import Episode, Message, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.calls import Caller
@@ -25,6 +26,7 @@ from sapwood.rewards.verdicts import Abstention, Failure
 class FunctionConfig(Config):
     timeout: PositiveFloat = 60.0
     concurrency: PositiveInt = 64
+    reward_kwargs: dict[str, Any] = Field(default={})  # further arguments, under verl's name for them
 
 
 @dataclass
@@ -33,18 +35,44 @@ class Progress:
 
     global_step: int = 0
     max_steps: int = 1
+    epoch: float = 0.0  # the passes over the tasks that have been trained
+    num_train_epochs: int = 1
 
 
 def _ids(episode: Episode) -> list[int]:
     return [token for turn in episode.turns for token in turn.said.tolist()]
 
 
-def _written(episode: Episode) -> str:
-    return "\n".join(turn.action["content"] or "" for turn in episode.turns)
+def _solution(episode: Episode) -> str:
+    """verl decodes all that follows the prompt, so tools' output stands between the replies."""
+    last = max((at for at, one in enumerate(episode.completion) if one["role"] == "assistant"), default=-1)
+    return "\n".join(message["content"] or "" for message in episode.completion[: last + 1])
+
+
+def _extra_info(episode: Episode) -> dict[str, Any]:
+    # verl counts the prompt, each reply, and each observation between two replies.
+    turns = {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
+    return {**(episode.task.columns.get("extra_info") or {}), **turns}
+
+
+def _as_parsed(message: Message) -> Message:
+    """With tools, TRL takes the reasoning and the calls out of a reply's content."""
+    if message["role"] != "assistant":
+        return message
+    parsed = {key: value for key, value in message.items() if key != "answer" and value}
+    if calls := [call for call in parsed.pop("tool_calls", ()) if "error" not in call]:
+        parsed["tool_calls"] = calls
+    is_broken = not calls and message.get("tool_calls")  # then TRL gives the text as it was written
+    return parsed | {"content": message["content"] if is_broken else answer_of(message)}
 
 
 def _trl_completion(episode: Episode) -> Any:
-    return episode.reply if isinstance(own_prompt(episode.task), str) else copy.deepcopy(episode.completion)
+    if isinstance(own_prompt(episode.task), str):
+        return episode.reply
+    if episode.tools:
+        return copy.deepcopy([*map(_as_parsed, episode.completion)])
+    read = ("answer", "reasoning_content")  # without tools, TRL does not parse the reply
+    return copy.deepcopy([{key: one[key] for key in one if key not in read} for one in episode.completion])
 
 
 Getters = Mapping[str, Callable[[Episode], Any]]
@@ -57,10 +85,11 @@ _TRL: Getters = {
 }
 _VERL: Getters = {
     "data_source": lambda episode: episode.task.columns.get("data_source"),
-    "solution_str": _written,
+    "solution_str": _solution,
     "ground_truth": lambda episode: episode.task.answer,
-    "extra_info": lambda episode: dict(episode.task.columns.get("extra_info") or {}),
+    "extra_info": _extra_info,
 }
+_VERL_BATCH: Getters = {f"{name}s": getter for name, getter in _VERL.items()}
 _PLAIN: Getters = {
     "completion": lambda episode: episode.reply,
     "reply": lambda episode: episode.reply,
@@ -79,7 +108,12 @@ class FunctionReward(Reward):
     ) -> None:
         self.identity, self._name, self._progress = identity, name, progress
         self._call = Caller(function, config.timeout, config.concurrency)
-        parameters = inspect.signature(function).parameters.values()
+        self._given = config.reward_kwargs
+        try:
+            inspect.signature(function).bind_partial(**self._given)
+        except TypeError as error:
+            raise BadInput(f"rewards.{name}: `reward_kwargs` do not fit the function: {error}") from None
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in self._given]
         if only := [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]:
             raise BadInput(
                 f"rewards: `{name}` is given its arguments by name, so `{only[0]}` cannot precede /"
@@ -94,6 +128,8 @@ class FunctionReward(Reward):
     def _form(self, names: set[str]) -> Getters:
         if "solution_str" in names:
             return _VERL
+        if "solution_strs" in names:
+            return _VERL_BATCH
         if "completions" not in names and names & {"completion", "reply", "messages", "env"}:
             return _PLAIN
         if names & {"completions", "completion_ids", "environments"} or self._takes_all:
@@ -109,7 +145,11 @@ class FunctionReward(Reward):
         has_answer = any(task.answer is not None for task in tasks)
         offered = {*self._getters, *self._columns, "answer", *(_TRL_HOOKS if self._getters is _TRL else ())}
         for name in self._required if tasks else ():
-            if name in ("answer", "ground_truth") and not has_answer and name not in self._columns:
+            if (
+                name in ("answer", "ground_truth", "ground_truths")
+                and not has_answer
+                and name not in self._columns
+            ):
                 raise BadInput(
                     f"{tasks[0].place}: the reward `{self._name}` takes `{name}`, "
                     f"but no row has an answer; set data.answer. "
@@ -122,14 +162,15 @@ class FunctionReward(Reward):
                 )
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        if self._getters is _TRL:
+        if self._getters is _TRL or self._getters is _VERL_BATCH:
             return await self._score_together(episodes)
         return await gather([self._score_one(episode) for episode in episodes])
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
         row, names = episode.task.columns, self._named
         if self._takes_all:
-            columns = () if self._getters is _VERL else {**self._columns, **row}
+            is_verl = self._getters is _VERL or self._getters is _VERL_BATCH
+            columns = () if is_verl else {**self._columns, **row}
             passed = [
                 name for name in columns if isinstance(name, str) and name not in ("prompt", "completion")
             ]
@@ -147,7 +188,7 @@ class FunctionReward(Reward):
         return arguments
 
     async def _score_one(self, episode: Episode) -> Verdict:
-        return _verdict(await self._call(lambda: self._arguments(episode)))
+        return _verdict(await self._call(lambda: self._arguments(episode) | self._given))
 
     async def _score_together(self, episodes: Sequence[Episode]) -> list[Verdict]:
         logged: dict[str, Sequence[Any]] = {}
@@ -162,9 +203,9 @@ class FunctionReward(Reward):
             lists: dict[str, Any] = {name: [one.get(name) for one in each] for name in each[0]}
             if "environments" not in self._required and all(episode.env is None for episode in episodes):
                 lists.pop("environments", None)
-            return lists | {
-                name: hook for name, hook in hooks.items() if self._takes_all or name in self._named
-            }
+            takes_hooks = self._takes_all and self._getters is _TRL
+            wanted = {name: hook for name, hook in hooks.items() if takes_hooks or name in self._named}
+            return lists | wanted | self._given
 
         results = await self._call(arguments)
         if isinstance(results, Failure):

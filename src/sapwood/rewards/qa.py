@@ -13,7 +13,6 @@ from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.replies import no_answer, tagged_answer
-from sapwood.text import after_reasoning
 
 # Punctuation goes, except where it changes a number: -5 is not 5, and 1.5 is not 15.
 _PUNCTUATION = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./:-](?=\d)|(?<![\w.])\.(?=\d))|[^\w\s]|_")
@@ -80,7 +79,7 @@ class Exact(Reward):
         golds = gold_answers(episode.task.answer)
         if not golds:
             return Verdict(None, note="the row has no answer")
-        text = after_reasoning(episode.reply)
+        text = episode.answer
         guess = text if (tagged := tagged_answer(text)) is None else tagged
         return Verdict(max(self.compare(guess, tagged_answer(gold) or gold) for gold in golds))
 

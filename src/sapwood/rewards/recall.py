@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from sapwood.background import in_main_thread
+from sapwood.chat.reasoning import answer_of
 from sapwood.config import Config
 from sapwood.data.interactions import of_record
 from sapwood.episode import Episode, Task
 from sapwood.rewards.base import Reward, TurnVerdict, Verdict
 from sapwood.rewards.qa import normalise, token_f1
-from sapwood.text import after_reasoning
 
 Similarity = Callable[[str, Sequence[str]], float]  # of a reply, to the mean of some texts
 
@@ -58,7 +58,7 @@ _MEASURES: dict[str, Callable[[str, str], float]] = {"exact": _same, "f1": token
 
 def _texts(episode: Episode) -> tuple[list[str], list[str], list[str]]:
     """Replies, references and facts. A reply that was only written down answers the last interaction."""
-    replies = [after_reasoning(turn.action["content"]) for turn in episode.turns]
+    replies = [answer_of(turn.action) for turn in episode.turns]
     if episode.trace is not None:
         return replies, episode.trace["references"], episode.trace["facts"]
     record = of_record(episode.task)

@@ -197,4 +197,13 @@ def _total(episode: Episode, verdicts: Sequence[tuple[Part, Verdict]]) -> Episod
     reward = _finite(sum(filter(None, terms))) if terms and None not in terms else None
     if not terms:
         notes["reward"] = "no reward applies to this task"
-    return replace(episode, turns=tuple(turns), reward=reward, parts=parts, notes=notes, env=None)
+    missing = [part.name for part, verdict in verdicts if verdict.value is None]
+    return replace(
+        episode,
+        turns=tuple(turns),
+        reward=reward,
+        parts=parts,
+        notes=notes,
+        env=None,
+        missing_rewards=missing,
+    )

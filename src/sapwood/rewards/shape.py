@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from sapwood.chat.reasoning import after_reasoning
 from sapwood.config import Config
 from sapwood.episode import Episode
 from sapwood.rewards.base import Reward, Verdict
@@ -39,8 +40,15 @@ class Format(Reward):
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
         return [Verdict(float(self._fits(episode))) for episode in episodes]
 
+    def _graded_text(self, episode: Episode) -> str:
+        """The reasoning counts only for a format that speaks of it."""
+        if "think" in (self._pattern.pattern if self._pattern else self._tags):
+            return episode.reply
+        has_calls = bool(episode.turns and episode.turns[-1].action.get("tool_calls"))
+        return after_reasoning(episode.reply) if has_calls else episode.answer
+
     def _fits(self, episode: Episode) -> bool:
-        reply, opening = episode.reply, f"<{self._tags[0]}>"
+        reply, opening = self._graded_text(episode), f"<{self._tags[0]}>"
         if self._pattern:
             return self._pattern.search(reply) is not None
         # Reasoning models' templates end the prompt with <think>, so their replies only close it.

@@ -6,12 +6,13 @@ from functools import cache
 
 import numpy as np
 
+from sapwood.chat.calls import Schemas
+from sapwood.chat.reasoning import has_stop_string
+from sapwood.chat.template import Template
 from sapwood.episode import Message, Stop, Turn
 from sapwood.rollout.actor import Ask
-from sapwood.rollout.calls import Schemas
 from sapwood.rollout.chat import Chat, Conversation
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.template import Template
 
 
 class Filling(Conversation):
@@ -29,21 +30,22 @@ class Filling(Conversation):
     def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
         turn, chat = super().recite(observation, reply, kept), self._chat
         padding = max(0, chat.decisions_per_turn - len(turn.decisions))
-        decisions = np.pad(turn.decisions, (0, padding), constant_values=chat.template.end[0])
+        decisions = np.pad(turn.decisions, (0, padding), constant_values=chat.format.end[0])
         return replace(
             turn, decisions=decisions, logprobs=np.zeros(len(decisions), np.float32), padding=padding
         )
 
     def _said(self, ids: list[int]) -> list[int]:
-        template = self._chat.template
+        chat, strings = self._chat, self.stop_strings
+        opened = chat.reader.opened(self._history.ids)
         for end, token in enumerate(ids, 1):
-            text = template.decode(ids[:end], True) if self.stop_strings else ""
-            if token in template.stop_ids or any(string in text for string in self.stop_strings):
+            text = chat.template.decode(ids[:end], True) if strings else ""
+            if token in chat.format.stop_ids or has_stop_string(text, strings, chat.format.marks, opened):
                 return ids[:end]
         return ids
 
-    def _read(self, sampled: list[int]) -> Message:
-        return super()._read(self._said(sampled))
+    def _read(self, sampled: list[int], tools: Schemas = ()) -> Message:
+        return super()._read(self._said(sampled), tools)
 
 
 class Canvas(Chat):
@@ -61,4 +63,4 @@ class Canvas(Chat):
         if template.is_own:
             return ids
         first = template.tokenizer.cls_token_id
-        return [first] * (first is not None and ids[:1] != [first]) + ids + template.end
+        return [first] * (first is not None and ids[:1] != [first]) + ids + self.format.end

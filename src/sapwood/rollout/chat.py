@@ -1,18 +1,24 @@
 """A language model in conversation. Sampled ids are kept as they are, and later turns are joined to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from sapwood.chat.calls import Schemas
+from sapwood.chat.format import ChatFormat
+from sapwood.chat.history import History
+from sapwood.chat.reading import Reader
+from sapwood.chat.template import TEMPLATE_ERRORS, Template
+from sapwood.chat.writing import Writer
 from sapwood.engines.base import Reply, Request
 from sapwood.episode import Message, Stop, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.rollout.actor import Ask
-from sapwood.rollout.calls import Schemas, call_form
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.template import MARK, TEMPLATE_ERRORS, Template
 from sapwood.seeds import keyed_seed
+
+_JOIN_TOKENS = 4  # of the context, behind which a demonstrated reply is encoded
 
 
 class Chat:
@@ -22,7 +28,10 @@ class Chat:
         assert config.context and config.max_tokens
         self.template, self.config, self.use_template = template, config, use_template
         self.context, self.decisions_per_turn = config.context, config.max_tokens
-        self.form = call_form(template)
+        self.format = ChatFormat(template)
+        self.reader = Reader(self.format)
+        self._writer = Writer(self.format, self.reader)
+        self.warnings: dict[str, None] = {}  # of what demonstrations held and the template cannot write
         self.least_room, self.longest_demonstration = 1, config.context  # of one reply, in tokens
 
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> "Conversation":
@@ -38,18 +47,40 @@ class Chat:
         conversation = self._begin(tools, None, 0, 0.0)
         return tuple(conversation.recite(observation, reply) for observation, reply in exchanges)
 
-    def render(self, messages: Sequence[Message], tools: Schemas) -> str:
-        return self.template.render(*self.form.present(messages, tools))
+    def demonstrated_ids(
+        self,
+        history: Sequence[Message] | None,
+        reply: Message,
+        tools: Schemas,
+        context: Sequence[int],
+        stop_strings: tuple[str, ...] = (),
+    ) -> list[int]:
+        """The ids that the model would have to sample after `context` to give this reply."""
+        target = self._writer.write(history, reply, tools, self.reader.prefill(context), stop_strings)
+        self.warnings |= dict.fromkeys(target.warnings)
+        start = "" if history is None else self.template.decode(context[-_JOIN_TOKENS:], True)
+        return self.template.encode_after(start, target.text) + target.end
+
+    def request(
+        self, prompt: np.ndarray, room: int, temperature: float, seed: int, stop_strings: Sequence[str]
+    ) -> Request:
+        strings, marks = (*self.config.stop, *stop_strings), self.format.marks
+        opened = bool(strings) and self.reader.opened(prompt.tolist())
+        return Request(prompt, room, temperature, seed, self.format.stop_ids, strings, marks, opened)
+
+    def is_bare(self, messages: Sequence[Message], tools: Schemas) -> bool:
+        """Whether the prompt is given to the model as it is, with no template around it."""
+        return len(messages) == 1 and not tools and not (self.use_template and self.template.is_own)
 
     def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
-        if len(messages) == 1 and not tools and not (self.use_template and self.template.is_own):
+        if self.is_bare(messages, tools):
             # With chat = false the user has framed the prompt, special tokens and all.
             text = messages[0]["content"]
             bos = self.template.tokenizer.bos_token or ""
             return self.template.encode_start(
                 self.template.protect(text.removeprefix(bos)) if self.use_template else text
             )
-        return self.template.encode_prompt(self.render(messages, tools))
+        return self.template.encode_prompt(self.format.render(messages, tools))
 
     def check_prompts(self, tasks: Sequence[tuple[Task, Schemas]]) -> None:
         """A token is at least a byte, so once a row of some shape is known to render, short ones need not."""
@@ -66,7 +97,7 @@ class Chat:
             try:
                 if shape not in frames:
                     frames[shape] = len(
-                        self.render([{**one, "content": "a"} for one in messages], tools).encode()
+                        self.format.render([{**one, "content": "a"} for one in messages], tools).encode()
                     )
                 if size + frames[shape] > room and (length := len(self.prompt_ids(messages, tools))) > room:
                     too_long.append(f"{task.place} ({length} tokens)")
@@ -81,38 +112,26 @@ class Chat:
             )
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
 class Conversation:
     def __init__(self, chat: Chat, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> None:
-        self._chat, self._tools, self._ask, self._seed, self._temperature = (
-            chat,
-            tools,
-            ask,
-            seed,
-            temperature,
-        )
-        self.stop_strings = tuple(chat.form.stop_strings(tools))
-        self._messages: list[Message] = []
-        self._ids: list[int] = []
-        self._replies: list[str] = []  # those whose sampled ids are in `_ids`
-        self._last_reply: Message = {}
+        self._chat, self._tools, self._ask = chat, tools, ask
+        self._seed, self._temperature = seed, temperature
+        self.stop_strings = tuple(chat.format.stop_strings(tools))
+        self._history = History(chat.format, tools)
+        self._is_framed = True  # by the model's own template
 
     async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
-        chat, config = self._chat, self._chat.config
+        chat = self._chat
         assert self._ask is not None
-        if self._messages and self._is_too_long(observation):
+        if self._history and self._is_too_long(observation):
             return None, Stop.TOOL_OUTPUT
         context = self._see(observation)
-        room = min(chat.decisions_per_turn, chat.context - len(self._ids))
+        room = min(chat.decisions_per_turn, chat.context - len(context))
         if room < chat.least_room:
             return None, Stop.CONTEXT
-        stop_strings = (*config.stop, *self.stop_strings)
-        seed = keyed_seed(self._seed, len(self._messages))
+        seed = keyed_seed(self._seed, len(self._history))
         reply: Reply = await self._ask(
-            Request(context, room, self._temperature, seed, chat.template.stop_ids, stop_strings)
+            chat.request(context, room, self._temperature, seed, self.stop_strings)
         )
         action = self._read(reply.tokens.tolist())
         payload = {"context": context, **reply.payload}
@@ -128,18 +147,21 @@ class Conversation:
         return context if len(context := self._see(observation)) <= self._chat.context else None
 
     def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
-        form, template, context = self._chat.form, self._chat.template, self._see(observation)
-        safe = template.protect(reply)
-        if reply.get("tool_calls"):
-            text = form.write(safe, self._tools)
+        """`kept` is sampled ids with which the reply begins."""
+        chat, context = self._chat, self._see(observation)
+        template = chat.template
+        if kept and reply["content"].startswith(start := template.decode(kept, True)):
+            rest = template.protect(reply["content"].removeprefix(start))
+            ids = [*kept, *template.encode(rest), *chat.format.end * (not rest.endswith(self.stop_strings))]
         else:
-            text = template.written(safe, ()) if reply.get("reasoning_content") else safe["content"]
-        ids = [*kept, *template.encode(text.removeprefix(template.protect(template.decode([*kept]))))]
-        if not text.endswith(self.stop_strings):
-            ids += template.end
+            history = self._history.messages() if self._is_framed else None
+            ids = chat.demonstrated_ids(history, reply, self._tools, self._history.ids, self.stop_strings)
         zeros = np.zeros(len(ids), np.float32)
         decisions, payload = np.array(ids, np.int32), {"context": context}
-        return Turn(observation, self._read(ids), decisions, zeros, payload=payload, given=True)
+        # Rows of conversations often hold calls, and no list of the tools.
+        called = [{"function": {"name": call["function"]["name"]}} for call in reply.get("tool_calls") or ()]
+        action = self._read(ids, self._tools or called)
+        return Turn(observation, action, decisions, zeros, payload=payload, given=True)
 
     def decisions_within(self, turn: Turn, opening: str) -> list[int]:
         ids, decode = turn.decisions.tolist(), self._chat.template.decode
@@ -150,60 +172,35 @@ class Conversation:
     def follow(
         self, observation: list[Message], lead: Turn | str, kept: Sequence[int]
     ) -> tuple[Turn | None, Stop | None]:
-        if self._messages and self._is_too_long(observation):
+        if self._history and self._is_too_long(observation):
             return None, Stop.TOOL_OUTPUT
         if isinstance(lead, str):
-            turn = self.recite(observation, {"role": "assistant", "content": lead}, kept)
+            try:
+                turn = self.recite(observation, {"role": "assistant", "content": lead}, kept)
+            except TEMPLATE_ERRORS as error:
+                raise BadInput(
+                    f"the reply {lead!r:.60} cannot be written in the chat template: {error}"
+                ) from None
         else:
             self._see(observation)
-            turn = Turn(observation, self._read(lead.decisions.tolist()))
-        return (turn, None) if len(self._ids) <= self._chat.context else (None, Stop.CONTEXT)
+            turn = Turn(observation, self._read(lead.decisions.tolist()), repeated=lead.said)
+        return (turn, None) if len(self._history.ids) <= self._chat.context else (None, Stop.CONTEXT)
 
     def _see(self, observation: list[Message]) -> np.ndarray:
-        first = not self._messages
-        self._ids = (
-            self._chat.prompt_ids(observation, self._tools) if first else self._next_context(observation)
-        )
-        self._messages += observation
-        return np.array(self._ids, np.int32)
+        chat, history = self._chat, self._history
+        if history:
+            history.add_observation(observation)
+        else:
+            self._is_framed = chat.template.is_own and not chat.is_bare(observation, self._tools)
+            history.begin(observation, chat.prompt_ids(observation, self._tools))
+        return np.array(history.ids, np.int32)
 
     def _is_too_long(self, observation: list[Message]) -> bool:
         template, cap = self._chat.template, self._chat.config.max_tool_tokens
         text = "".join(message["content"] for message in observation)
         return len(text.encode(errors="replace")) > cap and len(template.encode(template.protect(text))) > cap
 
-    def _read(self, sampled: list[int]) -> Message:
-        template = self._chat.template
-        text = template.decode(sampled[:-1] if sampled[-1] in template.stop_ids else sampled)
-        action: Message = {"role": "assistant", "content": text}
-        self._messages.append(dict(action))
-        if self._tools and (
-            calls := self._chat.form.read(template.decode(sampled, True), self._tools, self._ids)
-        ):
-            action["tool_calls"] = calls
-        self._ids += sampled
-        self._replies.append(text)
-        self._last_reply = {**action}
+    def _read(self, sampled: list[int], tools: Schemas = ()) -> Message:
+        action = self._chat.reader.read(sampled, self._history.ids, tools or self._tools)
+        self._history.add_reply(action, sampled)
         return action
-
-    def _next_context(self, observation: list[Message]) -> list[int]:
-        chat = self._chat
-        if (rewritten := self._rewritten(observation)) is not None:
-            self._replies = []
-            return chat.template.encode_prompt(rewritten)
-        # A short exchange with a mark for the reply shows what the template puts between two replies.
-        stand_in = chat.form.stand_in(self._last_reply)
-        unmarked = [{**one, "content": one["content"].replace(MARK, "")} for one in observation]
-        exchange = chat.render([{"role": "user", "content": "a"}, stand_in, *unmarked], self._tools)
-        ended = self._ids[-1] in chat.template.stop_ids
-        return self._ids + chat.template.bridge(exchange.rpartition(MARK)[2], ended, "tool_calls" in stand_in)
-
-    def _rewritten(self, observation: Sequence[Mapping[str, Any]]) -> str | None:
-        """The whole conversation, if the template now drops part of a reply, as some do with reasoning."""
-        try:
-            rendered = self._chat.render([*self._messages, *map(dict, observation)], self._tools)
-        except TEMPLATE_ERRORS:  # it shows no result without a structured call, so it drops nothing here
-            return None
-        kept = _squeezed(rendered)
-        protect = self._chat.template.protect
-        return None if all(_squeezed(protect(reply)) in kept for reply in self._replies) else rendered

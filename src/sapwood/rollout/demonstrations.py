@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from sapwood.chat.calls import Schemas
+from sapwood.chat.reasoning import THINK
+from sapwood.chat.template import TEMPLATE_ERRORS
 from sapwood.data.demonstrations import Exchange
-from sapwood.episode import Episode, Group, Task
+from sapwood.episode import Episode, Group, Message, Task
 from sapwood.errors import BadInput
-from sapwood.rollout.calls import Schemas
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.template import TEMPLATE_ERRORS
 from sapwood.seams import Batch
 
 _FRAME_BYTES = 256  # far more than a template puts around a message
@@ -36,7 +37,9 @@ class Demonstrator:
         try:
             turns = self._chat.recite(exchanges, self._tools_of(task))
         except TEMPLATE_ERRORS as error:
-            raise BadInput(f"{task.place}: the model's chat template refuses it: {error}") from None
+            raise BadInput(
+                f"{task.place}: it cannot be written in the model's chat template: {error}"
+            ) from None
         length = max(len(turn.payload["context"]) + len(turn.decisions) for turn in turns)
         if length > self._chat.context:
             raise BadInput(
@@ -48,7 +51,7 @@ class Demonstrator:
                 f"{task.place}: its reply takes {longest} tokens with its end, and the model fills in "
                 f"rollout.max_tokens = {self._chat.longest_demonstration}. Raise that, or remove such rows"
             )
-        return Episode(task, turns)
+        return Episode(task, turns, tools=self._tools_of(task))
 
     def check(self, tasks: Sequence[Task]) -> None:
         """A token is at least a byte, so a short row of a kind that has rendered need not be encoded."""
@@ -57,10 +60,17 @@ class Demonstrator:
             shown = self._conversations(task)
             messages = [one for exchanges in shown for seen, reply in exchanges for one in (*seen, reply)]
             size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
-            kind = tuple((one["role"], len(one)) for one in messages)
+            kind = tuple(map(self._shape, messages))
             if kind not in kinds or size > self._chat.longest_demonstration:
                 self.group(task)
                 kinds.add(kind)
+
+    def _shape(self, message: Message) -> tuple[Any, ...]:
+        """All that decides whether the template can write a message, and write it whole."""
+        own, text = self._chat.format.marks, message["content"]
+        marks = [mark in text for mark in (own.open, own.close, THINK.open, THINK.close)]
+        held = [key for key, value in message.items() if value]
+        return message["role"], len(message.get("tool_calls") or ()), *held, *marks
 
 
 class DemonstrationSource:

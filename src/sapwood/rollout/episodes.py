@@ -108,5 +108,7 @@ async def play_episode(
         play.parts,
         notes,
         getattr(env, "inner", env),
+        tools=getattr(env, "tools", ()),
+        failed_calls=getattr(env, "failed_calls", ()),
         **reported,
     )

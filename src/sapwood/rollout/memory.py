@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from sapwood.chat.calls import Schemas
+from sapwood.chat.template import TEMPLATE_ERRORS, Template
 from sapwood.data.interactions import Interaction, from_messages, system_of
 from sapwood.engines.base import Reply, Request
 from sapwood.episode import Message, Stop, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.policies.memory.replay import BLANK
 from sapwood.rollout.actor import Ask
-from sapwood.rollout.calls import Schemas
 from sapwood.rollout.chat import Chat
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.template import TEMPLATE_ERRORS, Template
 from sapwood.seeds import keyed_seed
 
 _CACHED_TEXTS = 1 << 14
@@ -36,23 +36,29 @@ class Window(Chat):
         super().__init__(template, config, use_template)
         self.ids = lru_cache(_CACHED_TEXTS)(lambda text: tuple(template.encode(template.protect(text))))
         self.prompt = lru_cache(_CACHED_TEXTS)(self._prompt)
+        self.frames_a_query = use_template and template.is_own
 
     def _prompt(self, system: str | None, query: str) -> np.ndarray:
         opening = [] if system is None else [{"role": "system", "content": system}]
         return np.array(self.prompt_ids([*opening, {"role": "user", "content": query}], ()), np.int32)
 
     def written(self, query: str, reply: Sequence[int]) -> tuple[int, ...]:
-        return (*self.ids(query), *self.template.end, *reply)
+        return (*self.ids(query), *self.format.end, *reply)
 
     def said(self, reply: Reply) -> list[int]:
         sampled = reply.tokens.tolist()
-        return sampled[:-1] if sampled[-1] in self.template.stop_ids else sampled
+        return sampled[:-1] if sampled[-1] in self.format.stop_ids else sampled
 
-    def request(self, prompt: np.ndarray, temperature: float, seed: int, **memory: Any) -> Request:
+    def request_with_memory(
+        self,
+        prompt: np.ndarray,
+        temperature: float,
+        seed: int,
+        stop_strings: Sequence[str] = (),
+        **memory: Any,
+    ) -> Request:
         room = min(self.decisions_per_turn, self.context - len(prompt))
-        return Request(
-            prompt, room, temperature, seed, self.template.stop_ids, (*self.config.stop,), **memory
-        )
+        return replace(self.request(prompt, room, temperature, seed, stop_strings), **memory)
 
     def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Any:
         if env.tools:
@@ -64,17 +70,17 @@ class Window(Chat):
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
         actor = Rememberer(self, BLANK, None, 0, 0.0)
-        return tuple(actor.recite(observation, reply["content"]) for observation, reply in exchanges)
+        return tuple(actor.recite(observation, reply) for observation, reply in exchanges)
 
     def check(self, place: str, messages: Sequence[Message]) -> None:
         """Each interaction must fit, with its own answer or with the longest that may be sampled."""
         system = next((one["content"] for one in system_of(messages)), None)
         try:
             # A token is at least a byte, so a short interaction need not be encoded.
-            frame = len(self.prompt(system, "a")) + self.decisions_per_turn + len(self.template.end)
+            frame = len(self.prompt(system, "a")) + self.decisions_per_turn + len(self.format.end)
             for number, (query, answer, *_) in enumerate(from_messages(messages, place), 1):
                 if frame + len(f"{query} {answer}".encode(errors="replace")) > self.context:
-                    reply = max(len(self.ids(answer)) + len(self.template.end), self.decisions_per_turn)
+                    reply = max(len(self.ids(answer)) + len(self.format.end), self.decisions_per_turn)
                     if (length := len(self.prompt(system, query)) + reply) > self.context:
                         raise BadInput(
                             f"{place}: interaction {number} needs {length} tokens, {reply} of them for its "
@@ -135,13 +141,14 @@ class Rememberer:
         if max(len(payload["context"]) + 1, *map(len, self._unsent), 0) > window.context:
             return None, Stop.CONTEXT
         seed, memory = keyed_seed(self._seed, self._turns), {"memory": self._memory, "writes": self._unsent}
-        request = window.request(payload["context"], self._temperature, seed, **memory)
         reply: Reply = await self._ask(
-            replace(request, stop_strings=(*request.stop_strings, *self._stop_strings))
+            window.request_with_memory(
+                payload["context"], self._temperature, seed, self._stop_strings, **memory
+            )
         )
         assert reply.memory is not None
         self._memory, self._unsent, self._said = reply.memory, [], window.said(reply)
-        action = {"role": "assistant", "content": window.template.decode(self._said)}
+        action = window.reader.read(reply.tokens.tolist(), payload["context"].tolist(), ())
         turn = Turn(
             observation,
             action,
@@ -155,15 +162,18 @@ class Rememberer:
     def look(self, observation: list[Message]) -> None:
         return None
 
-    def recite(self, observation: list[Message], text: str) -> Turn:
-        payload, self._said = self._see(observation), self._window.ids(text)
-        decisions = np.array([*self._said, *self._window.template.end], np.int32)
-        zeros, action = np.zeros(len(decisions), np.float32), {"role": "assistant", "content": text}
+    def recite(self, observation: list[Message], reply: Message) -> Turn:
+        window, payload = self._window, self._see(observation)
+        context, self._said = payload["context"].tolist(), window.ids(reply["content"])
+        history = [{"role": "user", "content": self._query}] if window.frames_a_query else None
+        ids = window.demonstrated_ids(history, reply, (), context)
+        decisions, zeros = np.array(ids, np.int32), np.zeros(len(ids), np.float32)
+        action = window.reader.read(ids, context, ())
         return Turn(observation, action, decisions, zeros, payload=payload, given=True)
 
     def follow(self, observation: list[Message], lead: Turn | str, kept: Sequence[int]) -> tuple[Turn, None]:
         assert isinstance(lead, str)  # only a teacher repeats turns, and the recipe refuses one
-        return self.recite(observation, lead), None
+        return self.recite(observation, {"role": "assistant", "content": lead}), None
 
     def decisions_within(self, turn: Turn, opening: str) -> list[int]:
         return []

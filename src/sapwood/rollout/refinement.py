@@ -9,7 +9,7 @@ from sapwood.episode import Episode, Group, Guided, Task
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.player import Plays, Times
 from sapwood.rollout.teacher import Teacher, TeacherFailed
-from sapwood.search_protocol import read_move, write_search
+from sapwood.search_protocol import move_of, write_search
 from sapwood.seeds import keyed_seed
 
 
@@ -39,7 +39,7 @@ async def _lead(teacher: Teacher, episode: Episode, attempt: int, turn: int) -> 
         for one in episode.trace["rounds"]
         if one["turn"] <= turn
     ]
-    move = read_move(episode.turns[turn].action["content"])
+    move = move_of(episode.turns[turn].action)
     try:
         query = await teacher.rewrite(_question(episode.task), rounds)
     except TeacherFailed as failure:

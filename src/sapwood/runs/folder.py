@@ -108,7 +108,7 @@ class RunFolder:
 
     def flush(self) -> None:
         """A checkpoint must not reach the disk before the lines that led to it."""
-        for name in (*_LOGS, "ledger.jsonl"):
+        for name in (*_LOGS, "ledger.jsonl", "tools.jsonl"):
             if (self.path / name).exists():
                 files.sync(self.path / name)
 

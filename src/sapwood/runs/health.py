@@ -1,11 +1,16 @@
 """Signs that a run is going wrong, in plain words. They are read from its records, so a resume keeps them."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from sapwood.episode import Episode, Stop
 from sapwood.seams import Metrics
 
 WINDOW = 5
+_MANY_FAILED_CALLS = 0.25
+_NUMBER = re.compile(r"\d+")
 
 
 def _mean(steps: Sequence[Metrics], key: str) -> float | None:
@@ -69,6 +74,29 @@ def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterat
             "logprob_gap",
             f"The log-probability gap between sampler and learner has grown from {before:.2g} to {now:.2g}. "
             'Lower rollout.max_staleness or optimizer.lr, or try precision = "float32".',
+        )
+
+
+def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
+    """From the episodes of one step, one evaluation or `check`'s trial."""
+    calls = sum(episode.tool_calls for episode in episodes)
+    errors = [call.error for episode in episodes for call in episode.failed_calls]
+    if len(errors) > max(1, _MANY_FAILED_CALLS * calls):
+        # Errors that differ only in their numbers are one error.
+        kinds = Counter(_NUMBER.sub("0", error) for error in errors)
+        ((kind, count),) = kinds.most_common(1)
+        example = next(error for error in errors if _NUMBER.sub("0", error) == kind)
+        yield (
+            "tool_errors",
+            f'{len(errors)} of {calls} tool calls failed. The commonest error ({count} times) is: "{example}". '
+            "Read the episodes, to see whether the model, a tool or its description is at fault.",
+        )
+    capped = [one for one in episodes if one.stop is Stop.MAX_TURNS and one.is_text]
+    if len(capped) > len(episodes) / 2:
+        yield (
+            "max_turns",
+            f"Most episodes ({len(capped)} of {len(episodes)}) are ended by rollout.max_turns. Unless that is "
+            "meant, raise it, or read the episodes to see why the model does not finish.",
         )
 
 

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from sapwood.episode import Group
+from sapwood.episode import Episode, Group
 from sapwood.runs import health, records
 from sapwood.runs.files import read_lines
 from sapwood.runs.folder import RunFolder
@@ -13,6 +14,7 @@ from sapwood.seams import Batch, Metrics, Plan
 from sapwood.text import redact
 
 MAIN_SET = "held_out"
+_TOOLS = "tools.jsonl"
 _QUIET_STEPS = 25  # before a warning of one kind is given again
 
 
@@ -37,6 +39,17 @@ def best_step(evals: Sequence[Metrics]) -> int | None:
     return max(ranked)[1] if ranked else None
 
 
+def recorded_tools(folder: RunFolder, stage: int) -> list[Any]:
+    """The schemas of the tools and the environment with which a stage was trained."""
+    return next((line["tools"] for line in reversed(folder.lines(_TOOLS)) if line["stage"] == stage), [])
+
+
+def _apart_from_row(episode: Episode) -> list[Any]:
+    listed = episode.task.columns.get("tools")
+    own = listed if isinstance(listed, list) else []
+    return [tool for tool in episode.tools if tool not in own and tool["function"] not in own]
+
+
 class Journal:
     def __init__(self, folder: RunFolder, terminal: Terminal, sinks: Sequence[Sink]) -> None:
         self._folder, self._terminal, self._sinks = folder, terminal, sinks
@@ -47,6 +60,7 @@ class Journal:
         """`steps` is where the whole run is now planned to end. Health is judged within a stage."""
         self._stage, self._steps = stage, steps
         self._first: list[Metrics] = []
+        self._tools: dict[str, Any] = {}
         self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
         for line in read_lines(self._folder.path / "metrics.jsonl"):
             if line["stage"] == stage:
@@ -87,6 +101,16 @@ class Journal:
                 for kind, message in health.step_warnings(self._first, self.recent)
             ),
         )
+        self._watch_tools(step, groups)
+
+    def _watch_tools(self, step: int, groups: Sequence[Group]) -> None:
+        """Warns of failing calls, and records the schemas, since an environment shows them only in play."""
+        episodes = [episode for group in groups for episode in group.episodes]
+        self.warn(step, health.tool_warnings(episodes))
+        for episode in episodes:
+            self._tools |= {tool["function"]["name"]: tool for tool in _apart_from_row(episode)}
+        if (tools := [*self._tools.values()]) != recorded_tools(self._folder, self._stage):
+            self._folder.append(_TOOLS, {"stage": self._stage, "tools": tools})
 
     def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> Metrics:
         score = {"step": step, "stage": self._stage, "set": name, **score}
@@ -103,6 +127,7 @@ class Journal:
             self._terminal.say(
                 "".join(f"  {part} {mean:.3f}" for part, mean in score["parts"].items()), "cyan"
             )
+        self._watch_tools(step, groups)
         if name == MAIN_SET:
             self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))
         return score

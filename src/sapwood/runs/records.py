@@ -47,6 +47,11 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     return {
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
         "unscored": sum(episode.reward is None for episode in episodes),
+        "unscored_by": dict(
+            sorted(Counter(name for one in episodes for name in one.missing_rewards).items())
+        ),
+        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "tool_errors": sum(len(episode.failed_calls) for episode in episodes),
         "length": fmean(one.length - sum(turn.padding for turn in one.turns) for one in episodes),
         "turns": fmean(len(episode.turns) for episode in episodes),
         "stops": dict(sorted(Counter(str(episode.stop) for episode in episodes).items())),

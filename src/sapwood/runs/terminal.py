@@ -27,6 +27,7 @@ def duration(seconds: float) -> str:
 
 def describe_score(score: Metrics) -> str:
     unscored = f", {score['unscored']} unscored" if score["unscored"] else ""
+    unscored += "".join(f", {count} with no `{name}`" for name, count in score.get("unscored_by", {}).items())
     bounds = f"95% interval {number(score['low'])} to {number(score['high'])}"
     return f"{number(score['mean'])} ({bounds}; {score['count']} tasks{unscored})"
 
@@ -53,6 +54,11 @@ class Terminal:
         remark = "  (no update)" * (not metrics["optimizer_steps"])
         if not remark and metrics.get("signal") == 0:
             remark = "  (rewards all alike, but updated)"
+        if failed := metrics.get("tool_errors"):
+            parts += f"  {failed} of {metrics['tool_calls']} calls failed"
+        parts += "".join(
+            f"  {count} with no `{name}`" for name, count in metrics.get("unscored_by", {}).items()
+        )
         self.say(
             f"step {step}/{steps}  {shown} {number(metrics[shown])}{parts}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "

@@ -1,6 +1,5 @@
 """One served episode. A `ValueError` from here is the client's mistake, and changes nothing."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,11 +8,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from sapwood.chat.calls import broken_call, make_call
+from sapwood.chat.reading import calls_in_text
 from sapwood.envs.base import Reporting
 from sapwood.envs.chat import ChatEnv
 from sapwood.episode import Episode, Message, Stop, Task, Turn
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.calls import TagCalls
 
 
 @dataclass(frozen=True)
@@ -86,16 +86,8 @@ class Messages(BaseModel):
 
 
 def _read_call(call: _Call) -> dict[str, Any]:
-    read = call.model_dump(exclude_none=True)
-    if isinstance(written := call.function.arguments, str):
-        try:
-            arguments = json.loads(written)
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
-            arguments, read["error"] = {}, "the arguments must be a JSON object"
-        read["function"]["arguments"] = arguments
-    return read
+    name = call.function.name
+    return make_call(name, call.function.arguments) if call.error is None else broken_call(call.error, name)
 
 
 class ChatEpisode:
@@ -116,7 +108,7 @@ class ChatEpisode:
         if reply.tool_calls is not None:
             calls = [_read_call(call) for call in reply.tool_calls]
         else:
-            calls = TagCalls().read(reply.content, self._env.tools, ()) if self._env.tools else []
+            calls = calls_in_text(reply.content, self._env.tools)
         try:
             return await self._take_turn(message | {"tool_calls": calls} if calls else message)
         except ValueError as error:  # an environment of messages refuses nothing, so this is its own fault
@@ -134,6 +126,7 @@ class ChatEpisode:
         turns = (*self._turns, replace(last, reward=last.reward + self._pay(await self._env.outcome())))
         stop = Stop.STOP if step.done else Stop.MAX_TURNS
         episode = Episode(self._task, turns, stop, self._unseen, parts=self._paid, env=self._env.inner)
+        episode = replace(episode, tools=self._env.tools, failed_calls=self._env.failed_calls)
         if isinstance(self._env.inner, Reporting):
             episode = replace(episode, **vars(await self._env.inner.report()))
         (scored,) = await self._scorer.score([episode])

@@ -1,6 +1,7 @@
 """`sapwood check`: everything that can go wrong before step 1, each finding with what to do about it."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,9 +13,11 @@ from sapwood.errors import BudgetReached, RunFailed
 from sapwood.recipe import Recipe
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Times
+from sapwood.runs.health import tool_warnings
 from sapwood.runs.journal import why_unscored
 from sapwood.runs.terminal import Terminal, duration
 from sapwood.seams import Target
+from sapwood.ties import differ, reaches
 from sapwood.training import provenance
 from sapwood.training.evaluation import worst_cost
 from sapwood.training.findings import Finding
@@ -110,6 +113,14 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
             level,
             f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}",
         )
+    if calls := sum(episode.tool_calls for episode in played):
+        failures = sum(len(episode.failed_calls) for episode in played)
+        yield Finding("ok", f"Tools: {calls} calls in {len(played)} episodes, of which {failures} failed.")
+    elif any(episode.tools for episode in played):
+        yield Finding("warning", "No episode called a tool. Ask for it in the prompt, or add an example.")
+    yield from (Finding("warning", text) for _, text in tool_warnings(played))
+    for name, count in Counter(name for episode in played for name in episode.missing_rewards).items():
+        yield Finding("warning", f"Reward `{name}` gave no number for {count} of {len(played)} episodes.")
     if not scored:
         return
     example = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
@@ -147,7 +158,7 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
 
 
 def _screening(scored: Sequence[Episode], least: float) -> Finding:
-    kept = sum((episode.reward or 0) >= least for episode in scored)
+    kept = sum(reaches(episode.reward, least) for episode in scored)
     text = f"Signal: {kept} of {len(scored)} episodes reach algorithm.min_reward."
     return Finding("ok", text) if kept else Finding("problem", f"{text} Lower it, or add a `demonstration`.")
 
@@ -173,8 +184,8 @@ def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Find
 def _silent_rewards(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:
     """A length penalty gives most groups a signal, and would hide that the task itself gives none."""
     for name in names if any(group.has_signal for group in groups) else ():
-        values = [{episode.parts.get(name) for episode in group.episodes} - {None} for group in groups]
-        if max(map(len, values)) == 1:
+        values = [[episode.parts.get(name) for episode in group.episodes] for group in groups]
+        if any(value is not None for own in values for value in own) and not any(map(differ, values)):
             yield Finding(
                 "warning",
                 f"None of that signal is from `{name}`, which scored the attempts of each group alike. "

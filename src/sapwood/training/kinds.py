@@ -22,6 +22,7 @@ from sapwood.rollout.control import ControlActors
 from sapwood.rollout.demonstrations import Demonstrator
 from sapwood.rollout.memory import Window
 from sapwood.seeds import keyed_seed
+from sapwood.training.deployment import add_chat_files
 from sapwood.training.inputs import Inputs
 
 _SHOWN_TURNS = 5
@@ -41,6 +42,9 @@ class Kind(Protocol):
 
     def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
         """The episode as text, each piece with whether it is trained."""
+
+    def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
+        """Adds what the weights alone do not say, and returns the model card's lines about it."""
 
 
 class Causal:
@@ -71,6 +75,7 @@ class Causal:
             self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
             prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
         self.chat.check_prompts(prompts)
+        inputs.warnings += self.chat.warnings
 
     def load(self, checkpoint: Path | None) -> CausalPolicy:
         return load_policy(self.recipe, self.files, checkpoint)
@@ -90,6 +95,9 @@ class Causal:
             pieces += [(decode(context[len(seen) :], True), False), (decode(sampled, True), True)]
             seen = context + turn.said.tolist()
         return pieces
+
+    def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
+        return add_chat_files(folder, build_chat(self.recipe, self.files), tools)
 
 
 class Memory(Causal):
@@ -139,6 +147,9 @@ class Control:
             action = ", ".join(f"{name} {value:.3g}" for name, value in turn.action.items())
             pieces += [(f"loss {turn.observation['loss']:.3g}: ", False), (action, True), ("\n", False)]
         return [*pieces, (f"[{len(episode.turns)} turns in all]", False)]
+
+    def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
+        return []
 
 
 def kind_of(recipe: Recipe) -> Kind:

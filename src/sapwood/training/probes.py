@@ -7,6 +7,7 @@ from statistics import fmean
 from sapwood.episode import Episode, Task
 from sapwood.rewards.qa import gold_answers
 from sapwood.rewards.shape import Length
+from sapwood.rewards.tool_syntax import ToolSyntax
 from sapwood.training.findings import Finding
 from sapwood.training.inputs import Rewards
 from sapwood.training.score import written_episode
@@ -41,7 +42,8 @@ def probe_rewards(
         alone = len(scorer.rewards) == 1
         if failure := _failure(name, trials):
             yield failure
-        elif isinstance(reward, Length) and not alone:  # a penalty is not meant to prefer the reference
+        elif isinstance(reward, ToolSyntax) or (isinstance(reward, Length) and not alone):
+            # These are not meant to prefer the reference.
             yield Finding("ok", _describe(f"Reward `{name}`", _means(trials, name)))
         else:
             sign = -1 if scorer.weights[name] < 0 else 1

@@ -11,7 +11,7 @@ from sapwood.recipe_record import hidden_keys, to_table
 from sapwood.recipes import bundled
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder, read_manifest
-from sapwood.runs.journal import best_step
+from sapwood.runs.journal import best_step, recorded_tools
 from sapwood.runs.terminal import Terminal
 from sapwood.seams import Metrics
 from sapwood.training import provenance
@@ -112,11 +112,14 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], which: str, 
 
     from sapwood.training.kinds import kind_of
 
-    stage = recipe.each_stage()[making(RunFolder(run), step).stage]  # an export may say how to sample from it
-    on_cpu = stage.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []})
-    policy = kind_of(on_cpu).load(Checkpoints(run).path(step))
+    records = RunFolder(run)
+    number = making(records, step).stage
+    stage = recipe.each_stage()[number]  # an export may say how to sample from it
+    kind = kind_of(stage.model_copy(update={"device": "cpu", "precision": "float32", "freeze": []}))
+    policy = kind.load(Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as folder:
         policy.export(folder, adapter)
-        card = model_card(manifest, stage.data, step, RunFolder(run).lines("evals.jsonl"), adapter)
+        usage = kind.complete_export(folder, recorded_tools(records, number))
+        card = model_card(manifest, stage.data, step, records.lines("evals.jsonl"), usage, adapter)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return step

@@ -125,7 +125,12 @@ def _prompt(data: DataConfig) -> list[str]:
 
 
 def model_card(
-    manifest: Mapping[str, Any], data: DataConfig, step: int, evals: Sequence[Metrics], adapter: bool = False
+    manifest: Mapping[str, Any],
+    data: DataConfig,
+    step: int,
+    evals: Sequence[Metrics],
+    usage: Sequence[str],
+    adapter: bool = False,
 ) -> str:
     base = manifest["model"]["name"]
     names = manifest.get("algorithms") or [manifest["settings"]["algorithm"]["name"]]
@@ -165,6 +170,7 @@ def model_card(
             f"on Sapwood {manifest['versions']['sapwood']}. {note}",
             "",
             *_prompt(data),
+            *usage,
             "## Held-out scores",
             "",
             *(

@@ -16,7 +16,7 @@ from sapwood.runs import files
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.hashes import additions, differences, hash_files
-from sapwood.runs.journal import MAIN_SET, Journal, best_step, of_stage
+from sapwood.runs.journal import MAIN_SET, Journal, best_step, of_stage, recorded_tools
 from sapwood.runs.sinks import check_sinks, open_sinks
 from sapwood.runs.terminal import Terminal
 from sapwood.seeds import keyed_seed
@@ -267,7 +267,12 @@ class _Training:
         supervisor = self.supervisor
         with whole_folder(self.folder.path / "model") as folder:
             self.machine.learner.export(folder)
-            card = model_card(self.manifest, self.machine.recipe.data, supervisor.step, self.journal.evals)
+            usage = self.machine.kind.complete_export(
+                folder, recorded_tools(self.folder, self.progress.stage)
+            )
+            card = model_card(
+                self.manifest, self.machine.recipe.data, supervisor.step, self.journal.evals, usage
+            )
             (folder / "README.md").write_text(card, encoding="utf-8")
             exported = hash_files(folder)
         self.folder.write_json(

@@ -46,7 +46,7 @@ class Traffic:
                 while not self._open.is_set():
                     await self._open.wait()
                 version, length = self._version, len(draft.tokens)
-                seed = keyed_seed(request.seed, attempt)
+                seed, draft.met_stop_string = keyed_seed(request.seed, attempt), False
                 piece = await self._send(
                     replace(request, prompt=np.array(draft.tokens), max_tokens=draft.tokens_left, seed=seed)
                 )
@@ -59,7 +59,7 @@ class Traffic:
                 attempt += 1
                 if not self._open.is_set():
                     self._interrupted += 1
-                else:
+                elif not draft.met_stop_string:
                     fruitless = 0 if len(draft.tokens) > length else fruitless + 1
                     self._note_early_end(fruitless)
 

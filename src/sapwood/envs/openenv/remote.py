@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from sapwood.chat.reasoning import answer_of
 from sapwood.envs.base import Step
 from sapwood.envs.chat import ChatEnv
 from sapwood.envs.openenv import forms, load_package
@@ -80,11 +81,16 @@ class RemoteEnv:
     async def step(self, action: Message) -> Step:
         calls = action.get("tool_calls", [])
         if self._form is Form.MESSAGES:
-            reply = {"content": action["content"], "tool_calls": calls}
+            # The server has no template, so it could not tell that the prompt had opened the reasoning.
+            is_unfinished = "reasoning_content" in action and "</think>" not in action["content"]
+            reply = {
+                "content": answer_of(action) if is_unfinished else action["content"],
+                "tool_calls": calls,
+            }
             return await self._send(reply, lambda observation: observation["messages"])
         if self._form is Form.TEXT:
             (field,) = self._schema["properties"]
-            return await self._send({field: action["content"]}, forms.observation_text)
+            return await self._send({field: answer_of(action)}, forms.observation_text)
         if not calls and self._form is Form.MCP:
             return Step(done=True)  # as with a recipe's own tools, a reply that calls none is the answer
         if not calls:

@@ -91,7 +91,7 @@ class SearchEpisode(Reporting):
         return protocol.with_guide(task.messages, self._options.rounds)
 
     async def step(self, action: Message) -> Step:
-        move, turn = protocol.read_move(action["content"]), self._turns
+        move, turn = protocol.move_of(action), self._turns
         self._turns, self._is_clean = turn + 1, self._is_clean and move.is_clean
         if move.tag is None:
             return Step(protocol.NO_MOVE, {})

@@ -49,6 +49,14 @@ function fillOrder({ tokens, steps }) {
   return h("div.fill", h("div.tokens", chips), h("label", slider, label));
 }
 
+// Where a family writes its calls in channels of special tokens, the content does not show them.
+function replyText({ content, tool_calls: calls }) {
+  const text = content ?? "";
+  if (typeof text !== "string" || !Array.isArray(calls)) return text;
+  const unseen = calls.filter((call) => call?.function?.name && !text.includes(call.function.name));
+  return [text, ...unseen.map((call) => asText(call.function))].filter(Boolean).join("\n");
+}
+
 function actionBlock(episode, turn) {
   const logprobs = (turn.logprobs ?? []).filter(isNumber);
   const isShared = "branch_of" in episode && !logprobs.length;
@@ -60,7 +68,7 @@ function actionBlock(episode, turn) {
     turn.versions?.length && `version ${unique(turn.versions).join(", ")}`,
     turn.reward && `turn reward ${number(turn.reward)}`,
   ];
-  const text = asText(isMessage(turn.action) ? turn.action.content ?? "" : turn.action, 1);
+  const text = asText(isMessage(turn.action) ? replyText(turn.action) : turn.action, 1);
   const strip = logprobs.length > 0 && !turn.given && surpriseStrip(logprobs);
   return block(isTrained ? "trained" : "sampled", label.filter(Boolean).join(" · "), text, strip, turn.fill && fillOrder(turn.fill), turn.verdict && verdictLine(turn.verdict));
 }

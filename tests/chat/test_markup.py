@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sapwood.envs.tools import Tool
-from sapwood.rollout.calls import TagCalls
 from support import tiny
 from support.scripts import WITH_TOOLS, chat_for, context_of, play
 
@@ -69,13 +68,14 @@ def test_a_call_that_is_cut_off_becomes_an_observation(form):
 def test_no_jumble_of_a_call_crashes_the_reader(index, cuts):
     reply = list(FORMS.values())[index][1]
     jumble = "".join(reply[start:end] for start, end in zip([0, *cuts], cuts, strict=False))
-    for call in CHATS[index].form.read(jumble, [Tool.of(repeat).schema], []):
+    message = CHATS[index].reader.read(tiny.tokenizer().encode(jumble), [], [Tool.of(repeat).schema])
+    for call in message.get("tool_calls", []):
         assert isinstance(call["function"]["arguments"], dict)
 
 
 def test_markup_that_does_not_read_back_is_not_used():
     lossy = FORMS["pairs"][0].replace("value | tojson", "0")
-    assert isinstance(chat_for(lossy).form, TagCalls)
+    assert not chat_for(lossy).format.has_native_calls
 
 
 def test_a_template_that_drops_plain_text_is_refused():

@@ -1,0 +1,26 @@
+"""The reward `tool_syntax`: the share of an episode's tool calls that are well formed."""
+
+from collections.abc import Sequence
+
+from sapwood.config import Config
+from sapwood.episode import Episode
+from sapwood.rewards.base import Reward, Verdict
+
+
+class ToolSyntaxConfig(Config):
+    pass
+
+
+class ToolSyntax(Reward):
+    """An episode with no call gets 0. Otherwise never calling would be the surest way to be paid."""
+
+    def __init__(self, config: ToolSyntaxConfig) -> None:
+        pass
+
+    async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        return [self._score(episode) for episode in episodes]
+
+    def _score(self, episode: Episode) -> Verdict:
+        errors = [call.error for call in episode.failed_calls if call.malformed]
+        share = 1 - len(errors) / episode.tool_calls if episode.tool_calls else 0.0
+        return Verdict(share, note=errors[0] if errors else "")
