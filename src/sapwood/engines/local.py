@@ -26,14 +26,6 @@ from sapwood.policies.memory.policy import MemoryPolicy
 _CACHE_SHARE_OF_MEMORY = 0.15
 
 
-def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    return int(2 * config.num_hidden_layers * key_heads * head_width * dtype.itemsize)
-
-
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
@@ -57,7 +49,7 @@ class LocalSampler:
             self.engine = PlainEngine(replica, max_batch)
         else:
             room = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
-            tokens = int(room / cache_bytes_per_token(policy.files.config, policy.dtype))
+            tokens = int(room / (policy.model.cache_width * policy.dtype.itemsize))
             self.engine = TreeEngine(replica, max_batch, tokens)
         self.version = 0
         self.forward_passes = 0

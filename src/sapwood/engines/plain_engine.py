@@ -36,6 +36,8 @@ class PlainEngine:
             length = len(self.waiting[0].tokens)
             self._batch = [draft for draft in self.waiting if len(draft.tokens) == length][: self.max_batch]
             self.waiting = deque(draft for draft in self.waiting if draft not in self._batch)
+        if max(len(draft.tokens) for draft in self._batch) - 1 == self.replica.network.rope_switch:
+            self.forget()  # longrope now turns every key by its long factors
         if not self._cache:
             self._batch = [draft for draft in self._batch if not draft.done]
         # A finished draft keeps its row, since not every kind of cache can drop one.

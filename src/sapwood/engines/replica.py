@@ -12,7 +12,9 @@ from sapwood.engines.linear import Linear, Lora
 from sapwood.engines.llama import shorten_blocks
 from sapwood.hardware import compute_in
 from sapwood.policies.causal.attention import Layout
-from sapwood.policies.causal.loading import PLAIN_LINEAR, copy_with, is_plain_lora
+from sapwood.policies.causal.loading import copy_with
+from sapwood.policies.causal.lora import PLAIN_LINEAR, is_plain_lora
+from sapwood.policies.causal.multimodal import towers
 from sapwood.policies.causal.network import Network, disagreement
 from sapwood.policies.causal.tree import Tree
 
@@ -33,6 +35,7 @@ class Replica:
         self._names = {id(parameter): name for name, parameter in self.network.named_parameters()}
         self._setters: dict[str, list[Callable[[Tensor], Any]]] = {name: [] for name in self._names.values()}
         self._layers: dict[str, list[Linear]] = {name: [] for name in self._names.values()}
+        self._towers = set(towers(self.network.model).values())  # text never runs them, so they need no copy
         if fast:
             self._speed_up(self.network)
             shorten_blocks(self.network)
@@ -43,6 +46,8 @@ class Replica:
 
     def _speed_up(self, parent: nn.Module) -> None:
         for key, child in list(parent.named_children()):
+            if child in self._towers:
+                continue
             if isinstance(child, nn.Linear) and type(child) in PLAIN_LINEAR:
                 fast = Linear(child, self.dtype)
                 self._setters[self._names[id(child.weight)]].append(fast.set_weight)
@@ -66,7 +71,7 @@ class Replica:
 
         try:
             return disagreement(logits(self.network), logits(network)) < _TOLERANCE[self.dtype]
-        except (RuntimeError, AttributeError, IndexError, ValueError, TypeError):
+        except Exception:  # any failure of foreign code means the same thing
             return False
 
     @contextmanager

@@ -9,6 +9,7 @@ from sapwood.engines.cache import ROOT, PrefixCache
 from sapwood.engines.decoding import Draft, extend
 from sapwood.engines.replica import Replica
 from sapwood.policies.causal.attention import Layout
+from sapwood.policies.causal.rotary import mark
 from sapwood.policies.causal.tree import Branch
 
 _PREFILL_TOKENS = 2048
@@ -51,19 +52,29 @@ class TreeEngine:
         done = [draft for draft in self.running if draft.done]
         for draft in done:
             del self.running[draft]
+        # Longrope now turns every key of these by its long factors, so they start again as prompts.
+        for draft in [draft for draft in self.running if len(draft.tokens) - 1 == network.rope_switch]:
+            del self.running[draft]
+            self.waiting.appendleft(draft)
         return done
+
+    def _ids(self, draft: Draft, start: int = 0) -> list[int]:
+        """The draft's tokens from `start` on, as the cache and the network know them."""
+        offset = mark(len(draft.tokens), self.replica.network.rope_switch)
+        return [token + offset for token in draft.tokens[start:]] if offset else draft.tokens[start:]
 
     def _admit(self, work: "_Pass") -> None:
         """A draft starts only when its longest reply fits, so none is ever put back for lack of room."""
         promised = sum(draft.tokens_left for draft in self.running)
         while self.waiting and len(self.running) < self.max_batch:
             draft = self.waiting[0]
-            new = len(draft.tokens) - len(self.cache.find(ROOT, draft.tokens))
+            ids = self._ids(draft)
+            new = len(ids) - len(self.cache.find(ROOT, ids))
             if self.running and new and len(work.tokens) + new > _PREFILL_TOKENS + self.max_batch:
                 break
             if promised + new + draft.tokens_left > self.cache.room:
                 self.cache.keep_only(self.running.values())
-                new = len(draft.tokens) - len(self.cache.find(ROOT, draft.tokens))
+                new = len(ids) - len(self.cache.find(ROOT, ids))
                 if self.running and promised + new + draft.tokens_left > self.cache.room:
                     break
             self.running[self.waiting.popleft()] = np.zeros(0, np.int64)
@@ -74,14 +85,14 @@ class TreeEngine:
     def _advance(self, draft: Draft, work: "_Pass") -> None:
         known = self.running[draft]
         parent = int(known[-1]) if len(known) else ROOT
-        cached = self.cache.find(parent, draft.tokens[len(known) :])
+        cached = self.cache.find(parent, self._ids(draft, len(known)))
         start = len(known) + len(cached)
-        new = self.cache.add(cached[-1] if cached else parent, draft.tokens[start:])
+        new = self.cache.add(cached[-1] if cached else parent, self._ids(draft, start))
         self.running[draft] = slots = np.concatenate([known, cached + new])
         if not new and cached[-1] not in work.rows:
             start -= 1  # its keys are cached, but the logits that follow it are not
         if start < len(slots):
-            work.add(Branch(slots, start), draft.tokens[start:])
+            work.add(Branch(slots, start), self._ids(draft, start))
 
 
 class _Pass:

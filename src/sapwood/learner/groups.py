@@ -7,6 +7,8 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from sapwood.errors import BadInput
+from sapwood.learner.former_names import TOWERS
+from sapwood.policies.causal.multimodal import text_only_name
 
 T = TypeVar("T")
 
@@ -31,11 +33,19 @@ def kept(model: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad or name in frozen}
 
 
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
 def matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
     """A pattern other than a group is dotted parts of the names of the policy's parameters."""
     chosen = set()
+    # An image-and-text model's towers are always frozen, and a recipe may still say so.
+    has_towers = any(text_only_name(name) != name for name in names)
+    towers = [f"model.model.{tower}" for tower in (*TOWERS, "visual") if has_towers]
     for pattern in sorted(set(patterns) - {"policy", "critic"}):
-        if not (found := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+        found = {name for name in names if _fits(name, pattern) or _fits(text_only_name(name), pattern)}
+        if not found and not any(_fits(tower, pattern) for tower in towers):
             example = next(iter(names)).partition(".")[2]
             raise BadInput(
                 f"freeze: `{pattern}` is no part of the name of a weight that trains, such as {example}"

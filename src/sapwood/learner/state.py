@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sapwood.errors import BadInput
+from sapwood.learner.former_names import present_names
 from sapwood.learner.groups import group_of
 from sapwood.learner.ranks import Ranks
 
@@ -63,22 +64,26 @@ def load_weights(
 ) -> None:
     """With a `group`, the checkpoint may hold others too."""
     saved = _Saved(folder, "weights")
-    for name in (name for name in saved.names if group in (None, group_of(name))):
-        if name not in parameters or saved.shape(name) != parameters[name].shape:
+    labels = {name: label for label, name in present_names(saved.names, parameters).items()}
+    for name in (name for name in labels if group in (None, group_of(name))):
+        if name not in parameters or saved.shape(labels[name]) != parameters[name].shape:
             raise BadInput(f"{folder}: its `{name}` does not fit the recipe's model and [lora]")
-    if missing := set(parameters) - set(saved.names):
+    if missing := set(parameters) - set(labels):
         raise BadInput(f"{folder}: has no `{min(missing)}`, so it does not fit the recipe's model and [lora]")
     for name, parameter in parameters.items():
-        saved.fill(name, parameter, ranks)
+        saved.fill(labels[name], parameter, ranks)
 
 
 def load_optimizer(
     folder: Path, parameters: Mapping[str, Tensor], optimizer: torch.optim.Optimizer, ranks: Ranks
 ) -> None:
     saved, fused = _Saved(folder, "optimizer"), optimizer.defaults.get("fused")
+    names = present_names({label.rsplit("/", 1)[0] for label in saved.names}, parameters)
     for label in saved.names:
         name, key = label.rsplit("/", 1)
-        parameter = parameters[name]
+        if name not in names:
+            continue
+        parameter = parameters[names[name]]
         if not (shape := saved.shape(label)):
             value = saved.scalar(label).to(parameter.device if fused else "cpu", copy=True)
         elif shape == parameter.shape:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 
 from sapwood.policies.causal.tree import Branch, shared_length
@@ -86,6 +87,8 @@ class Layout:
     def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
         self.store = store
         self.layers_seen = 0
+        self.met_mask = False  # transformers makes none for this attention, so it would be the model's own
+        self._stored = WeakIdKeyDictionary()
         positions = np.concatenate([np.arange(branch.start, len(branch.slots)) for branch in branches])
         self.positions = torch.as_tensor(positions, device=device)
         keys, distances = [], []
@@ -108,6 +111,16 @@ class Layout:
         self.query_counts = [len(distance) * distance.shape[1] for distance in self.distances]
         self._masks: dict[tuple[int, int, torch.dtype], list[Tensor]] = {}
 
+    def with_cached(self, key: Tensor, value: Tensor, origin: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Layers whose keys have one `origin`, as Gemma 4's last ones do, share their part of the cache."""
+        if self.store is None:
+            return key, value
+        if origin is None:
+            return self.store(key, value)
+        if origin not in self._stored:
+            self._stored[origin] = self.store(key, value)
+        return self._stored[origin]
+
     def masks(self, window: int, repeats: int, dtype: torch.dtype) -> list[Tensor]:
         if (window, repeats, dtype) not in self._masks:
             self._masks[window, repeats, dtype] = [
@@ -122,8 +135,12 @@ class Layout:
 def window_of(module: nn.Module, given: dict[str, Any]) -> int:
     if "sliding_window" in given:
         return given["sliding_window"] or _UNSEEN
+    if getattr(module, "ignores_window", False):
+        return _UNSEEN
     # Some models apply their window through the mask alone.
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[module.layer_idx]
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[module.layer_idx] != "sliding_attention":
         return _UNSEEN
@@ -143,8 +160,10 @@ def tree_attention(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width], as transformers expects."""
+    layout.met_mask |= attention_mask is not None
+    origin, window = key, window_of(module, given)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(query, key, value, layout, window_of(module, given), scaling, softcap)[None], None
+    return attend(query, key, value, layout, window, scaling, softcap, origin)[None], None
 
 
 def attend(
@@ -155,6 +174,7 @@ def attend(
     window: int,
     scaling: float | None,
     softcap: float | None = None,
+    origin: Tensor | None = None,
 ) -> Tensor:
     """All are [tokens, heads, width]."""
     layout.layers_seen += 1
@@ -163,9 +183,8 @@ def attend(
     dtype = torch.get_autocast_dtype(device) if autocasts else query.dtype
     if device == "cpu" and query.requires_grad:
         dtype = torch.float32  # there, attention's backward pass is several times slower in bfloat16
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if layout.store is not None:
-        key, value = layout.store(key, value)
+    query = query.to(dtype)
+    key, value = layout.with_cached(key.to(dtype), value.to(dtype), origin)
     key_heads, width = key.shape[1:]
     repeats = query.shape[1] // key_heads
     outputs = []

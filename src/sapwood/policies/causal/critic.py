@@ -43,8 +43,10 @@ def load_body(name: str, policy: Network, lora: LoraConfig | None, dtype: torch.
     if (head := model.get_output_embeddings()).weight is not model.get_input_embeddings().weight:
         head.requires_grad_(False)
     body = Network(model, policy.vocabulary).to(policy.device)
+    if body.rope_switch != policy.rope_switch:
+        body.rope_switch = None  # the marks on its tokens follow the policy's switch
     if not policy.no_tree:
-        body.choose_path()
+        body.choose_path(dtype)
         if body.no_tree:
             raise BadInput(f"critic.model: it cannot share the policy's prefix tree, because {body.no_tree}")
     return body

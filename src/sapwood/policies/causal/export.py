@@ -26,9 +26,18 @@ def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, a
         else:
             model = live.model if wrapper is None else _merged(wrapper)
             # In float32: rounding to bfloat16 would undo the small steps that this training takes.
-            model.config.dtype = torch.float32
+            _declare_float32(model.config)
             model.save_pretrained(folder)
     files.tokenizer.save_pretrained(folder)
+    for name, content in files.processor.items():
+        (folder / name).write_bytes(content)
+
+
+def _declare_float32(config: Any) -> None:
+    config.dtype = torch.float32
+    for key in config.sub_configs:  # each part of a model is loaded in the dtype of its own config
+        if (part := getattr(config, key, None)) is not None:
+            _declare_float32(part)
 
 
 def _merged(wrapper: Any) -> Any:

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from sapwood.errors import BadInput
-from sapwood.policies.causal.loading import load_plain
+from sapwood.policies.causal.loading import load_causal
+from sapwood.policies.causal.multimodal import is_multimodal, processor_template, read_processor
 from sapwood.pretrained import first_line, locate
 
 _NO_STATED_CONTEXT = 32768
@@ -21,20 +22,23 @@ class ModelFiles:
     tokenizer: Any
     eos_ids: frozenset[int]
     trusted: bool = field(default=False, kw_only=True)  # its own code may run
+    processor: dict[str, bytes] = field(default_factory=dict, kw_only=True)  # its files, by name
 
     @classmethod
     def read(cls, name: str) -> "ModelFiles":
-        config, tokenizer, eos_ids = read_parts(name, find_files(name), trusted=False)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        folder = find_files(name)
+        config, tokenizer, eos_ids = read_parts(name, folder, trusted=False)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
+        if not is_causal or config.is_encoder_decoder:
             hint = '; try policy = "diffusion"' * (type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING)
             raise BadInput(
                 f"model: {name} is a `{config.model_type}`, which is not a causal language model{hint}"
             )
-        return cls(name, config, tokenizer, eos_ids)
+        return cls(name, config, tokenizer, eos_ids, processor=read_processor(folder))
 
     def load(self, folder: Any, dtype: torch.dtype | str = torch.float32) -> Any:
         """The weights in that folder, as this kind of model."""
-        return load_plain(folder, dtype)
+        return load_causal(folder, dtype)
 
     @property
     def context(self) -> int:
@@ -61,6 +65,8 @@ def read_parts(name: str, folder: Path, trusted: bool) -> tuple[Any, Any, frozen
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        if tokenizer.chat_template is None:
+            tokenizer.chat_template = processor_template(folder)
         generation = (
             transformers.GenerationConfig.from_pretrained(folder)
             if (folder / "generation_config.json").exists()

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.errors import BadInput
-from sapwood.policies.causal import attention
+from sapwood.hardware import compute_in
+from sapwood.policies.causal import attention, rotary
 from sapwood.policies.causal.attention import Layout
-from sapwood.policies.causal.tree import Tree
+from sapwood.policies.causal.tree import Branch, Tree
+from sapwood.pretrained import first_line
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -51,6 +53,8 @@ class Network(nn.Module):
         self._own_attention = model.config._attn_implementation
         self._head_is_known = True
         self.no_tree: str | None = "it was not tried"  # why plain batches are used
+        self.rope_switch = rotary.find_switch(model)
+        self.cache_width = 0  # numbers that the tree's cache holds for each token, as measured on the probe
 
     @property
     def device(self) -> torch.device:
@@ -71,8 +75,11 @@ class Network(nn.Module):
             caught.append(arguments[0])
             return arguments[0][:, :0]
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
-            self._logits(tokens, **inputs)
+        with (
+            self.model.get_output_embeddings().register_forward_pre_hook(catch),
+            rotary.following_marks(self.model, tokens, self.rope_switch),
+        ):
+            self._logits(tokens % rotary.LONG, **inputs)
         if not caught:
             raise BadInput(f"model: {type(self.model).__name__} does not call its output head")
         return caught[0]
@@ -120,11 +127,15 @@ class Network(nn.Module):
             self.model.config._attn_implementation = before
 
     @torch.no_grad()
-    def choose_path(self) -> None:
-        """Turns the tree on if, in float32, it gives what the model itself gives."""
+    def choose_path(self, dtype: torch.dtype) -> None:
+        """Turns the tree on if it gives what the model itself gives in float32, and runs in `dtype`."""
         if self.model.get_output_embeddings() is None:
             raise BadInput(f"model: {type(self.model).__name__} has no output head")
-        expected = self.own_logits()
+        try:
+            expected = self.own_logits()
+        except Exception as error:  # whatever the model's code raises
+            name = type(self.model).__name__
+            raise BadInput(f"model: {name} fails on a short text: {first_line(error)}") from error
         ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
         hidden = self.body(ids).flatten(0, 1)
         self._head_is_known = disagreement(self.head(hidden), expected) < 1e-4
@@ -134,13 +145,17 @@ class Network(nn.Module):
             raise BadInput(f"model: {type(self.model).__name__} looks at later tokens, so it is not causal")
         self.model.config._attn_implementation = attention.NAME
         self.no_tree = None
-        if reason := self._try_tree(expected):
+        try:
+            reason = self._try_tree(expected, dtype)
+        except Exception as error:  # any failure of foreign code means the same thing
+            reason = f"its attention cannot be replaced ({type(error).__name__})"
+        if reason:
             self.use_plain_batches(reason)
 
     def use_plain_batches(self, reason: str) -> None:
         self.no_tree, self.model.config._attn_implementation = reason, self._own_attention
 
-    def _try_tree(self, expected: Tensor) -> str | None:
+    def _try_tree(self, expected: Tensor, dtype: torch.dtype) -> str | None:
         config = self.model.config.get_text_config()
         if others := set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS:
             return f"it has layers of kind {', '.join(sorted(others))}"
@@ -148,14 +163,52 @@ class Network(nn.Module):
             return "it changes its logits in a way of its own"
         if getattr(self.model, "_is_stateful", False):
             return "it carries a recurrent state"
+        if self._ignores_window(config, expected):
+            for module in self.model.modules():
+                vars(module)["ignores_window"] = True
         tree = Tree.grow(self.probe_paths())
         layout = Layout(tree.branches, self.device)
-        try:
-            logits = self.head(self.tree_body(tree.tokens, layout)[np.concatenate(tree.slots)])
-        except Exception as error:  # any failure of foreign code means the same thing
-            return f"its attention cannot be replaced ({type(error).__name__})"
+        logits = self.head(self.tree_body(tree.tokens, layout)[np.concatenate(tree.slots)])
         if layout.layers_seen < getattr(config, "num_hidden_layers", 1):
             return "its attention cannot be replaced"
+        if layout.met_mask:
+            return "it masks its attention in a way of its own"
         if disagreement(logits, expected) > 1e-4:
             return "it gives other logits on a tree"
+        if disagreement(self._decode_probe(), expected[: len(tree.slots[0])]) > 1e-4:
+            return "it gives other logits from a cache"
+        if dtype != torch.float32:
+            with compute_in(dtype, self.device):
+                self.tree_body(tree.tokens, Layout(tree.branches, self.device))
         return None
+
+    def _ignores_window(self, config: Any, expected: Tensor) -> bool:
+        """A config may state a window that its model never reads, and the probe is too short to show it."""
+        if getattr(config, "is_heterogeneous", False) or not getattr(config, "sliding_window", None):
+            return False
+        if any(getattr(module, "sliding_window", None) for module in self.model.modules()):
+            return False
+        window, config.sliding_window = config.sliding_window, 1 if config.sliding_window > 1 else 2
+        try:
+            return disagreement(self.own_logits(), expected) < 1e-6
+        finally:
+            config.sliding_window = window
+
+    def _decode_probe(self) -> Tensor:
+        """The logits of the first path, with its last token in a pass of its own, as a sampler has it."""
+        path = self.probe_paths()[0]
+        slots, last = np.arange(len(path)), len(path) - 1
+        cache: list[tuple[Tensor, Tensor]] = []
+
+        def fill(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            cache.append((key, value))
+            return key, value
+
+        def extend(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            keys, values = cache.pop(0)
+            return torch.cat([keys, key]), torch.cat([values, value])
+
+        prompt = self.tree_body(path[:last], Layout([Branch(slots[:last], 0)], self.device, fill))
+        self.cache_width = sum(key[0].numel() + value[0].numel() for key, value in cache)
+        decoded = self.tree_body(path[last:], Layout([Branch(slots, last)], self.device, extend))
+        return self.head(torch.cat([prompt, decoded]))

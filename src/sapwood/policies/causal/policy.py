@@ -20,6 +20,7 @@ from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.loading import load_model, recompute_activations, snapshot
 from sapwood.policies.causal.logprobs import chosen_logprobs
 from sapwood.policies.causal.network import Network
+from sapwood.policies.causal.rotary import mark, readings
 from sapwood.policies.causal.tree import Branch, Tree, cut
 
 
@@ -36,11 +37,13 @@ def _decided(episode: Episode) -> list[Turn]:
     return [turn for turn in episode.turns if len(turn.decisions)]
 
 
-def _paths(episode: Episode, with_after: bool) -> list[np.ndarray]:
+def _readings(episode: Episode, switch: int | None) -> list[tuple[np.ndarray, int]]:
     """Each turn in the context that it was sampled in. Turns that extend each other merge in the tree."""
-    paths = [np.concatenate([turn.payload["context"], turn.decisions[:-1]]) for turn in _decided(episode)]
-    after = episode.turns[-1].payload.get("after") if with_after else None
-    return paths if after is None else [*paths, after]
+    return [
+        reading
+        for turn in _decided(episode)
+        for reading in readings(turn.payload["context"], turn.decisions, switch)
+    ]
 
 
 def _hidden(network: Network, inputs: Packed, layout: Layout | None) -> Tensor:
@@ -109,7 +112,7 @@ class CausalPolicy:
             max(files.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
         )
         self.model = self.network(model, vocabulary).to(device)
-        self.model.choose_path()
+        self.model.choose_path(self.dtype)
         if device.type == "cpu":
             return_free_memory()
             keep_freed_memory()
@@ -151,7 +154,14 @@ class CausalPolicy:
         self.model.critic = Critic(head.weight.shape[1], body).to(self.device)
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[Pack]:
-        paths = [_paths(episode, self.model.critic is not None) for episode in episodes]
+        scored = [_readings(episode, self.model.rope_switch) for episode in episodes]
+        paths = [[path for path, _ in own] for own in scored]
+        for episode, own_paths in zip(episodes, paths, strict=True):
+            if (
+                self.model.critic is not None
+                and (after := episode.turns[-1].payload.get("after")) is not None
+            ):
+                own_paths.append(after + mark(len(after), self.model.rope_switch))
         plain = self.model.no_tree is not None
         packs = []
         for members in self._cut_rows(paths, shares) if plain else cut(paths, self.pack_tokens, shares):
@@ -159,10 +169,9 @@ class CausalPolicy:
             tokens, slots = _as_rows(tree) if plain else (tree.tokens, tree.slots)
             places, decided, valued = iter(slots), [], []
             for index in members:
-                turns = _decided(episodes[index])
-                own = [next(places)[-len(turn.decisions) :] for turn in turns]
+                own = [next(places)[-count:] for _, count in scored[index]]
                 decided += own
-                valued += [*own, next(places)[-1:] if len(paths[index]) > len(turns) else np.array([-1])]
+                valued += [*own, next(places)[-1:] if len(paths[index]) > len(own) else np.array([-1])]
             chosen = [turn.decisions for index in members for turn in _decided(episodes[index])]
             arrays = map(np.concatenate, (decided, chosen, valued))
             packs.append(

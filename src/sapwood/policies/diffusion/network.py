@@ -97,7 +97,7 @@ class Denoiser(Network):
         return logits.index_fill(1, torch.tensor(self.mask_id, device=logits.device), -torch.inf)
 
     @torch.no_grad()
-    def choose_path(self) -> None:
+    def choose_path(self, dtype: torch.dtype) -> None:
         """Takes the head apart, and pads rows, each only if that gives what the model itself gives."""
         expected, (first, second) = self.own_logits(), self.probe_paths()
         if disagreement(expected[:4], expected[len(first) :][:4]) < 1e-7:  # the paths differ only later

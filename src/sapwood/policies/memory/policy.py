@@ -17,6 +17,7 @@ from sapwood.policies.base import Pack
 from sapwood.policies.causal.files import ModelFiles
 from sapwood.policies.causal.loading import blocks
 from sapwood.policies.causal.policy import CausalPolicy, Packed, Scoring
+from sapwood.policies.causal.rotary import readings
 from sapwood.policies.memory.files import SETTINGS, fill_slots, read_settings, write_slots
 from sapwood.policies.memory.replay import BLANK, Replay, State, padded
 from sapwood.policies.memory.slots import Shape, Slots
@@ -114,10 +115,10 @@ class MemoryPolicy(CausalPolicy):
                 if not at or "memory" in turn.payload:  # a pair for DPO is two conversations in one episode
                     state = replay.start(turn.payload.get("memory", BLANK))
                 state = replay.write(state, written(turn.payload))
-                context, decided = turn.payload["context"].tolist(), turn.decisions.tolist()
-                row_of += [rows.setdefault((state, (*context, *decided[:-1])), len(rows))] * len(decided)
-                column_of += range(len(context) - 1, len(context) - 1 + len(decided))
-                chosen += decided
+                for path, count in readings(turn.payload["context"], turn.decisions, self.model.rope_switch):
+                    row_of += [rows.setdefault((state, tuple(path.tolist())), len(rows))] * count
+                    column_of += range(len(path) - count, len(path))
+                chosen += turn.decisions.tolist()
             ends.append(len(chosen))
         tokens = padded([row for _, row in rows])
         slots = np.array(row_of) * tokens.shape[1] + np.array(column_of)
