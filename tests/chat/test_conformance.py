@@ -10,7 +10,7 @@ import pytest
 import sapwood
 from sapwood.envs.tools import Tool
 from sapwood.episode import Stop, Task
-from support.families import NAMES, chat_of, play, source_of, tokenizer_for
+from support.templates import NAMES, chat_of, play, source_of, tokenizer_for
 
 THINK = ("<think>", "</think>")
 JSON, TAGGED, PYTHON, TAGS = "JSON", "a tag for each argument", "Python calls", "Sapwood's tags"
