@@ -87,7 +87,7 @@ RECIPE_KEYS = {
     "value_clip credit imitation beta min_reward",
     "critic": "model lr weight_decay",
     "teacher": "function branches model url key_env max_tokens max_tokens_field temperature concurrency "
-    "timeout retries input_price output_price",
+    "timeout retries input_price output_price extra_body",
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter",
     "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
@@ -110,7 +110,7 @@ REWARD_OPTIONS = {
     "length": "max_tokens free_tokens",
     "unit_tests": "format_weight passed_weight efficiency_weight",
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
-    "input_price output_price rubric max_score max_attempt_bytes",
+    "input_price output_price rubric max_score max_attempt_bytes extra_body",
     "search": "process judge by",
     "recall": "measure fact earlier embedding cosine",
     "grounding": "reference capitals negations entailment judge",

@@ -230,6 +230,15 @@ def test_the_judge_sees_the_evidence_and_scales_the_score():
     assert len(server.requests) == 2 and json.dumps(ADA) in asked and "secret" not in asked
 
 
+def test_a_text_too_long_for_the_judge_gets_nothing_and_the_evidence_takes_none_of_its_room():
+    with JudgeServer() as server:
+        judge = {"url": server.url, "model": "grader", "max_attempt_bytes": len(FAITHFUL) + 2}
+        replies = FAITHFUL, FAITHFUL + " Ada teaches Ben."
+        fits, over = scored({"grounding": {"judge": judge}}, *replies, task=task_of(triples=ADA))
+    assert fits.parts["grounding/judge"] == 0.7
+    assert over.reward == 0 and "max_attempt_bytes" in over.notes["grounding"]
+
+
 def test_entailment_is_that_of_the_least_supported_sentence(tmp_path):
     labels = {0: "CONTRADICTION", 1: "ENTAILMENT"}
     shape = masked.ARCHITECTURES["bert"] | {"vocab_size": 50, "initializer_range": 0.5}
@@ -246,5 +255,7 @@ def test_entailment_is_that_of_the_least_supported_sentence(tmp_path):
     rewards = {"grounding": {"entailment": str(tmp_path)}}
     (one,) = scored(rewards, "b c d. c e f g.", task=task_of(evidence=["b c d."]))
     assert one.parts["grounding/entailment"] == pytest.approx(min(chances), abs=1e-5)
+    (endless,) = scored(rewards, "b c d " * 30 + "e f g.", task=task_of(evidence=["b c d."]))
+    assert endless.parts["grounding/entailment"] == 0 and "too long" in endless.notes["grounding"]
     with pytest.raises(BadInput, match="row 1: its evidence has 60 tokens"):
         make_scorer(rewards).check_tasks([task_of(evidence=["b " * 60])])

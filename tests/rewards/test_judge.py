@@ -1,10 +1,13 @@
 import asyncio
 import base64
+import datetime
+import hashlib
 import json
 import logging
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +19,7 @@ from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rewards.judge import Judge, JudgeConfig, client, prompt, reward
 from sapwood.runs.ledger import BudgetConfig, Ledger
 from support.judge_server import JudgeServer, Reply
+from support.scoring import rewards_of
 
 TASK = Task("train.jsonl line 1", "Name a tree.", "oak")
 KEY = "sk-test/0123456789abcdef"
@@ -110,6 +114,96 @@ def test_a_retry_waits_as_long_as_asked_and_a_refusal_costs_no_tokens():
     assert ledger.account.spent == {"judge_requests": 2, "judge_tokens": 120}
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"retry-after-ms": "300"},
+        {"retry-after-ms": "300.5", "Retry-After": "20"},
+        {"retry-after-ms": "soon", "Retry-After": "0.3"},
+    ],
+)
+def test_a_wait_in_milliseconds_comes_before_one_in_seconds(headers):
+    with JudgeServer(Reply(status=429, headers=headers), Reply()) as server:
+        assert score(make(server.url), ["elm"])[0].value == 0.7
+    assert 0.3 <= server.requests[1]["time"] - server.requests[0]["time"] < 10
+
+
+def test_a_recipe_can_omit_the_temperature_and_add_fields():
+    written = 'temperature = "omit"\nextra_body = { reasoning_effort = "low", kwargs = { think = false } }'
+    with JudgeServer() as server:
+        assert score(make(server.url, **tomllib.loads(written)), ["elm"])[0].value == 0.7
+    (request,) = server.requests
+    assert "temperature" not in request
+    assert (request["reasoning_effort"], request["kwargs"]) == ("low", {"think": False})
+
+
+def test_request_options_change_the_identity_only_when_they_are_set():
+    url, rubric = "http://localhost/v1", hashlib.sha256(b"Is it a tree?").hexdigest()
+    released = {"url": url, "model": "grader", "rubric_sha256": rubric, "max_score": 10, "temperature": 0.0}
+    assert json.dumps(make(url).identity) == json.dumps(released)
+    assert json.dumps(make(url, temperature=1).identity) == json.dumps(released | {"temperature": 1.0})
+    options = [{}, {"temperature": "omit"}, {"extra_body": {"seed": 1}}, {"extra_body": {"seed": 2}}]
+    assert len({json.dumps(make(url, **one).identity) for one in options}) == 4
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, [1.4, 0]), (-1, [-1.4, -2])])
+def test_an_attempt_that_is_too_long_never_beats_one_that_is_judged(weight, expected):
+    with JudgeServer() as server:
+        entry = {
+            "url": server.url,
+            "model": "m",
+            "rubric": "?",
+            "max_attempt_bytes": 50,
+            "weight": 2 * weight,
+        }
+        assert rewards_of({"judge": entry}, "elm", "elm " * 20) == expected
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Reply(status=400, body='{"error": {"code": "context_length_exceeded"}}'),
+        Reply(status=400, body="This model's maximum context length is 1024 tokens."),
+        Reply(status=413),
+    ],
+)
+def test_a_servers_context_is_held_against_the_policy_only_if_the_task_fits(refusal):
+    def limited(request):
+        return refusal if len(str(request["messages"])) > 1000 else Reply()
+
+    with JudgeServer(limited) as server:
+        short, long, longer = score(make(server.url), ["elm"], ["elm " * 300], ["elm " * 400])
+        assert len(server.requests) == 4  # the blank attempt is asked about once
+        (blameless,) = score(make(server.url, rubric="Is it a tree? " * 100), ["elm"])
+    assert (short.value, long.value, longer.value) == (0.7, 0, 0) and "too long" in long.note
+    assert blameless.value is None and "task and rubric alone" in blameless.note
+
+
+def test_the_judge_is_shown_no_reasoning():
+    call = {"role": "assistant", "content": "<think>secret</think>Looking.", "reasoning_content": "secret"}
+    result = {"role": "tool", "content": "<think>a tool's words</think>"}
+    last = {"role": "assistant", "content": "<think>secret</think>Elm."}
+    episodes = [
+        Episode(TASK, (Turn(TASK.messages, call), Turn([result], last))),
+        attempt(f"<think>{'secret ' * 5000}</think>Oak."),
+        attempt("<think>It is a secret oak, but"),
+    ]
+
+    async def run(judge):
+        try:
+            return [(await judge.score([episode]))[0].value for episode in episodes]
+        finally:
+            await judge.close()
+
+    with JudgeServer() as server:
+        assert asyncio.run(run(make(server.url))) == [0.7, 0.7, 0]
+    several, one = (
+        json.loads(r["messages"][1]["content"].partition("ATTEMPT: ")[2]) for r in server.requests
+    )
+    assert several == [{"role": "assistant", "content": "Looking."}, result, last | {"content": "Elm."}]
+    assert one == "Oak." and "secret" in call["content"]
+
+
 def test_concurrency_is_bounded_and_time_in_the_queue_is_not_held_against_a_request():
     with JudgeServer(Reply(delay=0.15)) as server:
         verdicts = score(make(server.url, concurrency=2, timeout=1, retries=0), [str(n) for n in range(16)])
@@ -160,7 +254,7 @@ def test_the_worst_cost_bounds_the_longest_attempt_with_every_retry(text):
         judge = make(server.url, ledger, max_attempt_bytes=200, input_price=1, output_price=3)
         worst = judge.worst_cost(TASK, reply_tokens=1)
         too_long = score(judge, [text, text * 2])[1]
-    assert len(server.requests) == 3 and too_long.value is None and "max_attempt_bytes" in too_long.note
+    assert len(server.requests) == 3 and too_long.value == 0 and "max_attempt_bytes" in too_long.note
     assert all(0.99 * worst[unit] <= ledger.account.spent[unit] <= worst[unit] for unit in worst)
 
 
@@ -245,6 +339,11 @@ def test_a_doubtful_score_is_not_read(score):
         ({"url": f"localhost:8000?k={KEY}"}, "must look like"),
         ({"url": "http://***@localhost/v1"}, "give `url` again"),
         ({"url": None, "retries": 5}, "no effect on a local model"),
+        ({"url": None, "extra_body": {"seed": 1}}, "no effect on a local model"),
+        ({"temperature": "none"}, 'temperature: give a number from 0 up, or "omit"'),
+        ({"temperature": -1}, "temperature: give a number"),
+        ({"extra_body": {"max_tokens": 9000}}, "extra_body: `max_tokens` cannot be set here"),
+        ({"extra_body": {"day": datetime.date(2020, 1, 1)}}, "`day` cannot be sent as JSON"),
         ({"input_price": 1}, "both"),
         ({"rubric": " "}, "rubric"),
         ({"ledger": Ledger(budget=BudgetConfig(dollars=1))}, "without the judge's prices"),

@@ -56,8 +56,13 @@ def test_a_local_judge_leaves_the_random_state_alone_and_babble_unscored(local):
     asyncio.run(judge.close())
     assert torch.equal(before, torch.get_rng_state())
     assert babble.value is None and "unreadable verdict" in babble.note
-    assert too_long.value is None and "context of 2048" in too_long.note
+    assert too_long.value == 0 and "context of 2048" in too_long.note
     assert 0 < ledger.account.spent["judge_tokens"] <= judge.worst_cost(TASK, 1)["judge_tokens"]
+
+
+def test_a_task_that_fills_a_local_judges_context_is_unscored(local):
+    verdict = asyncio.run(Judge(local[0], Ledger()).grade(Task("row 1", "tree " * 1000), "elm"))
+    assert verdict.value is None and "task and rubric alone" in verdict.note
 
 
 def test_the_local_tokenizers_own_special_tokens_stay_text(local):

@@ -122,6 +122,14 @@ def test_a_failed_judge_call_is_unscored_and_not_good(reply):
     assert episode.reward is None and episode.turns[0].verdict["good"] is None
 
 
+def test_a_query_too_long_for_the_judge_is_a_bad_one_but_a_long_result_is_not_the_policys_doing():
+    with JudgeServer(Reply("SCORE-{tag}: 1")) as server:
+        padded = searched(search("Mira" + " zz" * 40), RIGHT, reward=judged_by(server, max_attempt_bytes=120))
+        blameless = searched(MIRA, RIGHT, reward=judged_by(server, max_attempt_bytes=60))
+    assert padded.reward == 1.0 and "max_attempt_bytes" in padded.turns[0].verdict["reason"]
+    assert blameless.reward is None and not server.requests
+
+
 def test_a_judge_that_stays_down_stops_the_run(monkeypatch):
     monkeypatch.setattr(outage, "SECONDS", 0)
     with (

@@ -24,7 +24,8 @@ def _has_answer(task: Task) -> bool:
 
 
 def _has_tests(task: Task) -> bool:
-    return not (is_blank(task.columns.get("tests")) and is_blank(task.columns.get("test_list")))
+    columns = ("tests", "test_list", "input_output", "public_test_cases", "private_test_cases")
+    return not all(is_blank(task.columns.get(name)) for name in columns)
 
 
 class BuiltIn(NamedTuple):
@@ -42,7 +43,7 @@ BUILT_IN = {
     "format": BuiltIn("shape", "Format", "FormatConfig"),
     "length": BuiltIn("shape", "Length", "LengthConfig"),
     "unit_tests": BuiltIn("unit_tests", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests),
-    "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger",)),
+    "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger", "weight")),
     "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
     "recall": BuiltIn("recall", "Recall", "RecallConfig"),
     "grounding": BuiltIn("grounding", "Grounding", "GroundingConfig", ("ledger",)),
@@ -73,7 +74,8 @@ def build(key: Any, entry: Any, shared: Mapping[str, Any]) -> Part:
         known = BUILT_IN[key]
         module = importlib.import_module(f"sapwood.rewards.{known.module}")
         config = _options(getattr(module, known.config), options, place)
-        reward = getattr(module, known.reward)(config, *(shared[what] for what in known.takes))
+        offered = {**shared, "weight": weight}
+        reward = getattr(module, known.reward)(config, *(offered[what] for what in known.takes))
         identity = getattr(reward, "identity", None) or config.model_dump(mode="json", exclude=_PACE_OPTIONS)
         return Part(name or key, float(weight), reward, [key, identity], known.can_grade)
 

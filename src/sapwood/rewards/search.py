@@ -63,7 +63,7 @@ def _trace(episode: Episode) -> Mapping[str, Any] | None:
     """A reply that was only written down, as for `sapwood score`, has searched nothing."""
     if episode.trace is not None or len(episode.turns) > 1:
         return episode.trace
-    move = read_move(episode.reply)
+    move = read_move(episode.answer)
     answer = move.text if move.tag == "answer" else None
     return {"rounds": [], "answer": answer, "well_formed": bool(answer) and move.is_clean}
 
@@ -160,7 +160,9 @@ class Search(Reward):
         *earlier, latest = [
             {"query": one["query"], "result": episode.result_of(one["turn"])} for one in rounds
         ]
-        verdict = await judge.grade(episode.task, {"earlier rounds": earlier, **latest})
+        # The policy chose its queries and how many to make, but not the length of one result.
+        blank = {"earlier rounds": [], **latest, "query": ""}
+        verdict = await judge.grade(episode.task, {"earlier rounds": earlier, **latest}, blank=blank)
         if verdict.value is None:
             self._outage.failed(verdict.note)
             return None, verdict.note

@@ -26,9 +26,13 @@ class Entailment:
     def length(self, premise: str) -> int:
         return len(self._tokenizer.encode(premise, split_special_tokens=True, verbose=False))
 
+    def fits(self, premise: str, claim: str) -> bool:
+        pair = self._tokenizer.encode(premise, claim, split_special_tokens=True, verbose=False)
+        return len(pair) <= self.longest
+
     @torch.no_grad()
     def __call__(self, premise: str, claims: Sequence[str]) -> list[float]:
-        """The probability that each claim follows."""
+        """The probability that each claim follows. Each must fit."""
         found: list[float] = []
         for start in range(0, len(claims), _AT_ONCE):
             some = list(claims[start : start + _AT_ONCE])
@@ -36,8 +40,6 @@ class Entailment:
                 [premise] * len(some),
                 some,
                 padding=True,
-                truncation="only_second",
-                max_length=self.longest,
                 split_special_tokens=True,
                 return_tensors="pt",
             )

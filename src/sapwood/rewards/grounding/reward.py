@@ -31,7 +31,6 @@ from sapwood.rewards.grounding.words import (
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers
 from sapwood.runs.ledger import Ledger
-from sapwood.text import after_reasoning
 
 MOST_WORDS = 2000
 _SHOWN_CLAIMS = 5
@@ -63,6 +62,10 @@ def _premise(evidence: Evidence) -> str:
     )
 
 
+def _for_judge(evidence: Evidence, text: str) -> dict[str, Any]:
+    return {"evidence": evidence, "text": text}
+
+
 def _references(task: Task) -> list[str]:
     return gold_answers(lookup(task.columns, "reference")) or gold_answers(task.answer)
 
@@ -89,38 +92,50 @@ class Grounding(Reward):
                 )
 
     def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
-        return self.judge.worst_cost(task, reply_tokens) if self.judge else {}
+        if not self.judge:
+            return {}
+        blank = _for_judge(read_evidence(task.place, task.columns), "")
+        return self.judge.worst_cost(task, reply_tokens, self.judge.size(blank))
 
     async def close(self) -> None:
         if self.judge:
             await self.judge.close()
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        task, texts = episodes[0].task, [after_reasoning(episode.reply).strip() for episode in episodes]
+        task, texts = episodes[0].task, [episode.answer.strip() for episode in episodes]
         evidence, distinct = read_evidence(task.place, task.columns), [*dict.fromkeys(texts)]
         verdicts = [self.by_rules(task, evidence, text) for text in distinct]
         if self._entails:
             entailed = await in_main_thread(partial(self._entailed, evidence, distinct))
             verdicts = [
-                _with_meaning(one, "entailment", Verdict(p))
-                for one, p in zip(verdicts, entailed, strict=True)
+                _with_meaning(one, "entailment", said) for one, said in zip(verdicts, entailed, strict=True)
             ]
         if self.judge:
             shown = replace(task, answer=None)  # a reference may itself claim too much
-            asked = [self.judge.grade(shown, {"evidence": evidence, "text": text}) for text in distinct]
+            blank = _for_judge(evidence, "")
+            # The evidence is not the policy's doing, so it takes none of the text's room.
+            grade = partial(self.judge.grade, shown, blank=blank, extra_bytes=self.judge.size(blank))
+            asked = [grade(_for_judge(evidence, text)) for text in distinct]
             verdicts = [
                 _with_meaning(one, "judge", said)
                 for one, said in zip(verdicts, await gather(asked), strict=True)
             ]
         return [verdicts[distinct.index(text)] for text in texts]
 
-    def _entailed(self, evidence: Evidence, texts: Sequence[str]) -> list[float]:
+    def _entailed(self, evidence: Evidence, texts: Sequence[str]) -> list[Verdict]:
         """Of each text's least supported sentence."""
         assert self._entails
         split = [[one for one in _SENTENCE_END.split(text) if one.strip()] for text in texts]
-        claims = sorted({claim for own in split for claim in own})
-        chances = dict(zip(claims, self._entails(_premise(evidence), claims), strict=True))
-        return [min((chances[claim] for claim in own), default=1.0) for own in split]
+        premise, distinct = _premise(evidence), {claim for own in split for claim in own}
+        claims = sorted(claim for claim in distinct if self._entails.fits(premise, claim))
+        chances = dict(zip(claims, self._entails(premise, claims), strict=True))
+        # If a sentence were cut to fit, whatever its end claimed would go unchecked.
+        return [
+            Verdict(min((chances[claim] for claim in own), default=1.0))
+            if all(claim in chances for claim in own)
+            else Verdict(0.0, note="a sentence is too long for `entailment` to read")
+            for own in split
+        ]
 
     def by_rules(self, task: Task, evidence: Evidence, text: str) -> Verdict:
         triples = [fact for fact in evidence if isinstance(fact, Triple)]

@@ -1,21 +1,32 @@
 """What the client needs of a model, wherever it runs."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import httpx
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from sapwood.config import Config
 from sapwood.episode import Message
-from sapwood.runs.hashes import hash_model
+from sapwood.runs.hashes import hash_model, hash_value
 
 # Room for what a server's chat template adds: role markers, a date, a default preamble.
 _TEMPLATE_TOKENS = 256
-_ENDPOINT_ONLY = ("key_env", "concurrency", "retries", "temperature", "max_tokens_field")
+_ENDPOINT_ONLY = ("key_env", "concurrency", "retries", "temperature", "max_tokens_field", "extra_body")
+# Fields that `extra_body` may not set, because the cost or the reading of a completion depends on them.
+_OWN_FIELDS = {
+    "model": "use the option `model`",
+    "temperature": "use the option `temperature`",
+    "max_tokens": "use the option `max_tokens`",
+    "max_completion_tokens": "use the options `max_tokens` and `max_tokens_field`",
+    "messages": "Sapwood writes the messages",
+    "stream": "Sapwood reads whole completions",
+    "n": "Sapwood reads, and budgets for, one completion",
+}
 
 
 class ClientConfig(Config):
@@ -28,12 +39,33 @@ class ClientConfig(Config):
     key_env: str | None = None
     max_tokens: PositiveInt = 512
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    temperature: NonNegativeFloat = 0.0
+    temperature: NonNegativeFloat | Literal["omit"] = 0.0  # a word, since TOML has no null
+    extra_body: dict[str, Any] = Field({})
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 60.0
     retries: int = Field(2, ge=0, le=10)
     input_price: NonNegativeFloat | None = None  # dollars for a million tokens
     output_price: NonNegativeFloat | None = None
+
+    @field_validator("temperature", mode="wrap")
+    @classmethod
+    def _check_temperature(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError(f'give a number from 0 up, or "omit" to send none (got {value!r:.60})') from None
+
+    @field_validator("extra_body")
+    @classmethod
+    def _check_extra_body(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name, value in fields.items():
+            if name in _OWN_FIELDS:
+                raise ValueError(f"`{name}` cannot be set here: {_OWN_FIELDS[name]}")
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                raise ValueError(f"`{name}` cannot be sent as JSON") from None
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -56,6 +88,10 @@ class ClientConfig(Config):
         if url.userinfo and self.key_env:
             raise ValueError("give a user and password in `url`, or `key_env`, but not both")
         return self
+
+    def body_identity(self) -> dict[str, str]:
+        """Empty without `extra_body`, so that runs from before that option keep their fingerprints."""
+        return {"extra_body_sha256": hash_value(self.extra_body)} if self.extra_body else {}
 
     def weights_identity(self, name: str) -> dict[str, str]:
         """A local model's files may change under one name. A server's cannot be seen."""
@@ -88,6 +124,13 @@ class Failure(Exception):
         self.transient = transient  # asking again may help
         self.free = free  # certain to have used no tokens
         self.wait = wait  # seconds that the server asked for
+
+
+class TooLong(Failure):
+    """The messages do not fit in the model's context."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, transient=False, free=True)
 
 
 class Backend(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sapwood.episode import Message
 from sapwood.errors import BadInput, RunFailed
-from sapwood.rewards.judge.backend import Backend, ClientConfig, Completion, Failure, Usage
+from sapwood.rewards.judge.backend import Backend, ClientConfig, Completion, Failure, TooLong, Usage
 from sapwood.rewards.judge.endpoint import Endpoint
 from sapwood.runs.ledger import Cost, Ledger
 
@@ -48,6 +48,8 @@ class Client:
             tries += 1
             try:
                 return await self._request(messages)
+            except TooLong:
+                raise
             except Failure as failure:
                 if not failure.transient or tries == self._tries:
                     raise Failure(f"{failure} (try {tries} of {self._tries})", transient=False) from None

@@ -13,13 +13,27 @@ import httpx
 
 from sapwood.episode import Message
 from sapwood.errors import BadInput
-from sapwood.rewards.judge.backend import ClientConfig, Completion, Failure, Usage, most_prompt_tokens
+from sapwood.rewards.judge.backend import (
+    ClientConfig,
+    Completion,
+    Failure,
+    TooLong,
+    Usage,
+    most_prompt_tokens,
+)
 from sapwood.text import printable, redact
 
 _MAX_BODY_BYTES = 4_000_000
 _SHORTEST_QUERY_SECRET = 8  # hiding the `1` of `?v=1` everywhere would garble verdicts
 # httpx logs each URL in full, and httpcore each response's headers.
 _LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy")
+# The protocol has no status for a prompt that passes the context, so it is known by the server's words.
+_OVER_CONTEXT = re.compile(
+    r"context[ _](?:length|window|size|limit)|max(?:imum)?[ _]model[ _]len|maximum number of tokens"
+    r"|(?:prompt|input|messages?|request|string) (?:is |are )?too (?:long|large)"
+    r"|`inputs` (?:tokens|must have)",
+    re.IGNORECASE,
+)
 
 
 class _Secrets(logging.Filter):
@@ -76,6 +90,14 @@ def _usage(reported: Any) -> Usage | None:
     return Usage(prompt, max(completion, total - prompt) if type(total) is int else completion)
 
 
+def _asked_wait(headers: httpx.Headers) -> float:
+    """In seconds. OpenAI and Azure send `retry-after-ms`, which is more exact than `Retry-After`."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value := headers.get(name, "")):
+            return float(value) / per_second
+    return 0.0
+
+
 class Endpoint:
     reserved_words: Sequence[str] = ()
 
@@ -102,13 +124,14 @@ class Endpoint:
     async def complete(self, messages: Sequence[Message]) -> Completion:
         response, body = await self._post(messages)
         status = response.status_code
+        if status == 413 or (status in (400, 422) and _OVER_CONTEXT.search(body)):
+            raise TooLong(f"HTTP {status}: {self._excerpt(body)}")
         if not response.is_success:
-            wait = response.headers.get("retry-after", "")
             raise Failure(
                 f"HTTP {status}: {self._excerpt(body)}",
                 transient=status in (408, 409, 429) or status >= 500,
                 free=status < 500 and status != 408,
-                wait=float(wait) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", wait) else 0.0,
+                wait=_asked_wait(response.headers),
             )
         try:
             answer = json.loads(body)
@@ -125,9 +148,11 @@ class Endpoint:
         request = {
             "model": self._config.model,
             "messages": list(messages),
-            "temperature": self._config.temperature,
             self._config.max_tokens_field: self._config.max_tokens,
+            **self._config.extra_body,
         }
+        if self._config.temperature != "omit":
+            request["temperature"] = self._config.temperature
         try:
             async with self._http.stream("POST", self._url, json=request) as response:
                 body = bytearray()

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from sapwood.background import in_thread
 from sapwood.episode import Message
 from sapwood.errors import BadInput
-from sapwood.rewards.judge.backend import ClientConfig, Completion, Failure, Usage
+from sapwood.rewards.judge.backend import ClientConfig, Completion, TooLong, Usage
 
 
 class LocalModel:
@@ -68,7 +68,7 @@ class LocalModel:
             problem = (
                 f"{len(prompt)} prompt tokens and `max_tokens` pass the model's context of {self._context}"
             )
-            raise Failure(problem, transient=False, free=True)
+            raise TooLong(problem)
         abandoned = threading.Event()
         try:
             ids = await in_thread(lambda: self._generate(prompt, abandoned))

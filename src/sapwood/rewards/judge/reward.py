@@ -10,14 +10,15 @@ from sapwood.background import gather
 from sapwood.episode import Episode, Message, Task
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.judge import prompt
-from sapwood.rewards.judge.backend import ClientConfig, Failure, most_prompt_tokens, most_tokens
+from sapwood.rewards.judge.backend import ClientConfig, Failure, TooLong, most_prompt_tokens, most_tokens
 from sapwood.rewards.judge.cache import VerdictCache
 from sapwood.rewards.judge.client import Client
 from sapwood.runs.ledger import Ledger
-from sapwood.text import printable, redact
+from sapwood.text import after_reasoning, printable, redact
 
 _CACHED_VERDICTS = 10_000
 _REASON_CHARACTERS = 1_000
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 class JudgeConfig(ClientConfig):
@@ -30,9 +31,23 @@ def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _transcript(episode: Episode) -> list[Message]:
+    """The messages after the prompt, without the policy's reasoning."""
+    shown = []
+    for message in episode.completion:
+        if message["role"] == "assistant":
+            is_last = message is episode.turns[-1].action
+            content = episode.answer if is_last else after_reasoning(message["content"] or "")
+            message = {key: message[key] for key in message if key not in _REASONING_KEYS}
+            message["content"] = content
+        shown.append(message)
+    return shown
+
+
 class Judge(Reward):
-    def __init__(self, config: JudgeConfig, ledger: Ledger) -> None:
+    def __init__(self, config: JudgeConfig, ledger: Ledger, weight: float = 1.0) -> None:
         self._config = config
+        self._worst = 1.0 if weight < 0 else 0.0  # under a negative weight, a high score is the penalty
         self._client = Client(config, ledger, "judge")
         self._quote = prompt.Quoter(self._client.backend.reserved_words)
         self._cache = VerdictCache(_CACHED_VERDICTS)
@@ -42,6 +57,7 @@ class Judge(Reward):
             "rubric_sha256": _sha256(config.rubric),
             "max_score": config.max_score,
             "temperature": config.temperature,
+            **config.body_identity(),
             **config.weights_identity("judge"),
         }
 
@@ -51,29 +67,48 @@ class Judge(Reward):
     def reference_reply(self, task: Task) -> str | None:
         return task.answer if isinstance(task.answer, str) else None
 
-    def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
+    def worst_cost(self, task: Task, reply_tokens: int, extra_bytes: int = 0) -> Mapping[str, float]:
         # `reply_tokens` bounds nothing here: the judge has another tokenizer, and sees tool output too.
         messages = self._ask(self._material(task, ""), "0" * prompt.TAG_LENGTH)
         known = max(most_prompt_tokens(messages), self._client.backend.prompt_tokens(messages))
-        return self._client.worst_cost(known + self._config.max_attempt_bytes)
+        return self._client.worst_cost(known + self._config.max_attempt_bytes + extra_bytes)
 
     async def close(self) -> None:
         await self._client.close()
 
     async def _score(self, episode: Episode) -> Verdict:
         messages = episode.completion
-        plain = len(messages) == 1 and not messages[0].get("tool_calls")
-        return await self.grade(episode.task, episode.reply if plain else messages)
+        if len(messages) != 1 or messages[0].get("tool_calls"):
+            return await self.grade(episode.task, _transcript(episode))
+        if not episode.answer.strip():
+            return Verdict(self._worst, note="given the worst score: the reply has no answer")
+        return await self.grade(episode.task, episode.answer)
 
-    async def grade(self, task: Task, work: Any) -> Verdict:
-        attempt = self._quote(work)
-        if (size := most_tokens(attempt)) > self._config.max_attempt_bytes:
-            limit = f"`max_attempt_bytes` = {self._config.max_attempt_bytes}"
-            return Verdict(None, note=f"not judged: the attempt has {size} bytes, which is over {limit}")
-        material = self._material(task, attempt)
+    def size(self, work: Any) -> int:
+        """The bytes that count towards `max_attempt_bytes`."""
+        return most_tokens(self._quote(work))
+
+    async def grade(self, task: Task, work: Any, *, blank: Any = "", extra_bytes: int = 0) -> Verdict:
+        """Grades `work`. `blank` is what it would be if the policy had written nothing.
+
+        An unscored episode escapes every penalty. So work that is too long gets the worst score,
+        and is unscored only if `blank` is too long as well.
+        """
+        limit = self._config.max_attempt_bytes + extra_bytes
+        if (size := self.size(work)) > limit:
+            problem = (
+                f"the attempt has {size - extra_bytes} bytes, "
+                f"which is over `max_attempt_bytes` = {self._config.max_attempt_bytes}"
+            )
+            if self.size(blank) > limit:
+                return Verdict(None, note=f"not judged: {problem}, even without what the policy wrote")
+            return Verdict(self._worst, note=f"given the worst score: {problem}")
+        material = self._material(task, self._quote(work))
         key = _sha256(material)
         # The tag is a hash of the attempt, so the attempt cannot contain its own score line.
-        return await self._cache.get(key, lambda: self._judge(material, key[: prompt.TAG_LENGTH]))
+        return await self._cache.get(
+            key, lambda: self._judge(task, material, key[: prompt.TAG_LENGTH], blank)
+        )
 
     def _material(self, task: Task, attempt: str) -> str:
         reference = "" if task.answer is None else f"REFERENCE: {self._quote(task.answer)}\n"
@@ -82,9 +117,29 @@ class Judge(Reward):
     def _ask(self, material: str, tag: str) -> list[Message]:
         return prompt.ask(self._config.rubric, self._config.max_score, material, tag)
 
-    async def _judge(self, material: str, tag: str) -> Verdict:
+    async def _too_long(self, task: Task, blank: Any, cause: TooLong) -> Verdict:
+        """Asks about a blank attempt, since only the model can tell whether the task and rubric fit."""
+        material = self._material(task, self._quote(blank))
+
+        async def ask() -> Verdict:
+            try:
+                await self._client.complete(self._ask(material, "0" * prompt.TAG_LENGTH))
+            except TooLong as failure:
+                return Verdict(None, note=f"not judged: the task and rubric alone are too long: {failure}")
+            except Failure as failure:
+                return Verdict(None, note=f"the judge failed: {failure}")
+            return Verdict(self._worst)
+
+        verdict = await self._cache.get(f"blank {_sha256(material)}", ask)
+        if verdict.value is None:
+            return verdict
+        return Verdict(verdict.value, note=f"given the worst score: the attempt is too long: {cause}")
+
+    async def _judge(self, task: Task, material: str, tag: str, blank: Any) -> Verdict:
         try:
             answer = await self._client.complete(self._ask(material, tag))
+        except TooLong as cause:
+            return await self._too_long(task, blank, cause)
         except Failure as failure:
             return Verdict(None, note=f"the judge failed: {failure}")
         value: float | None
