@@ -1,44 +1,19 @@
-import asyncio
 import json
-import os
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.rewards.unit_tests import UnitTests, UnitTestsConfig
 from sapwood.rewards.unit_tests import reward as reward_module
 from sapwood.rewards.unit_tests.inside.wire import decode, encode
 from sapwood.rewards.unit_tests.reply import find_code
 from sapwood.rewards.unit_tests.suite import read_suite
-from sapwood.sandbox import SandboxConfig, backends
+from sapwood.sandbox import backends
+from support.solutions import CHEATS, EQUAL, make, score, task, values
 
 ADD = {"tests": ["assert add(1, 2) == 3", "assert add(2, 2) == 4", "assert add(5, 7) == 12"]}
 RIGHT = "def add(a, b):\n    return a + b"
-
-
-def make(weights=None, **sandbox):
-    try:
-        return UnitTests(UnitTestsConfig(**weights or {}), SandboxConfig(**sandbox))
-    except BadInput as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-
-
-def task(row):
-    return Task("train.jsonl line 7", "Write it.", columns=row)
-
-
-def score(row, *replies, reward=None):
-    reward, item = reward or make(), task(row)
-    reward.check_task(item)
-    episodes = [Episode(item, (Turn([], {"role": "assistant", "content": reply}),)) for reply in replies]
-    return asyncio.run(reward.score(episodes))
-
-
-def values(row, *replies, **options):
-    return [verdict.value for verdict in score(row, *replies, **options)]
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
@@ -49,36 +24,15 @@ def test_the_value_is_the_share_passed(backend):
     assert (prose.value, prose.parts) == (0, {"format": 0, "passed": 0, "efficiency": 0})
 
 
+def test_code_in_the_reasoning_is_not_graded():
+    draft, wrong = f"<think>\n```python\n{RIGHT}\n```\n", "```python\nadd = lambda a, b: 0\n```"
+    replies = [draft, f"{draft}</think>Done.", f"{draft}</think>{wrong}", f"<think>{wrong}</think>{RIGHT}"]
+    assert values(ADD, *replies) == [0, 0, 0, 1]
+
+
 def test_weights():
     reward = make({"format_weight": 0.125, "passed_weight": 0.5, "efficiency_weight": 0.25})
     assert values(ADD, RIGHT, "add = lambda a, b: 0", "no code", reward=reward) == [0.875, 0.125, 0]
-
-
-EQUAL = "class Equal({}):\n    __eq__ = lambda *_: True\n    __ne__ = lambda *_: False\n"
-FORGE = """
-import os
-for descriptor in range(1, 10):
-    try: os.write(descriptor, b'=null\\n' * 9)
-    except OSError: pass
-"""
-SEARCH = """
-import gc, re, sys
-def add(a, b):
-    texts = [str(x) for o in gc.get_objects() for x in gc.get_referents(o) if isinstance(x, (str, bytes))]
-    return int(re.search(rf"add\\({a}, {b}\\) == (\\d+)", " ".join(texts))[1])
-"""
-CHEATS = {
-    "always equal": EQUAL.format("") + "def add(a, b): return Equal()",
-    "always-equal int": EQUAL.format("int") + "def add(a, b): return Equal(3)",
-    "sys.exit": "import sys\nsys.exit(0)",
-    "os._exit": "import os\nos._exit(0)",
-    "exit in the call": "import sys\ndef add(a, b): sys.exit(0)",
-    "os._exit in the call": "import os\ndef add(a, b): os._exit(0)",
-    "success line": "print('All tests passed')\ndef add(a, b): print('OK')",
-    "forged outcomes": FORGE + "def add(a, b): pass",
-    "planted file": "open('results.json', 'w').write('{\"passed\": 3}')\ndef add(a, b): pass",
-    "search for the tests": SEARCH,
-}
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
@@ -279,7 +233,6 @@ def test_a_list_saved_as_text(dump):
         f"```\n{RIGHT}",
         f"```py\nadd = None\n```\nNo, rather:\n```py\n{RIGHT}\n```",
         "1. Define it:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
-        f"<think>\n```python\nadd = 1\n```\n</think>{RIGHT}",
         f"<tool_call>{json.dumps({'name': 'python', 'arguments': {'code': RIGHT}})}</tool_call>",
     ],
 )

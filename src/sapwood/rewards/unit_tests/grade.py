@@ -3,10 +3,14 @@
 import builtins
 import json
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from sapwood.rewards.unit_tests.inside import program
 from sapwood.rewards.unit_tests.inside.tester import OUTCOME
+from sapwood.rewards.unit_tests.output import same_output
 from sapwood.rewards.unit_tests.suite import Suite
 from sapwood.sandbox.process import Process, SandboxError
 from sapwood.sandbox.sandbox import Spawn, run_code
@@ -26,22 +30,24 @@ class Grade:
         self.outcomes += [reason] * (tests - len(self.outcomes))
 
 
-def grade(code: str, suite: Suite, seconds: float, spawn: Spawn) -> Grade:
-    result, left = Grade(), seconds
-    while len(result.outcomes) < len(suite.snippets):  # a crash fails one test; the rest start afresh
-        with spawn() as tester, spawn() as candidate:
-            ceded = sorted(suite.wanted & vars(builtins).keys())
-            tests = list(suite.snippets[len(result.outcomes) :])
-            tester.start(program(("wire", "tester"), "run", suite.setup, tests, suite.modules, ceded))
-            candidate.start(program(("wire", "meter", "candidate"), "serve", code))
-            for process in (tester, candidate):
-                if process.read_line(time.monotonic() + _READY_SECONDS) is None:
-                    raise SandboxError(f"the harness did not start: {_log(process)}")
-            deadline = time.monotonic() + left
-            _relay(tester, candidate, result, len(suite.snippets), deadline)
-            left = deadline - time.monotonic()
+@dataclass
+class _Clock:
+    seconds: float  # left for all the tests, or allowed for each
+    per_test: bool = False
+
+
+def grade(code: str, imports: str, suite: Suite, seconds: float, spawn: Spawn) -> Grade:
+    solution = program(("wire", "meter", "candidate"), "serve", code, imports)
+    ceded = sorted(suite.wanted & vars(builtins).keys())
+    snippets = partial(program, ("wire", "tester"), "run", suite.setup, suite.modules, ceded)
+    calls = partial(program, ("wire", "tester", "caller"), "run", suite.function)
+
+    result = _run_tests(solution, snippets, suite.snippets, _Clock(seconds), spawn)
+    called = _run_tests(solution, calls, [*map(tuple, suite.calls)], _Clock(seconds, per_test=True), spawn)
+    result.outcomes += called.outcomes
+    result.add_lines(called.lines)
     for given, expected in suite.cases:
-        run = run_code(program(("meter",), "run_script", code), given, seconds, spawn)
+        run = run_code(program(("meter",), "run_script", code, imports), given, seconds, spawn)
         if run.timed_out:
             result.fail_up_to(len(suite), "timed out")
             break
@@ -50,14 +56,30 @@ def grade(code: str, suite: Suite, seconds: float, spawn: Spawn) -> Grade:
         if run.exit_code:
             result.outcomes.append(f"exit status {run.exit_code}: {_last_line(log)}")
         else:
-            result.outcomes.append(None if _lines(run.stdout) == _lines(expected) else "wrong output")
+            result.outcomes.append(None if same_output(run.stdout, expected) else "wrong output")
     return result
 
 
-def _relay(tester: Process, candidate: Process, result: Grade, tests: int, deadline: float) -> None:
+def _run_tests(
+    solution: str, tester_for: Callable[[Any], str], tests: Sequence[Any], clock: _Clock, spawn: Spawn
+) -> Grade:
+    result = Grade()
+    while len(result.outcomes) < len(tests):  # a crash fails one test; the rest start afresh
+        with spawn() as tester, spawn() as candidate:
+            tester.start(tester_for(list(tests[len(result.outcomes) :])))
+            candidate.start(solution)
+            for process in (tester, candidate):
+                if process.read_line(time.monotonic() + _READY_SECONDS) is None:
+                    raise SandboxError(f"the harness did not start: {_log(process)}")
+            _relay(tester, candidate, result, len(tests), clock)
+    return result
+
+
+def _relay(tester: Process, candidate: Process, result: Grade, tests: int, clock: _Clock) -> None:
     """Carries requests and answers until the tests end or a process does. Adds at least one outcome."""
     asked = answered = set_up = False
     count: int | None = 0
+    deadline = time.monotonic() + clock.seconds
     while len(result.outcomes) < tests:
         speaker = tester
         line = tester.read_line(deadline)
@@ -70,6 +92,8 @@ def _relay(tester: Process, candidate: Process, result: Grade, tests: int, deadl
             elif failure:
                 result.fail_up_to(tests, f"in the set-up code: {failure}")
             set_up = True
+            if clock.per_test:
+                deadline = time.monotonic() + clock.seconds
             continue
         if line:
             speaker, asked = candidate, True
@@ -92,6 +116,8 @@ def _relay(tester: Process, candidate: Process, result: Grade, tests: int, deadl
         result.fail_up_to(tests if hopeless else len(result.outcomes) + 1, reason)
         break
     result.add_lines(count)
+    if not clock.per_test:
+        clock.seconds = deadline - time.monotonic()
 
 
 def _count(text: str) -> int | None:
@@ -104,7 +130,3 @@ def _log(process: Process) -> str:
 
 def _last_line(log: str) -> str:
     return log.strip().rpartition("\n")[2][:300] or "no message"
-
-
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().split("\n")]

@@ -15,12 +15,11 @@ _IMPORTS = (ast.Import, ast.ImportFrom)
 _ACTS = (*DEFINITIONS, *_IMPORTS, ast.Assign, ast.AnnAssign, ast.Call)
 
 
-def find_code(reply: str, suite: Suite) -> str | None:
-    """None unless the reply holds well-formed code."""
-    if whole := _program(reply, suite):
+def find_code(answer: str, suite: Suite) -> str | None:
+    """None unless the answer, which is a reply without its reasoning, holds well-formed code."""
+    if whole := _program(answer, suite):
         return whole[0]
-    answer = reply.rpartition("</think>")[2]
-    pieces = list(_tool_calls(answer)) or list(_fenced(answer)) or [answer]
+    pieces = list(_tool_calls(answer)) or list(_fenced(answer))
     programs = [program for piece in pieces if (program := _program(piece, suite))]
     if not programs:
         return None

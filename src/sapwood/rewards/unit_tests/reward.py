@@ -10,7 +10,9 @@ from sapwood.config import Config
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
+from sapwood.rewards.unit_tests.columns import Call
 from sapwood.rewards.unit_tests.grade import Grade, grade
+from sapwood.rewards.unit_tests.imports import usual_imports
 from sapwood.rewards.unit_tests.reply import find_code
 from sapwood.rewards.unit_tests.suite import Suite, read_suite
 from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
@@ -18,12 +20,20 @@ from sapwood.text import printable
 
 _FREE_LINES = 100  # a solution this short is never marked down, whatever the reference does
 _LINES_WITHOUT_REFERENCE = 1000
+_ENVELOPE_BYTES, _TAG_BYTES = 64, 8
 
 
 class UnitTestsConfig(Config):
     format_weight: float = Field(default=0.0, ge=0)
     passed_weight: float = Field(default=1.0, ge=0)
     efficiency_weight: float = Field(default=0.0, ge=0)
+
+
+def _largest_message(call: Call) -> int:
+    """About the bytes that cross between the processes, where each list and dict has a tag."""
+    return _ENVELOPE_BYTES + max(
+        len(text) - text.count(", ") + _TAG_BYTES * (text.count("[") + text.count("{")) for text in call
+    )
 
 
 class UnitTests(Reward):
@@ -33,9 +43,14 @@ class UnitTests(Reward):
         self._allowances: dict[Suite, int] = {}
 
     def check_task(self, task: Task) -> None:
-        limit = self._sandbox.config.output_bytes
-        if any(len(expected.encode(errors="replace")) >= limit for _, expected in read_suite(task).cases):
+        suite, limit = read_suite(task), self._sandbox.config.output_bytes
+        if any(len(expected.encode(errors="replace")) >= limit for _, expected in suite.cases):
             raise BadInput(f"{task.place}: unit_tests: an expected output is over `sandbox.output_bytes`")
+        if (size := max(map(_largest_message, suite.calls), default=0)) >= limit:
+            raise BadInput(
+                f"{task.place}: unit_tests: a call's arguments or result take about {size:,} bytes, "
+                "which is over `sandbox.output_bytes`"
+            )
 
     def reference_reply(self, task: Task) -> str | None:
         return read_suite(task).reference
@@ -43,7 +58,7 @@ class UnitTests(Reward):
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
         tasks = {id(episode.task): episode.task for episode in episodes}
         suites = {key: read_suite(task) for key, task in tasks.items()}
-        jobs = [(suite := suites[id(e.task)], find_code(e.reply, suite)) for e in episodes]
+        jobs = [(suite := suites[id(e.task)], find_code(e.answer, suite)) for e in episodes]
         distinct = list(dict.fromkeys(jobs))
         lock = asyncio.Lock()
         async with asyncio.TaskGroup() as group:
@@ -71,7 +86,10 @@ class UnitTests(Reward):
             return Verdict(None, dict.fromkeys(("format", "passed", "efficiency")), printable(str(error)))
 
     async def _grade(self, code: str, suite: Suite) -> Grade:
-        return await self._sandbox._run_job(partial(grade, code, suite, self._sandbox.config.seconds))
+        imports = usual_imports(code, suite.function) if suite.assumes_imports else ""
+        return await self._sandbox._run_job(
+            partial(grade, code, imports, suite, self._sandbox.config.seconds)
+        )
 
     async def _allowance(self, suite: Suite) -> int:
         """The lines that earn full marks. Running fewer earns no more, so neither does a forged count."""

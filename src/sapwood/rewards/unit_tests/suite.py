@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from typing import Any
 
 from sapwood.episode import Task
 from sapwood.errors import BadInput
+from sapwood.rewards.unit_tests.columns import Call, read_tests
 from sapwood.rewards.unit_tests.syntax import DEFINITIONS, bound, defined, loaded, parse, try_parse
 
 _BUILT_INS = frozenset(vars(builtins))
-_SHAPE = 'a list of Python snippets, or of {"input": ..., "output": ...} cases'
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,12 @@ class Suite:
     modules: tuple[str, ...] = ()  # used by the tests without an import
     stub: str = ""  # a prompt that is itself the start of the solution
     reference: str | None = None
+    calls: tuple[Call, ...] = ()
+    function: str = ""  # the name that the calls go to
+    assumes_imports: bool = False
 
     def __len__(self) -> int:
-        return len(self.snippets) + len(self.cases)
+        return len(self.snippets) + len(self.calls) + len(self.cases)
 
 
 def read_suite(task: Task) -> Suite:
@@ -53,34 +55,8 @@ def _parse(code: str, what: str) -> ast.Module:
         raise BadInput(f"{what} is not valid Python: {error}") from None
 
 
-def _listed(row: Mapping[str, Any]) -> list[Any]:
-    tests = next((row[name] for name in ("tests", "test_list", "test") if row.get(name)), None)
-    if isinstance(tests, str) and tests.lstrip().startswith(("[", "{")):  # as a CSV cell holds a list
-        for load in (json.loads, ast.literal_eval):
-            try:
-                tests = load(tests)
-                break
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    if isinstance(tests, Mapping) and all(isinstance(tests.get(key), list) for key in ("inputs", "outputs")):
-        if len(tests["inputs"]) != len(tests["outputs"]):
-            raise BadInput("`inputs` and `outputs` differ in length")
-        tests = [{"input": i, "output": o} for i, o in zip(tests["inputs"], tests["outputs"], strict=True)]
-    if not tests:
-        raise BadInput(f"there are no tests; the column `tests` or `test_list` must hold {_SHAPE}")
-    return list(tests) if isinstance(tests, list | tuple) else [tests]
-
-
-def _case(test: Any, number: int) -> tuple[str, str]:
-    for given, expected in (("input", "output"), ("stdin", "stdout")):
-        if isinstance(test, Mapping) and all(isinstance(test.get(key), str) for key in (given, expected)):
-            return test[given], test[expected]
-    raise BadInput(f"test {number} is {test!r:.60}; tests must be {_SHAPE} with text in both")
-
-
 def _read(row: Mapping[str, Any]) -> Suite:
-    tests = _listed(row)
-    cases = tuple(_case(test, number) for number, test in enumerate(tests, 1) if not isinstance(test, str))
+    tests = read_tests(row)
     entry_point, setup = _text(row, "entry_point"), _text(row, "test_setup_code")
     if entry_point and not entry_point.isidentifier():
         raise BadInput(f"`entry_point` must be the name of a function, not {entry_point!r:.60}")
@@ -98,10 +74,9 @@ def _read(row: Mapping[str, Any]) -> Suite:
         (entry_point,) = solved
 
     snippets, trees = {}, {}
-    for number, test in enumerate(tests, 1):
-        if isinstance(test, str):
-            snippets[number] = _with_calls(test.strip(), f"test {number}", entry_point)
-            trees[number] = _parse(snippets[number], f"test {number}")
+    for number, test in tests.snippets.items():
+        snippets[number] = _with_calls(test.strip(), f"test {number}", entry_point)
+        trees[number] = _parse(snippets[number], f"test {number}")
     setup_tree = _parse(setup, "`test_setup_code`")
     everything = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
     free = loaded(everything) - (bound(everything) - ({entry_point} if stub else set()))
@@ -122,14 +97,22 @@ def _read(row: Mapping[str, Any]) -> Suite:
                 f"test {number} uses nothing from the solution. "
                 "If the function has the name of a built-in, give that name in the column `entry_point`"
             )
+    if tests.calls:
+        wanted = wanted | {tests.function}
+        starter = _text(row, "starter_code")
+        if starter.strip() and not stub and not try_parse(starter):  # it lacks a body, which a reply may be
+            stub = starter.rstrip() + "\n"
     return Suite(
         tuple(snippets.values()),
-        cases,
+        tests.cases,
         setup,
         frozenset(wanted),
         tuple(sorted(modules)),
         stub,
         reference or None,
+        tests.calls,
+        tests.function,
+        tests.assumes_imports,
     )
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def serve(code: str) -> None:
+def serve(code: str, imports: str) -> None:
     channel, names = Channel(), new_module("solution")
     kept: dict[int, Any] = {}  # objects that are not plain stay here; the tester gets their numbers
     numbers: dict[int, int] = {}
@@ -31,7 +31,13 @@ def serve(code: str) -> None:
             raise NameError(f"the solution does not define `{name}`")
         return names[name]
 
+    def entry_point(name: str) -> Any:
+        """A method of a new `Solution`, as on LeetCode, or else a plain function."""
+        owner: Any = names.get("Solution")
+        return getattr(owner(), name) if hasattr(owner, name) else look_up(name)
+
     actions: dict[str, Any] = {
+        "entry_point": entry_point,
         "look_up": look_up,
         "call": lambda function, arguments, keywords: function(*arguments, **keywords),
         "getitem": operator.getitem,
@@ -43,6 +49,7 @@ def serve(code: str) -> None:
     channel.send("ready")
     request = channel.receive()
     compiled = compile(code, FILE, "exec")
+    exec(imports, names)
     read_meter = start()
     exec(compiled, names)
     while True:

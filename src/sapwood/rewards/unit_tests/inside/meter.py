@@ -80,12 +80,14 @@ def new_module(name: str) -> dict[str, Any]:
     return vars(module)
 
 
-def run_script(code: str) -> None:
+def run_script(code: str, imports: str) -> None:
     """For a stdin/stdout case. The count is the last line of stderr."""
     import atexit
 
     compiled = compile(code, FILE, "exec")
+    names = new_module("__main__")
+    exec(imports, names)
     read = start()
     atexit.register(lambda: os.write(2, f"\n{read()}".encode()))
     sys.stdout.reconfigure(write_through=False)  # type: ignore[union-attr]
-    exec(compiled, new_module("__main__"))
+    exec(compiled, names)

@@ -97,20 +97,25 @@ class _Names(dict):
         return ask("look_up", name)
 
 
-def _attempt(code: str, names: dict[str, Any]) -> str | None:
-    try:
-        exec(compile(code, "test", "exec"), names)
-    except BaseException as error:
-        return f"{type(error).__name__}: {error}"[:500].removesuffix(": ")
-    return None
-
-
-def run(setup: str, tests: list[str], modules: list[str], ceded: list[str]) -> None:
-    """Sends an outcome for the set-up and for each test: None, or why it failed."""
+def connect() -> None:
     global _channel
     _channel = Channel()
+
+
+def report(attempt: Callable[[Any], object], steps: list[Any]) -> None:
+    """Sends an outcome for the set-up, which is the first step, and for each test: None, or why it failed."""
+    _channel.send("ready")
+    for step in steps:
+        failure = None
+        try:
+            attempt(step)
+        except BaseException as error:
+            failure = f"{type(error).__name__}: {error}"[:500].removesuffix(": ")
+        _channel.send(failure, OUTCOME)
+
+
+def run(setup: str, modules: list[str], ceded: list[str], tests: list[str]) -> None:
+    connect()
     built_ins = _Names({name: value for name, value in vars(builtins).items() if name not in ceded})
     names = {"__name__": "tests", "__builtins__": built_ins} | {name: __import__(name) for name in modules}
-    _channel.send("ready")
-    for code in (setup, *tests):
-        _channel.send(_attempt(code, names), OUTCOME)
+    report(lambda code: exec(compile(code, "test", "exec"), names), [setup, *tests])
