@@ -27,4 +27,4 @@ def _same_number(printed: str, expected: str) -> bool:
     is_exact = expected.lstrip("-").isdecimal() or all(x == x.to_integral_value() for x in (given, wanted))
     if is_exact or abs(given.adjusted()) > 1000:
         return given == wanted
-    return abs(given - wanted) <= _TOLERANCE * max(1, abs(wanted))
+    return abs(given - wanted) <= _TOLERANCE * max(Decimal(1), abs(wanted))

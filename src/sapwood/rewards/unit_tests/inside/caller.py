@@ -54,4 +54,4 @@ def _check(function: str, arguments: str, accepted: str) -> None:
 
 def run(function: str, calls: list[tuple[str, str]]) -> None:
     connect()
-    report(lambda call: call and _check(function, *call), [None, *calls])  # there is no set-up
+    report(lambda call: _check(function, *call) if call else None, [None, *calls])  # there is no set-up
