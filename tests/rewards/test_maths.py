@@ -191,8 +191,10 @@ def test_one_scorer_serves_the_event_loops_of_any_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(reward, r"\boxed{2^2}").result().reward == reward(r"\boxed{2^2}").reward == 1
     hung = reward(r"\boxed{9^{9^{9^{9^{9}}}}}")
+    (slow_reference,) = asyncio.run(scorer.score([attempt(r"\pi", task_with("9^{9^{9^{9^{9}}}}"))]))
     asyncio.run(scorer.close())
-    assert hung.reward is None and "within 1 s" in hung.notes["math"]
+    assert hung.reward == 0 and "within 1 s" in hung.notes["math"]
+    assert slow_reference.reward is None
 
 
 def test_a_busy_worker_ends_when_its_parent_is_killed():

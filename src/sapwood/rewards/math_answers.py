@@ -4,7 +4,6 @@ import re
 from fractions import Fraction
 
 from sapwood.rewards.replies import tagged_answer
-from sapwood.text import after_reasoning
 
 LONGEST_ANSWER = 1000  # characters
 _SEARCHED = 4000  # characters from a marker on, or at the end of a reply that has none
@@ -35,10 +34,7 @@ _PROSE = re.compile(
 _NUMBER = re.compile(
     r"(?P<sign>[-+]?) ?[$\u20ac\u00a3\u00a5]? ?(?P<inner_sign>-?)"
     r"(?P<digits>(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?P<exponent>[eE][-+]?\d{1,3})?"
-    rf"(?: ?/ ?(?P<below>0*[1-9]\d*))? ?(?P<scale>{'|'.join(_SCALES)})? ?(?P<percent>%|percent)?"
-    r"(?: ?[$\u20ac\u00a3]| ?(?:\u00b0|\^\{?\\circ\}?) ?[CF]?| [mgLhs](?:/[sh])?"
-    r"| ?(?:[ck]?m|ft|in|units) ?\^\{?[23]\}?"
-    rf"|(?: (?!(?:{_MATH_WORDS}|or|and|squared|cubed)\b)[A-Za-z]{{2,}}){{1,3}})?",
+    rf"(?: ?/ ?(?P<below>0*[1-9]\d*))? ?(?P<scale>{'|'.join(_SCALES)})? ?(?P<percent>%|percent)?",
     re.ASCII,
 )
 _TIMES = r"(?:[*\u00d7]|\\times|\\cdot)"
@@ -51,7 +47,7 @@ _CONSTANT = re.compile(r"-?(?:\\[dt]?frac\{-?\d+\}\{\d+\}|\d+\^(?:\d+|\{-?\d+\})
 _DIVISION = re.compile(r"[\d)] */ *[\d(]|\\[dt]?frac")
 _RESPELLINGS = [
     (re.compile(r"\{,\}|,\\!"), ","),
-    (re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox)\{([^{}]*)\}"), r" \1 "),
+    (re.compile(r"\\mathbf\{([^{}]*)\}"), r" \1 "),
     (re.compile(r"\\[,;! ]|~|\s"), " "),
     (re.compile(r"\\([$%])"), r"\1"),
     (re.compile(r"^ *(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\} *$"), r"\1\2/\3"),
@@ -61,7 +57,7 @@ _RESPELLINGS = [
 
 def final_answer(reply: str, guess: bool = True) -> str | None:
     """The marked answer or, with `guess`, the last piece of maths. It never depends on the reference."""
-    text = after_reasoning(reply).translate(_TO_ASCII)
+    text = reply.translate(_TO_ASCII)
     text = re.sub(r"\\boxed +(-?[\d.]+)", r"\\boxed{\1}", text)
     if (tagged := tagged_answer(text)) is not None:
         return final_answer(tagged) or tagged
@@ -131,13 +127,13 @@ def _trimmed(run: str) -> str:
 
 def right_side(answer: str) -> str:
     """Of "x = 4" and "9 * 2 = 18". Several equations, or an inequality, stay whole."""
-    if re.search(r"[<>!]=|=.*(?:, |,[^\d!]|;|\bor\b|\band\b).*=", answer):
+    if re.search(r"(?:[<>!]|\\not ?)=|=.*(?:, |,[^\d!]|;|\bor\b|\band\b).*=", answer):
         return answer
     return re.split(r"=|\\approx|\u2248", answer)[-1].strip()
 
 
 def plain_number(text: str) -> tuple[Fraction, bool] | None:
-    """The exact value of the likes of -1,234.50, $18, 3/4 or 7 apples, and whether it is a percentage."""
+    """The exact value of the likes of -1,234.50, $18, 3/4 or 2 million, and whether it is a percentage."""
     if len(text) > LONGEST_ANSWER:
         return None
     text = text.translate(_TO_ASCII)

@@ -12,12 +12,18 @@ from typing import Any
 
 import math_verify
 import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.math_normalization import NormalizationConfig, normalize_latex
+from math_verify.grader import should_treat_as_complex
 
 _MEMORY_BYTES = 4 << 30
 _DIGITS = 60
+# math-verify's own `parse` makes R and r one symbol, and takes the ends of 2t and 4ab for units.
+_NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
 _RESPELLINGS = [
     (re.compile(r"(?<![\\A-Za-z])sqrt ?\(([^()]*)\)|\u221a\(([^()]*)\)|\u221a(\w+)"), r"\\sqrt{\1\2\3}"),
-    (re.compile(r"(?<![\\A-Za-z])(pi|sin|cos|tan|log|ln|exp)\b"), r"\\\1"),
+    (re.compile(r"(?<![\\A-Za-z])(pi|sin|cos|tan|cot|sec|csc|log|ln|exp)\b"), r"\\\1"),
     (re.compile(r"(?<![\\A-Za-z])(?i:inf|infinity)\b"), r"\\infty"),
     (re.compile(r"\*\*"), "^"),
     (re.compile(r"\^(\d{2,}|-\d+)"), r"^{\1}"),
@@ -30,24 +36,28 @@ _RESPELLINGS = [
 ]
 
 
-def read(latex: str) -> Any:
+def read(latex: str, is_real: bool) -> Any:
     """An expression, or None. Only the LaTeX reader is used, since the other one calls `eval`."""
     for pattern, replacement in _RESPELLINGS:
         latex = pattern.sub(replacement, latex)
-    found = math_verify.parse(
-        f"\\boxed{{{latex}}}",
-        [math_verify.LatexExtractionConfig(boxed_match_priority=0)],
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",
-        parsing_timeout=None,
-    )
-    return _exact(found[0]) if found else None
+    latex = normalize_latex(latex, _NORMALIZATION)
+    # The left of an equation may be a label that is not maths.
+    for text in (latex, re.split(r"(?<![<>!])(?<!\\not)=", latex)[-1]):
+        with contextlib.suppress(Exception):  # the parser raises the base class
+            return _exact(
+                latex2sympy(text, is_real=is_real, normalization_config=None, conversion_config=_CONVERSION)
+            )
+    return None
 
 
 def _exact(expression: Any) -> Any:
-    """math-verify rounds decimals to six places, but leaves fractions alone."""
+    """math-verify rounds decimals, but not fractions, and ignores the case of names such as R_1."""
+    changes = {x: sympy.Rational(str(x)) for x in expression.atoms(sympy.Float)}
+    for symbol in expression.atoms(sympy.Symbol):
+        if len(symbol.name) > 1 and symbol.name != symbol.name.lower():
+            changes[symbol] = sympy.Symbol(symbol.name.encode().hex(), real=symbol.is_real)
     with sympy.evaluate(False):
-        return expression.xreplace({x: sympy.Rational(str(x)) for x in expression.atoms(sympy.Float)})
+        return expression.xreplace(changes)
 
 
 def _is_number(value: Any) -> bool:
@@ -67,12 +77,13 @@ def equal(answer: Any, reference: Any, rounded: bool) -> bool:
 
 def grade(reference: str, answer: str | None = None, rounded: bool = False) -> bool | None:
     """None if the reference cannot be read. Without an answer, only that is checked."""
-    wanted = read(reference)
+    is_real = not should_treat_as_complex(f"{reference} {answer or ''}")  # or one's x is not the other's
+    wanted = read(reference, is_real)
     if wanted is None or answer is None:
         return None if wanted is None else True
     try:
-        return (given := read(answer)) is not None and equal(given, wanted, rounded)
-    except (ArithmeticError, TypeError, ValueError, AttributeError, RecursionError):  # sympy, on nonsense
+        return (given := read(answer, is_real)) is not None and equal(given, wanted, rounded)
+    except (ArithmeticError, TypeError, ValueError, AttributeError, RecursionError, MemoryError):  # nonsense
         return False
 
 
