@@ -9,7 +9,7 @@ from typing import Any
 from sapwood.chat.calls import Call, Schemas, broken_call, call_from_json
 from sapwood.chat.format import EXAMPLE_TOOLS, QUESTION, ChatFormat, example_call
 from sapwood.chat.literals import Cursor
-from sapwood.chat.reasoning import THINK, Marks
+from sapwood.chat.reasoning import REASONING_FIELDS, THINK, Marks
 from sapwood.chat.syntaxes import Syntax
 from sapwood.chat.tags import TagCalls
 from sapwood.chat.template import Message, any_of
@@ -138,7 +138,7 @@ class Reader:
         calls = [*map(call_from_json, parsed.get("tool_calls") or ())] if tools else []
         if ours.calls and (not calls or not self._parser_is_exact):
             return ours
-        thoughts = [parsed[key] for key in ("reasoning_content", "thinking", "reasoning") if key in parsed]
+        thoughts = [parsed[key] for key in REASONING_FIELDS if key in parsed]
         if ours.reasoning is not None and ours.reasoning.strip() and not thoughts:
             return ParsedReply(ours.reasoning, ours.answer, calls)  # it knows nothing of this reasoning
         answer = self._format.stop_text.sub("", str(parsed.get("content") or ""))

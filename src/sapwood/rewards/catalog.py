@@ -42,6 +42,7 @@ BUILT_IN = {
     "f1": BuiltIn("qa", "F1", "QAConfig", can_grade=_has_answer),
     "format": BuiltIn("shape", "Format", "FormatConfig"),
     "length": BuiltIn("shape", "Length", "LengthConfig"),
+    "tool_syntax": BuiltIn("tool_syntax", "ToolSyntax", "ToolSyntaxConfig"),
     "unit_tests": BuiltIn("unit_tests", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests),
     "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger", "weight")),
     "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
@@ -92,6 +93,8 @@ def build(key: Any, entry: Any, shared: Mapping[str, Any]) -> Part:
         raise BadInput(f"{place}: a reward is a built-in name or a function (got {function!r:.60})")
     identity = getattr(function, "identity", None) or source or describe(function)
     config = _options(FunctionConfig, options, place)
+    if config.reward_kwargs:  # only then, so that functions without them keep their fingerprints
+        identity = [identity, describe(config.reward_kwargs)]
     reward = FunctionReward(function, name or label, config, shared["progress"], identity)
     return Part(name or label, float(weight), reward, identity)
 

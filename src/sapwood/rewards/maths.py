@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pydantic import PositiveFloat, PositiveInt
 
 from sapwood.background import gather
+from sapwood.chat.reasoning import after_reasoning
 from sapwood.config import Config
 from sapwood.data.columns import is_blank
 from sapwood.episode import Episode, Task
@@ -32,7 +33,6 @@ from sapwood.rewards.math_units import space_unit, split_units, units_conflict, 
 from sapwood.rewards.qa import gold_answers
 from sapwood.rewards.replies import no_answer
 from sapwood.rewards.workers import Workers
-from sapwood.text import after_reasoning
 
 _MOST_PREPARED = 2000
 _COMMANDS = re.compile(r"\\(?:begin|end|text\w*|math\w+|mbox|operatorname)\{[^{}]*\}|\\[A-Za-z]+")

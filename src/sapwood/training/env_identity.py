@@ -23,7 +23,8 @@ def env_identity(recipe: Recipe) -> dict[str, str]:
     if teacher := recipe.teacher:
         who = _hash_code(teacher.function or f"{teacher.model} {teacher.url}")
         how = [teacher.branches, teacher.temperature, teacher.max_tokens]
-        identity["teacher"] = hash_value([who, *how, *teacher.weights_identity("teacher").values()])
+        hashes = teacher.weights_identity("teacher") | teacher.body_identity()
+        identity["teacher"] = hash_value([who, *how, *hashes.values()])
     return identity
 
 

@@ -54,8 +54,9 @@ def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
 
 def _without_key(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
     """The judge's secrets are no part of its identity, and whoever verifies a run may not have them."""
-    if rewards and isinstance(rewards.get("search"), dict):
-        rewards = rewards | {"search": _without_key(rewards["search"])}
+    for name in ("search", "grounding"):  # which may have a judge of their own
+        if rewards and isinstance(rewards.get(name), dict):
+            rewards = rewards | {name: _without_key(rewards[name])}
     if not rewards or not isinstance(rewards.get("judge"), dict):
         return rewards
     judge = rewards["judge"] | {"key_env": None}

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from sapwood.background import gather
+from sapwood.chat.reasoning import REASONING_FIELDS, answer_of
 from sapwood.episode import Episode, Message, Task
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.judge import prompt
@@ -14,11 +15,10 @@ from sapwood.rewards.judge.backend import ClientConfig, Failure, TooLong, most_p
 from sapwood.rewards.judge.cache import VerdictCache
 from sapwood.rewards.judge.client import Client
 from sapwood.runs.ledger import Ledger
-from sapwood.text import after_reasoning, printable, redact
+from sapwood.text import printable, redact
 
 _CACHED_VERDICTS = 10_000
 _REASON_CHARACTERS = 1_000
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 class JudgeConfig(ClientConfig):
@@ -36,10 +36,8 @@ def _transcript(episode: Episode) -> list[Message]:
     shown = []
     for message in episode.completion:
         if message["role"] == "assistant":
-            is_last = message is episode.turns[-1].action
-            content = episode.answer if is_last else after_reasoning(message["content"] or "")
-            message = {key: message[key] for key in message if key not in _REASONING_KEYS}
-            message["content"] = content
+            kept = {key: message[key] for key in message if key not in (*REASONING_FIELDS, "answer")}
+            message = kept | {"content": answer_of(message)}
         shown.append(message)
     return shown
 
