@@ -8,6 +8,8 @@ from typing import Any
 from sapwood.episode import Task
 
 PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "task", "text")
+CONVERSATIONS = ("conversations", "conversation")  # ShareGPT's names for `messages`
+SIDES = ("chosen", "rejected")
 ANSWERS = (
     "reward_model.ground_truth",
     "answer",
@@ -67,6 +69,11 @@ def _present(usual: tuple[str, ...], names: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(path for path in usual if _steps(path)[0] in _spellings(names))
 
 
+def present(row: Mapping[str, Any], usual: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of the usual columns that the row has."""
+    return _present(usual, tuple(row))
+
+
 def first_of(row: Mapping[str, Any], usual: tuple[str, ...]) -> tuple[str | None, Any]:
     """The first of the usual columns that holds a value, and that value."""
     for path in _present(usual, tuple(row)):
@@ -74,6 +81,17 @@ def first_of(row: Mapping[str, Any], usual: tuple[str, ...]) -> tuple[str | None
         if value is not MISSING and value is not None:
             return path, value
     return None, None
+
+
+def prompt_column(row: Mapping[str, Any]) -> tuple[str | None, Any]:
+    """A conversation comes before the vaguest names: beside one, `task` or `text` is seldom the prompt."""
+    column, value = first_of(row, PROMPTS)
+    if column in (None, "input", "task", "text"):
+        name, listed = first_of(row, CONVERSATIONS)
+        first = listed[0] if isinstance(listed, list) and listed else None
+        if isinstance(first, Mapping) and present(first, ("role", "from")):
+            return name, listed
+    return column, value
 
 
 @lru_cache(maxsize=1024)

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
-from sapwood.data.columns import ANSWERS, FIXED, PROMPTS, fold
+from sapwood.data.columns import ANSWERS, CONVERSATIONS, FIXED, PROMPTS, SIDES, fold
 from sapwood.data.evidence import COLUMNS
-from sapwood.data.json_rows import DECODER, explain
+from sapwood.data.nested import parse
 from sapwood.errors import BadInput
 
 _HEADER_WITHIN_LINES = 30
@@ -69,7 +69,8 @@ def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple
         {mark: next(csv.reader([line], delimiter=mark), []) for mark in ("\t,;|" if tabs else ",;\t|")}
         for line in lines
     ]
-    for is_name in (lambda cell: fold(cell) in known, str.strip):
+    others = (*CONVERSATIONS, *SIDES)  # second, since a title may well be "Conversations"
+    for is_name in (lambda cell: fold(cell) in known, lambda cell: fold(cell) in others, str.strip):
         for number, split in enumerate(splits):
             marks = [mark for mark, cells in split.items() if any(map(is_name, cells))]
             if marks:
@@ -93,9 +94,9 @@ def _records(reader: Any, name: str, above: int) -> Iterator[tuple[str, list[str
 
 def _parse_cell(cell: str, what: str) -> Any:
     try:
-        value = DECODER.decode(cell)
-    except (ValueError, RecursionError) as error:
-        problem = explain(error)
+        value = parse(cell)
+    except ValueError as error:
+        problem = str(error)
     else:
         if isinstance(value, list | dict):
             return value

@@ -1,12 +1,11 @@
 """Finds the conversations that a row demonstrates."""
 
-import json
-from typing import Any
-
-from sapwood.data import preferences
-from sapwood.data.columns import PROMPTS, first_of, is_blank, lookup
+from sapwood.data.columns import first_of, is_blank, lookup
+from sapwood.data.companions import fuller_conversation
+from sapwood.data.messages import is_message
+from sapwood.data.preferences import endings, read_pair
 from sapwood.data.prompts import checked_messages
-from sapwood.data.tasks import DataConfig, to_task
+from sapwood.data.tasks import DataConfig, final_reply, to_task, whole_prompt
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
@@ -19,11 +18,12 @@ def conversations(task: Task, config: DataConfig, pairs: bool) -> list[list[Exch
     prompt, own = task.messages, lookup(task.columns, config.prompt or "prompt")
     if isinstance(own, list) and checked_messages(own, task.place)[-1]["role"] == "assistant":
         raise BadInput(f"{task.place}: the prompt of a pair must not end with an assistant's message")
-    opening = preferences.shared_opening(task.columns)
-    if opening and config.prompt is None and not isinstance(own, list):  # beside plain text, it is the fuller
-        prompt = to_task(task.place, {"prompt": opening}, config).messages
+    pair = read_pair(task.place, task.columns, config.chat, config.prompt)
+    if pair.opening and config.prompt is None and not isinstance(own, list):  # the fuller, beside plain text
+        whole = whole_prompt(task.place, pair.opening, task.columns, config)
+        prompt = Task(task.place, whole).messages
     shown = sum(message["role"] == "assistant" for message in prompt)
-    return [_split([*prompt, *ending], shown, task) for ending in preferences.endings(task)]
+    return [_split([*prompt, *ending], shown, task) for ending in endings(pair, task.place)]
 
 
 def scripted_replies(task: Task) -> list[str]:
@@ -40,9 +40,8 @@ def scripted_replies(task: Task) -> list[str]:
 
 def exchanges(task: Task, config: DataConfig) -> list[Exchange]:
     """Each of the row's own replies. Those in `data.examples` are only shown."""
-    listed = lookup(task.columns, "messages")
-    if config.prompt is None and isinstance(listed, list) and listed:  # beside `prompt`, it is the fuller
-        config = config.model_copy(update={"prompt": "messages"})
+    if config.prompt is None and (column := fuller_conversation(task.columns)):
+        config = config.model_copy(update={"prompt": column})
         task = to_task(task.place, task.columns, config)
     return _split([*task.messages, *_ending(task, config)], len(config.examples), task)
 
@@ -52,7 +51,7 @@ def _split(messages: list[Message], examples: int, task: Task) -> list[Exchange]
     seen: list[Message] = []
     for message in messages:
         if message["role"] == "assistant" and not examples and (seen or found) and message.get("weight") != 0:
-            found.append((seen, _with_parsed_calls(message, task.place)))
+            found.append((seen, message))
             seen = []
         else:
             examples -= message["role"] == "assistant" and examples > 0
@@ -66,11 +65,12 @@ def _split(messages: list[Message], examples: int, task: Task) -> list[Exchange]
 
 
 def _ending(task: Task, config: DataConfig) -> list[Message]:
-    own = lookup(task.columns, config.prompt) if config.prompt else first_of(task.columns, PROMPTS)[1]
-    if isinstance(own, list) and (last := checked_messages(own, task.place)[-1])["role"] == "assistant":
+    if last := final_reply(task, config):
         return [last]
     named = None if config.answer else first_of(task.columns, ("completion", "reference"))[1]
     reply = task.answer if is_blank(named) else named
+    if is_message(reply):
+        reply = [reply]
     if isinstance(reply, list) and reply and isinstance(reply[0], dict):
         return checked_messages(reply, task.place)
     if isinstance(reply, dict):  # SQuAD's, or Search-R1's
@@ -78,21 +78,3 @@ def _ending(task: Task, config: DataConfig) -> list[Message]:
     if isinstance(reply, list) and reply:  # of several accepted answers
         reply = reply[0]
     return [] if is_blank(reply) else [{"role": "assistant", "content": str(reply)}]
-
-
-def _with_parsed_calls(message: Message, place: str) -> Message:
-    calls: list[Any] = []
-    for call in message.get("tool_calls") or ():
-        try:
-            function = call.get("function", call)
-            given = function.get("arguments") or {}
-            parsed = {
-                "name": function["name"],
-                "arguments": {**(json.loads(given) if isinstance(given, str) else given)},
-            }
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise BadInput(
-                f"{place}: a tool call needs a name, and a JSON object of arguments (got {call!r:.60})"
-            ) from None
-        calls.append({"type": "function", "function": parsed})
-    return {**message, "tool_calls": calls} if calls else message

@@ -1,14 +1,12 @@
 """Builds prompts: checks messages, and adds the system message and examples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from sapwood.config import nearest
-from sapwood.data.columns import is_blank, lookup
+from sapwood.data.messages import CALLERS, read_message, speaker
+from sapwood.data.nested import without_nulls
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class WrappedText(list[Message]):
@@ -20,25 +18,24 @@ def own_prompt(task: Task) -> str | list[Message]:
 
 
 def checked_messages(values: Sequence[Any], place: str) -> list[Message]:
-    messages = []
-    for number, message in enumerate(values, 1):
-        where = f"{place}: message {number}"
-        if not isinstance(message, Mapping) or is_blank(lookup(message, "role")):
-            raise BadInput(f"{where} must be an object with `role` and `content` (got {message!r:.60})")
-        role, content = str(lookup(message, "role")).strip().lower(), lookup(message, "content")
-        if role not in _ROLES:
-            raise BadInput(f"{where} has the role `{role}`; {nearest(role, _ROLES)}")
-        if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-                raise BadInput(f"{where} has content other than text, which is not supported")
-            content = "".join(part["text"] for part in content)
-        elif is_blank(content) and message.get("tool_calls"):
-            content = ""
-        elif not isinstance(content, str):
-            raise BadInput(f"{where} needs text as its `content`")
-        others = {key: value for key, value in message.items() if str(key).lower() not in ("role", "content")}
-        messages.append({"role": role, "content": content, **others})
+    if any(map(_is_padded, values)):  # then so are the calls' arguments, in which a null is otherwise meant
+        values = without_nulls(list(values))
+    messages: list[Message] = []
+    for number, value in enumerate(values, 1):
+        message = read_message(value, f"{place}: message {number}")
+        follows_reply = bool(messages) and messages[-1]["role"] == "assistant"
+        if follows_reply and "tool_calls" in message and speaker(value) in CALLERS:
+            # ShareGPT gives a reply's text and each of its calls a turn of their own.
+            earlier = messages.pop()
+            calls = [*earlier.get("tool_calls", ()), *message["tool_calls"]]
+            message = {**message, **earlier, "tool_calls": calls}
+        messages.append(message)
     return messages
+
+
+def _is_padded(message: Any) -> bool:
+    """Only Arrow gives a user's message a field for tool calls."""
+    return isinstance(message, dict) and message.get("tool_calls", ()) is None and speaker(message) == "user"
 
 
 def wrap(prompt: str | list[Message], system: str | None, shots: list[Message], place: str) -> list[Message]:

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from sapwood.config import nearest
 from sapwood.data.columns import MISSING, is_blank, lookup
@@ -11,6 +12,8 @@ from sapwood.data.prompts import own_prompt
 from sapwood.data.templates import as_text
 from sapwood.episode import Task
 from sapwood.errors import BadInput
+
+T = TypeVar("T")
 
 _MOST_LISTED = 5
 
@@ -30,6 +33,12 @@ def _prompt_key(task: Task) -> bytes:
     return _hash(" ".join(text.casefold().split()))
 
 
+def _whole_key(task: Task) -> bytes:
+    """Also tells apart the same words after different histories."""
+    history = lookup(task.columns, "history")
+    return _prompt_key(task) + (_hash(str(history)) if isinstance(history, list) and history else b"")
+
+
 def _value_key(task: Task, column: str) -> bytes:
     value = lookup(task.columns, column)
     if is_blank(value):
@@ -38,9 +47,8 @@ def _value_key(task: Task, column: str) -> bytes:
     return _hash(f"\0{as_text(value)}")
 
 
-def _families(tasks: Sequence[Task], split_by: str | None) -> list[bytes]:
+def _families(tasks: Sequence[Task], keys: list[bytes], split_by: str | None) -> list[bytes]:
     """A key for each task. Tasks that are linked by prompts or by `split_by` values share theirs."""
-    keys = [_prompt_key(task) for task in tasks]
     if split_by is None:
         return keys
     parents: dict[bytes, bytes] = {}
@@ -59,9 +67,16 @@ def _families(tasks: Sequence[Task], split_by: str | None) -> list[bytes]:
 
 
 def hold_out(
-    tasks: Sequence[Task], fraction: float, limit: int, split_by: str | None
-) -> tuple[list[Task], list[Task]]:
-    families = _families(tasks, split_by)
+    tasks: Sequence[Task], written: Sequence[Task], fraction: float, limit: int, split_by: str | None
+) -> list[bool]:
+    """Whether each task is held out. `written` are the same tasks as their rows spell them."""
+    target = min(limit, max(1, round(fraction * len(tasks))))
+    keys = [_prompt_key(task) for task in written]
+    counts = Counter(keys)
+    if len(counts) < 2 or min(counts.values()) > 2 * target:  # as when all rows share a few instructions
+        pairs = zip(keys, tasks, written, strict=True)
+        keys = [key if task is spelt else _whole_key(task) for key, task, spelt in pairs]
+    families = _families(tasks, keys, split_by)
     sizes = Counter(families)
     if len(sizes) < 2:
         shared = f"one prompt or value of `{split_by}`" if split_by else "one prompt"
@@ -69,7 +84,6 @@ def hold_out(
             f"data.train: nothing can be held out, because all its tasks ({len(tasks)}) share {shared}. "
             "Add tasks, give data.eval, or set data.eval_fraction = 0"
         )
-    target = min(limit, max(1, round(fraction * len(tasks))))
     # A family far larger than the target would take its tasks from training for nothing.
     fitting = [key for key, size in sizes.items() if size <= 2 * target]
     fitting = fitting or [min(sizes, key=lambda key: (sizes[key], key))]
@@ -78,13 +92,10 @@ def hold_out(
         if count < target:
             chosen.add(key)
             count += sizes[key]
-    return (
-        [task for task, key in zip(tasks, families, strict=True) if key not in chosen],
-        [task for task, key in zip(tasks, families, strict=True) if key in chosen],
-    )
+    return [key in chosen for key in families]
 
 
-def sample(tasks: list[Task], limit: int) -> list[Task]:
+def sample(tasks: list[T], limit: int) -> list[T]:
     """Chosen by hash, since even steps could fall in with a cycle in the file. Keeps the file's order."""
     if len(tasks) <= limit:
         return tasks
@@ -94,7 +105,7 @@ def sample(tasks: list[Task], limit: int) -> list[Task]:
 
 def overlaps(train: Sequence[Task], held_out: Mapping[str, list[Task]], split_by: str | None) -> list[str]:
     warnings = []
-    tests = {"also occurs in training": _prompt_key}
+    tests = {"also occurs in training": _whole_key}
     if split_by is not None:
         tests[f"shares its `{split_by}` with training"] = lambda task: _value_key(task, split_by)
     for problem, key_of in tests.items() if held_out else ():

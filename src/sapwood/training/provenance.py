@@ -99,6 +99,7 @@ def new_manifest(stages: Sequence[Inputs], recipe: Recipe) -> dict[str, Any]:
         "format": FORMAT,
         "model": model_identity(recipe),
         "data": by_stage([inputs.tasks.fingerprint for inputs in stages]),
+        "reading": by_stage([inputs.tasks.reading for inputs in stages]),
         "rewards": by_stage([inputs.fingerprint() for inputs in stages]),
         "env": by_stage([env_identity(inputs.recipe) for inputs in stages]),
         "algorithms": [inputs.recipe.algorithm.name for inputs in stages],
@@ -152,6 +153,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
                 f"{'changed' if name in old and name in new else 'is new' if name in new else 'is gone'}"
                 for name in names
             )
+    # The same rows give other prompts if, say, data.prompt now leaves out Alpaca's `input`.
+    old, new = before.get("reading", {}), now.get("reading", {})
+    if reread := [name for name in sorted(old.keys() & new.keys()) if old[name] != new[name]]:
+        found.setdefault("data", ", ".join(f"`{name}` gives other prompts" for name in reread))
     defaults = json.loads(to_json(settings(Recipe.model_validate({}))))
     for section, new in now.get("settings", {}).items():
         # A setting that is newer than the run had its default then.

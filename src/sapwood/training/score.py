@@ -1,7 +1,7 @@
 """`sapwood score`: the recipe's rewards on replies that are already written. It loads no model."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,8 +11,10 @@ import numpy as np
 
 from sapwood.data.columns import MISSING, lookup
 from sapwood.data.files import read_rows
+from sapwood.data.messages import is_message
 from sapwood.data.prompts import checked_messages
-from sapwood.data.tasks import to_task
+from sapwood.data.rows import restored_row
+from sapwood.data.tasks import final_reply, find_answer, to_task
 from sapwood.data.templates import as_text
 from sapwood.episode import Episode, Message, Task, Turn
 from sapwood.errors import BadInput
@@ -38,19 +40,24 @@ def written_episode(task: Task, completion: str | list[Message], ids: Sequence[i
     return Episode(task, tuple(turns), last_observation=seen or None)
 
 
-def _episode(place: str, row: dict[str, Any], recipe: Recipe) -> Episode:
-    completion = lookup(row, "completion")
-    if completion is MISSING or completion is None:
-        raise BadInput(
-            f"{place}: no `completion`, the reply to score; the row has: {', '.join(map(str, row)):.200}"
-        )
+def _episode(place: str, row: Mapping[str, Any], recipe: Recipe) -> Episode:
+    row = restored_row(place, row, recipe.data.prompt)
     columns = {key: value for key, value in row.items() if key not in ("completion", "completion_ids")}
     task = to_task(place, columns, recipe.data, need_prompt=False)
+    completion = lookup(row, "completion")
+    if completion is MISSING or completion is None:
+        if (completion := final_reply(task, recipe.data)) is None:
+            raise BadInput(
+                f"{place}: no `completion`, the reply to score; the row has: {', '.join(map(str, row)):.200}"
+            )
+        task = replace(task, answer=find_answer(columns, recipe.data))  # a reply is not its own reference
+    if is_message(completion):
+        completion = [completion]
     reply = checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
     return written_episode(task, reply, _token_ids(place, row))
 
 
-def _token_ids(place: str, row: dict[str, Any]) -> list[int]:
+def _token_ids(place: str, row: Mapping[str, Any]) -> list[int]:
     ids = row.get("completion_ids") or []
     if not isinstance(ids, list) or not all(isinstance(id_, int) and 0 <= id_ < 2**63 for id_ in ids):
         raise BadInput(f"{place}: `completion_ids` must be a list of token ids (got {ids!r:.60})")
