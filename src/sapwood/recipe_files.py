@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config import nearest, parse
+from sapwood.data.file_lists import is_file_list, may_be_source
 from sapwood.envs.catalog import source_options
 from sapwood.errors import BadInput
 from sapwood.recipe import Recipe
@@ -193,6 +194,16 @@ def _anchor(table: Table, base: Path, env: Any = None) -> Table:
             else value
         )
 
+    def source(value: Any) -> Any:
+        if not is_file_list(value, base):
+            return path(value)
+        return [listed_file(one) for one in value]
+
+    def listed_file(value: Any) -> Any:
+        if isinstance(value, os.PathLike):  # it stays one, since that may be all that tells it from a prompt
+            return Path(path(value))
+        return path(value) if may_be_source(value, base) else value
+
     def code(value: Any) -> Any:
         return path(value) if isinstance(value, str) and split_reference(value) else value
 
@@ -238,11 +249,11 @@ def _anchor(table: Table, base: Path, env: Any = None) -> Table:
         model=model,
         out=path,
         env=code,
-        env_options=lambda options: converted(options, **dict.fromkeys(source_options(env), path)),
+        env_options=lambda options: converted(options, **dict.fromkeys(source_options(env), source)),
         teacher=judge,
         tools=each(code),
         rewards=rewards,
-        data=lambda section: converted(section, train=path, eval=path, extra_eval=each(path)),
+        data=lambda section: converted(section, train=source, eval=source, extra_eval=each(source)),
         lora=lambda section: converted(section, adapter=model),
         eval=lambda section: converted(section, rewards=rewards),
     )

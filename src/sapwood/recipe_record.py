@@ -1,5 +1,6 @@
 """The recipe as a run records it: plain values, with no rows, Python objects or secrets."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from sapwood.config import Config
+from sapwood.data.file_lists import is_file_list, may_be_source
 from sapwood.envs.catalog import source_options
 from sapwood.recipe import Recipe
 from sapwood.recipe_files import PYTHON_OBJECT, Table, converted
@@ -45,6 +47,8 @@ def _spelt(value: Any) -> Any:
 
 
 def _named(source: Any) -> Any:
+    if is_file_list(source) and all(map(may_be_source, source)):
+        return [os.fspath(one) for one in source]
     return source if isinstance(source, str | None) else PYTHON_OBJECT
 
 

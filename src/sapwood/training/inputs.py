@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.background import Background
 from sapwood.data.demonstrations import Exchange, conversations, scripted_replies
+from sapwood.data.file_lists import is_file_list
 from sapwood.data.preferences import is_pair
 from sapwood.data.splits import overlaps
 from sapwood.data.tasks import TaskSets, load_tasks
@@ -233,7 +234,9 @@ def _same_tasks(one: Recipe, other: Recipe) -> bool:
 
 
 def _names(source: Any) -> bool:
-    return all(map(_names, source.values())) if isinstance(source, dict) else isinstance(source, str)
+    if isinstance(source, dict):
+        return all(map(_names, source.values()))
+    return isinstance(source, str) or is_file_list(source)
 
 
 def read_tasks(recipe: Recipe) -> TaskSets:
