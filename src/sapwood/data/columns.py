@@ -29,6 +29,7 @@ FIXED = ("completion", "completion_ids", "tests", "test_list", "test_setup_code"
 MISSING: Any = object()
 
 
+@lru_cache(maxsize=4096, typed=True)
 def fold(name: Any) -> str:
     """The form in which `Final Answer ` and `final_answer` are the same name."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())

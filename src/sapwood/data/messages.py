@@ -30,6 +30,8 @@ _CALL_TAGS = re.compile(r"\A\s*<tool_call>|</tool_call>\s*(?:<tool_call>|\Z)")
 
 def speaker(message: Any) -> str:
     """The role as it is written, or "" for what is no message."""
+    if isinstance(message, dict) and isinstance(role := message.get("role"), str) and role in ROLES:
+        return role
     role = first_of(message, _ROLE_KEYS)[1] if isinstance(message, dict | Mapping) else None
     return role.strip().lower().replace("-", "_") if isinstance(role, str) else ""
 

@@ -81,7 +81,8 @@ def _declared(value: Any) -> Any:
 def _conversation(value: Any) -> Any:
     if isinstance(value, str) and not _LIKE_OBJECTS.match(value):
         return [] if value.strip() == "[]" else value
-    value = _declared(value)
+    if not isinstance(value, list):  # what is nested in a message is restored when it is read
+        value = _declared(value)
     if isinstance(value, dict) and value and all(isinstance(one, list) for one in value.values()):
         # `datasets` stores a Sequence of objects as an object of lists.
         return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
