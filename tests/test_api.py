@@ -102,8 +102,9 @@ RECIPE_KEYS = {
     "cluster": "address learners samplers sampler_restarts timeout",
 }
 REWARD_OPTIONS = {
-    "a function": "timeout concurrency",
+    "a function": "timeout concurrency reward_kwargs",
     "math": "timeout workers",
+    "tool_syntax": "",
     "exact": "",
     "f1": "",
     "format": "tags pattern",
@@ -206,6 +207,7 @@ def test_bundled_recipes():
         "quickstart",
         "search",
         "search_3b",
+        "support",
     ]
     assert all(f"`{name}`" in API for name in bundled())
 

@@ -110,11 +110,11 @@ def test_alpacas_input_follows_the_instruction_in_the_rows_that_have_one():
     assert to_task("row", {"instruction": "", "input": "cat"}, DataConfig()).prompt == "cat"
 
 
-@pytest.mark.parametrize("instructions", [1, 2])
-def test_rows_that_share_a_few_instructions_are_split_by_their_inputs(instructions):
+@pytest.mark.parametrize(("instructions", "held_out"), [(1, 5), (2, 25)])
+def test_rows_are_split_by_their_instruction_or_if_there_is_one_by_their_inputs(instructions, held_out):
     rows = [{"instruction": f"Do {n % instructions}", "input": f"word {n}"} for n in range(50)]
     sets = load_tasks(DataConfig(train=rows))
-    assert (len(sets.train), len(sets.held_out["held_out"]), sets.warnings) == (45, 5, [])
+    assert (len(sets.train), len(sets.held_out["held_out"]), sets.warnings) == (50 - held_out, held_out, [])
 
 
 def test_the_history_comes_after_the_examples_and_rewards_still_get_text():

@@ -45,7 +45,7 @@ def test_what_a_trl_function_is_given(prompt, system, completion):
 
 def test_a_verl_function():
     def compute_score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):
-        assert (data_source, extra_info, kwargs) == ("sums", {"index": 7}, {})
+        assert (data_source, extra_info, kwargs) == ("sums", {"index": 7, "num_turns": 2}, {})
         return {"score": 2.0 * (solution_str == ground_truth), "acc": True, "pred": solution_str}
 
     row = {

@@ -58,7 +58,14 @@ class Counted(sapwood.Env):
         self.closes.append(self)
 
 
-def test_the_schema_comes_from_hints_and_docstring():
+def test_a_function_that_transformers_refuses_still_gets_a_schema():
+    def add(a: int, b=1):
+        """Adds two numbers.
+
+        :param a: The first,
+            which is needed.
+        """
+
     assert Tool.of(add).schema["function"] == {
         "name": "add",
         "description": "Adds two numbers.",
@@ -67,7 +74,7 @@ def test_the_schema_comes_from_hints_and_docstring():
             "required": ["a"],
             "properties": {
                 "a": {"type": "integer", "description": "The first, which is needed."},
-                "b": {"type": "integer", "description": "The second.", "default": 1},
+                "b": {"type": "string", "description": "", "default": 1},
             },
         },
     }

@@ -56,7 +56,7 @@ def test_calls_of_a_rows_tools_are_checked_against_their_schema(arguments, share
 
 def test_the_warning_quotes_the_commonest_error():
     script = [calls(UNFIT, ODD, '{"number": 5}', GOOD), "done"]
-    ((kind, text),) = tool_warnings([play(script, tools=[halve], template=WITH_TOOLS)])
+    ((kind, text),) = tool_warnings([play(script, tools=[halve], template=WITH_TOOLS, max_tokens=600)])
     assert kind == "tool_errors" and "3 of 4" in text and '(2 times) is: "ValueError: 3 is odd"' in text
     assert not [
         *tool_warnings(

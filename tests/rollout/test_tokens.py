@@ -135,7 +135,7 @@ def test_a_reply_that_reaches_its_cap_is_kept():
 
 
 def test_the_templates_end_token_stops_a_reply_even_if_the_model_does_not_list_it():
-    assert chat_for(tiny.CHATML.replace("<|end|>", "<|bos|>")).template.stop_ids == {tiny.END, tiny.BOS}
+    assert chat_for(tiny.CHATML.replace("<|end|>", "<|bos|>")).format.stop_ids == {tiny.END, tiny.BOS}
 
 
 def test_a_long_prompt_is_refused_with_its_row_and_a_short_one_is_untouched():

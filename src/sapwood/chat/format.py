@@ -1,7 +1,6 @@
-"""How one family of models frames its replies. It is learned by rendering trial messages with the template."""
+"""How one family of models frames its replies. It is learned by rendering trial messages."""
 
 import contextlib
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from sapwood.chat.literals import Cursor
 from sapwood.chat.reasoning import KNOWN_MARKS, REASONING_FIELDS, THINK, Marks, reasoning_of
 from sapwood.chat.syntaxes import EXAMPLE_ARGUMENTS, EXAMPLE_NAME, TAG, Syntax, candidates
 from sapwood.chat.tags import TagCalls, closing_tags, present_in_tags
-from sapwood.chat.template import TEMPLATE_ERRORS, Message, Template, any_of
+from sapwood.chat.template import TEMPLATE_ERRORS, Message, Template, any_of, shared_length
 
 QUESTION: Message = {"role": "user", "content": "trial question"}
 _ANSWER, _THOUGHT, _RESULT = "trial answer", "trial thought", "trial result"
@@ -99,7 +98,7 @@ class ChatFormat:
         start = prompt.removesuffix(self.marks.prefill(prompt))
         if not whole.startswith(start) and history != [QUESTION]:  # the reply changed how history is written
             return self.written([QUESTION], reply, tools)
-        return whole[len(os.path.commonprefix([start, whole])) :]
+        return whole[shared_length(start, whole) :]
 
     def without_empty_reasoning(self, written: str) -> str:
         opening, close = map(re.escape, (self.marks.open, self.marks.close))
@@ -123,7 +122,7 @@ class ChatFormat:
         if self.reasoning_field:
             prompt = self.template.render([QUESTION])
             whole = self.template.render([QUESTION, {**_REPLY, self.reasoning_field: _THOUGHT}], reply=False)
-            start = len(os.path.commonprefix([prompt, whole]))
+            start = shared_length(prompt, whole)
             if found := re.match(f"(.*){_THOUGHT}(.+){_ANSWER}", whole[start:], re.S):
                 opening = found[1].strip() or "".join(TAG.findall(prompt)[-1:])  # the prompt may open it
                 if opening and found[2].strip():

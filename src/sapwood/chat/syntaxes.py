@@ -5,7 +5,6 @@ call or of reasoning.
 """
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 
 from sapwood.chat.calls import Call, Schemas, call_from_json, make_call, parameters_of, schema_of, types_of
 from sapwood.chat.literals import Cursor, read_literal
+from sapwood.chat.template import shared_length
 
 EXAMPLE_NAME = "trial_tool"
 EXAMPLE_ARGUMENTS = {"first_key": "first value", "second_key": [1, 2]}
@@ -169,8 +169,7 @@ def _learn_tags(marker: str, after_name: str) -> TaggedArguments | None:
     name_end, before_key, before_text, after_value, before_list, closer = found.groups()
     between = _loosely(before_text)
     if before_text != before_list:  # DeepSeek says there whether the value is a string
-        start = os.path.commonprefix([before_text, before_list])
-        between = _loosely(start) + r"[^>]*>"
+        between = _loosely(before_text[: shared_length(before_text, before_list)]) + r"[^>]*>"
     # Line breaks around a value are dropped only where the template puts them there.
     between += r"\n?" * before_text.endswith("\n")
     ending = r"\n?" * after_value.startswith("\n") + _loosely(after_value)

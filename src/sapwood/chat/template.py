@@ -22,6 +22,13 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("({})".format("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"))
 
 
+def shared_length(one: str, other: str) -> int:
+    """Of the start that two texts have in common."""
+    if other.startswith(one):
+        return len(one)
+    return next(at for at, letter in enumerate(one) if other[at : at + 1] != letter)
+
+
 class Template:
     """A tokenizer and its chat template."""
 

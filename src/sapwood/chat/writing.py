@@ -109,7 +109,7 @@ class Writer:
     def _with_reasoning(
         self, history: Sequence[Message] | None, parts: _Parts, tools: Schemas, prefill: str
     ) -> str:
-        """The template's own text wherever it goes on from the prompt. Otherwise the marks are set by hand."""
+        """The template's own text wherever it goes on from the prompt. Otherwise we set the marks."""
         chat_format, marks = self._format, self._format.marks
         thought = self._template.protect(parts.reasoning)
         own = bare = self._written(history, parts.reply, tools)

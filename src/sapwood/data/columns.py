@@ -7,7 +7,10 @@ from typing import Any
 
 from sapwood.episode import Task
 
-PROMPTS = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "task", "text")
+PROMPTS = (
+    *("prompt", "messages", "question", "problem", "instruction", "query", "input", "task", "text"),
+    "question_content",  # LiveCodeBench's
+)
 CONVERSATIONS = ("conversations", "conversation")  # ShareGPT's names for `messages`
 SIDES = ("chosen", "rejected")
 ANSWERS = (

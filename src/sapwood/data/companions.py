@@ -18,6 +18,7 @@ _OPENINGS = (*_SYSTEMS, "history")
 _CONTEXTS = (
     *("context", "contexts", "passage", "passages", "paragraph", "paragraphs", "document", "documents"),
     *("article", "story", "table", "instruction", "input", "choices", "options", "chat_history"),
+    "starter_code",
     *CONVERSATIONS,
     *COLUMNS,
 )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +11,16 @@ import numpy as np
 from sapwood.data.columns import CONVERSATIONS, SIDES, fold, is_blank
 from sapwood.data.messages import is_message, speaker
 from sapwood.data.nested import parse, restored, without_arrays, without_nulls
+from sapwood.episode import Task
 from sapwood.errors import BadInput
 
 _LISTS = ("interactions", "completion_ids", "gold_ids", "triples", "tripleset", "evidence")
 _LIKE_OBJECTS = re.compile(r"""[\s"\\]*+(\[[\s"\\]*+)?\{[\s\\]*+["']""")
+_USERS_OWN = (*_LISTS, *CONVERSATIONS, "answers", "golden_answers", "history", "tools", "extra_info")
+
+
+class RestoredRow(dict[str, Any]):
+    texts: dict[str, str]  # the columns that came as text, as they came
 
 
 def restored_row(place: str, row: Mapping[str, Any], prompt: str | None = None) -> Mapping[str, Any]:
@@ -27,7 +34,20 @@ def restored_row(place: str, row: Mapping[str, Any], prompt: str | None = None) 
             raise BadInput(
                 f"{place}: `{name}` cannot be read as JSON: {error} (got {row[name]!r:.60})"
             ) from None
-    return {**row, **changes} if changes else row
+    if not changes:
+        return row
+    restored = RestoredRow({**row, **changes})
+    own = {name: row[name] for name in changes if isinstance(row[name], str) and fold(name) in _USERS_OWN}
+    restored.texts = getattr(row, "texts", {}) | own
+    return restored
+
+
+def as_given(task: Task) -> Task:
+    """The task for a user's own code, which may decode a column's text itself, as it would in TRL."""
+    if not (texts := getattr(task.columns, "texts", None)):
+        return task
+    answer = next((text for name, text in texts.items() if task.columns[name] is task.answer), task.answer)
+    return replace(task, answer=answer, columns={**task.columns, **texts})
 
 
 @lru_cache(maxsize=1024)

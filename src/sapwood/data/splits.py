@@ -72,8 +72,7 @@ def hold_out(
     """Whether each task is held out. `written` are the same tasks as their rows spell them."""
     target = min(limit, max(1, round(fraction * len(tasks))))
     keys = [_prompt_key(task) for task in written]
-    counts = Counter(keys)
-    if len(counts) < 2 or min(counts.values()) > 2 * target:  # as when all rows share a few instructions
+    if len(set(keys)) < 2:  # as when all rows share one instruction
         pairs = zip(keys, tasks, written, strict=True)
         keys = [key if task is spelt else _whole_key(task) for key, task, spelt in pairs]
     families = _families(tasks, keys, split_by)

@@ -32,7 +32,7 @@ class Env(Protocol):
         return None
 
     async def step(self, action: Any) -> Step:
-        """The answer to a reply that calls no tool. Unless it is overridden, such a reply ends the episode."""
+        """The answer to a reply that calls no tool. By default such a reply ends the episode."""
         return Step(reward={}, done=True)
 
     async def close(self) -> None:

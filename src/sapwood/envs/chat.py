@@ -11,6 +11,7 @@ from typing import Any
 from sapwood.background import OwnThread
 from sapwood.chat.calls import call_problem, unknown_tool
 from sapwood.data.prompts import checked_messages
+from sapwood.data.rows import as_given
 from sapwood.envs.base import Reporting, Step
 from sapwood.envs.tools import Tool, as_text
 from sapwood.episode import FailedCall, Message, Task
@@ -71,14 +72,15 @@ class ChatEnv:
         self.inner = inner = self._factory() if is_async else await self._call(self._factory)
         self._like_trl = follows_trl(inner)
         self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, Reporting) else ()
+        given = task if isinstance(inner, Reporting) else as_given(task)
         if self._like_trl:
-            added = await self._call(partial(inner.reset, **task.columns))
+            added = await self._call(partial(inner.reset, **given.columns))
             last = task.messages[-1]
             opening = None if added is None else f"{last['content']}{added}"
             methods = inspect.getmembers(type(inner), inspect.isfunction)
             own = [getattr(inner, name) for name, _ in methods if name[0] != "_" and name not in _NOT_TOOLS]
         else:
-            opening = await self._call(partial(inner.reset, task))
+            opening = await self._call(partial(inner.reset, given))
             own = getattr(inner, "tools", [])
         self._tools |= {tool.name: tool for tool in (Tool.of(one) for one in own if callable(one))}
         # A bare schema is shown to the model, and its calls are left to `step` or the rewards.

@@ -138,7 +138,7 @@ WORDINGS = {
         "The {item} has to be sent on to {city}, where I have just moved.",
     ],
 }
-STATUS_AFTER = {"damaged": "refunded", "lost": "resent", "unwanted": "cancelled"}
+STATUS_AFTER = {"damaged": "refunded", "lost": "traced", "unwanted": "cancelled"}
 ITEMS = ["lamp", "kettle", "chair", "clock", "mirror", "toaster", "vase", "radio", "backpack", "keyboard"]
 CITIES = ["Leeds", "Lyon", "Porto", "Oslo", "Turin", "Dublin", "Boston", "Denver", "Madrid", "Vienna"]
 FRAMES = [
@@ -156,11 +156,11 @@ class Shop:
 
     def reset(self, task: Task) -> None:
         row = task.columns
-        self.kind = row["kind"]
+        self.kind, self.closed = row["kind"], False
         self.orders = {row["order"]: {"status": "open", "city": "Bristol"}}
         self.wanted = copy.deepcopy(self.orders)
         self.wanted[row["order"]].update(row["change"])
-        self.tools = [self.refund_order, self.resend_order, self.cancel_order, self.change_address]
+        self.tools = [self.refund_order, self.trace_parcel, self.cancel_order, self.change_address]
 
     def refund_order(self, order_id: int) -> Step:
         """Refunds an order that arrived damaged.
@@ -170,13 +170,13 @@ class Shop:
         """
         return self._change(order_id, status="refunded")
 
-    def resend_order(self, order_id: int) -> Step:
-        """Resends an order that never arrived.
+    def trace_parcel(self, order_id: int) -> Step:
+        """Has the carrier trace an order that never arrived.
 
         Args:
             order_id: The order's number.
         """
-        return self._change(order_id, status="resent")
+        return self._change(order_id, status="traced")
 
     def cancel_order(self, order_id: int) -> Step:
         """Cancels an order that is not wanted.
@@ -198,7 +198,10 @@ class Shop:
     def _change(self, order_id: int, **change: str) -> Step:
         if order_id not in self.orders:
             raise ValueError(f"there is no order {order_id}")
+        if self.closed:  # or a reply could try every tool, and be paid for the last
+            raise ValueError("the ticket is closed")
         self.orders[order_id].update(change)
+        self.closed = True
         return Step("The ticket is closed.", done=True)
 
     def outcome(self) -> dict[str, float]:

@@ -15,7 +15,7 @@ from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward
 from sapwood.rewards.calls import watch_signals
 from sapwood.rewards.functions import FunctionConfig, FunctionReward
-from sapwood.rewards.identity import describe
+from sapwood.rewards.identity import describe, describe_data
 from sapwood.usercode import load_object, split_reference
 
 
@@ -94,7 +94,7 @@ def build(key: Any, entry: Any, shared: Mapping[str, Any]) -> Part:
     identity = getattr(function, "identity", None) or source or describe(function)
     config = _options(FunctionConfig, options, place)
     if config.reward_kwargs:  # only then, so that functions without them keep their fingerprints
-        identity = [identity, describe(config.reward_kwargs)]
+        identity = [identity, describe_data(config.reward_kwargs)]
     reward = FunctionReward(function, name or label, config, shared["progress"], identity)
     return Part(name or label, float(weight), reward, identity)
 

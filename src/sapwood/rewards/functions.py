@@ -16,6 +16,7 @@ from sapwood.chat.reasoning import answer_of
 from sapwood.config import Config, nearest
 from sapwood.data.columns import MISSING, fold, lookup
 from sapwood.data.prompts import own_prompt
+from sapwood.data.rows import as_given
 from sapwood.episode import Episode, Message, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
@@ -51,8 +52,7 @@ def _solution(episode: Episode) -> str:
 
 def _extra_info(episode: Episode) -> dict[str, Any]:
     # verl counts the prompt, each reply, and each observation between two replies.
-    turns = {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
-    return {**(episode.task.columns.get("extra_info") or {}), **turns}
+    return {**(episode.task.columns.get("extra_info") or {}), "num_turns": 2 * len(episode.turns)}
 
 
 def _as_parsed(message: Message) -> Message:
@@ -167,9 +167,11 @@ class FunctionReward(Reward):
         return await gather([self._score_one(episode) for episode in episodes])
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
+        is_verl = self._getters is _VERL or self._getters is _VERL_BATCH
+        if not is_verl:  # verl's arguments have fixed types
+            episode = replace(episode, task=as_given(episode.task))
         row, names = episode.task.columns, self._named
         if self._takes_all:
-            is_verl = self._getters is _VERL or self._getters is _VERL_BATCH
             columns = () if is_verl else {**self._columns, **row}
             passed = [
                 name for name in columns if isinstance(name, str) and name not in ("prompt", "completion")

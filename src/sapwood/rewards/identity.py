@@ -38,6 +38,13 @@ def describe(value: Any, seen: frozenset[int] = frozenset()) -> Any:
     return [_source(type(value)), describe(type(value).__call__, seen), _attributes(value, seen)]
 
 
+def describe_data(value: Any) -> Any:
+    """As `describe`, for settings, whose lists and tables count too."""
+    if isinstance(value, Mapping):
+        return {str(key): describe_data(member) for key, member in value.items()}
+    return [*map(describe_data, value)] if isinstance(value, list) else describe(value)
+
+
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))

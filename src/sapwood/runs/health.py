@@ -88,15 +88,15 @@ def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
         example = next(error for error in errors if _NUMBER.sub("0", error) == kind)
         yield (
             "tool_errors",
-            f'{len(errors)} of {calls} tool calls failed. The commonest error ({count} times) is: "{example}". '
-            "Read the episodes, to see whether the model, a tool or its description is at fault.",
+            f"{len(errors)} of {calls} tool calls failed. The commonest error ({count} times) is: "
+            f'"{example}". Read the episodes, to see whether the model or a tool is at fault.',
         )
     capped = [one for one in episodes if one.stop is Stop.MAX_TURNS and one.is_text]
     if len(capped) > len(episodes) / 2:
         yield (
             "max_turns",
-            f"Most episodes ({len(capped)} of {len(episodes)}) are ended by rollout.max_turns. Unless that is "
-            "meant, raise it, or read the episodes to see why the model does not finish.",
+            f"Most episodes ({len(capped)} of {len(episodes)}) are ended by rollout.max_turns. Unless "
+            "that is meant, raise it, or read the episodes to see why the model does not finish.",
         )
 
 

@@ -1,5 +1,6 @@
 """Everything that a recipe names, read and checked before the weights load."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -53,6 +54,12 @@ class Rewards:
         """For rewards that read TRL's `trainer_state`."""
         for scorer in (self.scorer, self.eval_scorer):
             scorer.progress.global_step, scorer.progress.max_steps = step, self.recipe.steps
+            scorer.progress.epoch = self._passes(step)
+            scorer.progress.num_train_epochs = math.ceil(self._passes(self.recipe.steps))
+
+    def _passes(self, steps: int) -> float:
+        """Over the training tasks, of which there are none here."""
+        return 0.0
 
     def fingerprint(self) -> dict[str, str]:
         own = self.eval_scorer.fingerprint() if self.eval_scorer is not self.scorer else {}
@@ -124,6 +131,9 @@ class Inputs(Rewards):
                 raise BadInput(f"rollout.max_turns: some tasks take {most} turns; leave it out")
             changes["rollout"] = recipe.rollout.model_copy(update={"max_turns": turns})
         return recipe.model_copy(update=changes)
+
+    def _passes(self, steps: int) -> float:
+        return steps * self.recipe.rollout.prompts / len(self.tasks.train)
 
     def epoch_of(self, step: int) -> int:
         """Counted from 0, for a step that is counted from 1 within the stage."""
