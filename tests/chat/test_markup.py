@@ -75,7 +75,7 @@ def test_no_jumble_of_a_call_crashes_the_reader(index, cuts):
 
 def test_markup_that_does_not_read_back_is_not_used():
     lossy = FORMS["pairs"][0].replace("value | tojson", "0")
-    assert not chat_for(lossy).format.has_native_calls
+    assert not chat_for(lossy).format.has_native_calls and chat_for(lossy).format.has_unread_calls
 
 
 def test_a_template_that_drops_plain_text_is_refused():

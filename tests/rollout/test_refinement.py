@@ -14,8 +14,8 @@ from sapwood.runs.records import step_metrics
 from sapwood.seams import Batch
 from support import tiny
 from support.judge_server import JudgeServer, Reply
-from support.scripts import context_of
-from support.searching import TASK, answer, search, stage_for
+from support.scripts import Stage, context_of
+from support.searching import CORPUS, TASK, answer, search, stage_for
 
 SCRIPT = [search("the Mira"), "<think>Next.</think> " + search("pears"), answer("Oslo")]
 
@@ -127,3 +127,10 @@ def test_a_demonstration_is_played_once_in_the_real_environment():
     assert (episode.reward, episode.sampled, stage.sampler.batches) == (1.1, 0, [])
     (sampled,) = stage_for([turn.decisions.tolist() for turn in episode.turns]).play(TASK)
     assert list(map(context_of, episode.turns)) == list(map(context_of, sampled.turns))
+
+
+def test_a_branch_is_charged_for_the_length_of_the_turns_that_it_shares():
+    stage = Stage(SCRIPT, env="search", env_options={"corpus": CORPUS}, rewards={"search": 1, "length": 1})
+    original, _, branch = collect(stage, function=lambda *_: "based").episodes
+    tokens = len(original.turns[0].decisions) + branch.length
+    assert branch.parts["length"] == pytest.approx(-tokens / 1024)

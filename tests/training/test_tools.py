@@ -39,11 +39,12 @@ def test_reasoning_that_the_template_cannot_write_is_warned_of(models, tmp_path)
     assert any("reasoning is left out" in line["message"] for line in lines(run.path, "warnings.jsonl"))
 
 
-def test_check_refuses_a_template_that_drops_the_replies(tmp_path, capsys):
+def test_a_template_that_drops_the_replies_serves_only_one_turn(tmp_path, capsys):
     template = tiny.CHATML.replace("m.content", "m.content if m.role == 'user'")
     model = tiny.save_model(tmp_path / "model", template=template)
-    assert command("check", "quickstart", f"model={model}", f"out={tmp_path / 'run'}") == 2
+    assert command("check", "agent", f"model={model}", f"out={tmp_path / 'run'}") == 2
     assert "leaves out the text of an assistant's message" in " ".join(capsys.readouterr().err.split())
+    assert sapwood.train(**quick_settings(model, tmp_path / "run", steps=1)).status == "finished"
 
 
 def test_score_reads_the_calls_of_written_replies(tmp_path, capsys):

@@ -81,12 +81,12 @@ def call_problem(call: Mapping[str, Any], tools: Schemas) -> str | None:
     for key, value in arguments.items():
         if key not in parameters and "properties" in whole and not whole.get("additionalProperties"):
             return f"`{name}` has no argument `{key}`"
-        if not _has_type(value, types := types_of(parameters.get(key))):
+        if not has_type(value, types := types_of(parameters.get(key))):
             return f"the argument `{key}` of `{name}` must be of type {' or '.join(sorted(types))}"
     return None
 
 
-def _has_type(value: Any, types: set[str]) -> bool:
+def has_type(value: Any, types: set[str]) -> bool:
     if not types or not types <= _PYTHON_TYPES.keys():
         return True
     if isinstance(value, bool):

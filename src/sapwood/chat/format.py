@@ -36,7 +36,7 @@ def example_call(arguments: dict[str, Any] = EXAMPLE_ARGUMENTS) -> Message:
 
 
 class ChatFormat:
-    """Making one raises one of TEMPLATE_ERRORS, with the reason, for a template that cannot be followed."""
+    """Making one raises one of TEMPLATE_ERRORS for a template that refuses a plain conversation."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
@@ -45,9 +45,14 @@ class ChatFormat:
         self.reasoning_field = self._find_reasoning_field()
         found = self._find_marks()
         self.marks, self.knows_reasoning = found or THINK, found is not None
-        plain = self.written([QUESTION], _REPLY, ())
-        if _ANSWER not in plain:
-            raise ValueError("it leaves out the text of an assistant's message")
+        plain, in_history = (
+            self.written([QUESTION], _REPLY, ()),
+            template.render([QUESTION, _REPLY, QUESTION]),
+        )
+        # Templates for base models may frame one question and nothing else.
+        self.writes_replies = _ANSWER in plain and _ANSWER in in_history
+        if not self.writes_replies:
+            plain, in_history = _ANSWER, _ANSWER
         before, _, after = self.without_empty_reasoning(plain).partition(_ANSWER)
         if not self.marks.answer and template.special.search(before):
             opens_answer = before.strip()
@@ -59,14 +64,16 @@ class ChatFormat:
         self._stops = {
             text: id_ for id_ in template.eos_ids if (text := template.decode([id_], True).strip())
         }
-        self.end = self.call_end = self._find_end(after)  # the token that ends a demonstrated reply
+        # The tokens that end a demonstrated reply, and one that calls a tool.
+        self.end = self.call_end = self._find_end(after, in_history.rpartition(_ANSWER)[2])
         # What a template without end tokens puts between messages. It is no part of a reply.
         self.separator = "" if any_of(self._stops).search(after) else after
 
         self.syntax: Syntax | None = TagCalls()  # None where only the tokenizer's parser reads the calls
         self.call_wrappers: tuple[list[str], list[str]] = ([], [])  # the tags before a call, and after it
+        self.has_unread_calls = False  # the template has a form of call, and no syntax reads it
         with contextlib.suppress(*TEMPLATE_ERRORS):
-            self._learn_calls()
+            self._learn_calls(writes_end=bool(after))
         self.stop_ids = frozenset([*template.eos_ids, *self._stops.values()])
         self.stop_text = any_of(self._stops)
 
@@ -144,24 +151,23 @@ class ChatFormat:
         self._stops.setdefault(token, self.template.special_ids.get(token, -1))
         return [self._stops[token]]
 
-    def _find_end(self, after_last_reply: str) -> list[int]:
+    def _find_end(self, after_last_reply: str, after_earlier_reply: str) -> list[int]:
         """A base model's files often leave out the token with which its template ends a reply."""
-        earlier = self.template.render([QUESTION, _REPLY, QUESTION]).rpartition(_ANSWER)[2]
         last, earlier = (
             [token for token in self._leading_tokens(text) if token not in self.marks.close]
-            for text in (after_last_reply, earlier)
+            for text in (after_last_reply, after_earlier_reply)
         )
+        if earlier and not after_last_reply:  # GLM's reply ends with the token that opens the user's turn
+            return self._add_stop(earlier[0])
+        if not last:
+            own = self.template.tokenizer.eos_token_id
+            return sorted(self.template.eos_ids)[:1] if own is None else [own]
         in_both = [token for token in last if token in earlier]
-        if ends := [token for token in in_both if token in self._stops] or last or earlier:
-            # OLMo 3 ends its last reply with one token and earlier ones with another. GLM writes none, and
-            # its reply ends with the token that opens the user's turn.
-            if last and not in_both and earlier and not self.marks.answer:
-                self._add_stop(earlier[0])
-            return self._add_stop(ends[0])
-        own = self.template.tokenizer.eos_token_id
-        return sorted(self.template.eos_ids)[:1] if own is None else [own]
+        if earlier and not in_both and not self.marks.answer:  # OLMo 3 ends earlier replies with another
+            self._add_stop(earlier[0])
+        return self._add_stop(next((token for token in in_both if token in self._stops), last[0]))
 
-    def _learn_calls(self) -> None:
+    def _learn_calls(self, writes_end: bool) -> None:
         """Takes the template's own form if it presents tools, writes calls and shows their results."""
         result: Message = {"role": "tool", "content": _RESULT}
         exchange = self.template.render(_with_call_ids([QUESTION, example_call(), result]), EXAMPLE_TOOLS)
@@ -177,27 +183,21 @@ class ChatFormat:
                 break
         if before is None or after is None:
             if not self.has_parser:
+                self.has_unread_calls = True
                 return
             self.syntax, before, after = None, "", written.rpartition("first value")[2]
-        self.call_end = self._find_call_end(after, exchange.partition(written)[2])
+        self.call_end = self._find_call_end(after, "" if writes_end else exchange.partition(written)[2])
         self.call_wrappers = (TAG.findall(before), TAG.findall(any_of(self._stops).split(after)[0]))
 
     def _find_call_end(self, after_call: str, before_result: str) -> list[int]:
         if known := any_of(self._stops).search(after_call):
             return self._add_stop(known[0])
         tokens = self.template.special.findall(after_call)
-        if (
-            not self.separator
-            and not self._writes_end()
-            and (following := self._leading_tokens(before_result))
-        ):
+        if following := self._leading_tokens(before_result):
             return self._add_stop(following[0])  # GLM's <|observation|>
         if tokens and after_call.rstrip().endswith(tokens[-1]):
             return self._add_stop(tokens[-1])  # gpt-oss's <|call|>, and Gemma 4's <|tool_response>
         return self.end
-
-    def _writes_end(self) -> bool:
-        return not self.written([QUESTION], _REPLY, ()).endswith(_ANSWER)
 
 
 def _span_of_example(syntax: Syntax, written: str) -> tuple[int, int] | None:

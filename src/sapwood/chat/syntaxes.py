@@ -10,7 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sapwood.chat.calls import Call, Schemas, call_from_json, make_call, parameters_of, schema_of, types_of
+from sapwood.chat.calls import (
+    Call,
+    Schemas,
+    call_from_json,
+    has_type,
+    make_call,
+    parameters_of,
+    schema_of,
+    types_of,
+)
 from sapwood.chat.literals import Cursor, read_literal
 from sapwood.chat.template import shared_length
 
@@ -136,10 +145,8 @@ def typed_value(text: str, parameter: Any) -> Any:
     types = types_of(parameter)
     with contextlib.suppress(ValueError, RecursionError):
         value = read_literal(text)
-        if "string" not in types or (value is None and "null" in types):
-            return value
-        others = {"array": list, "object": dict, "boolean": bool, "integer": int, "number": int | float}
-        if any(name in types and isinstance(value, kind) for name, kind in others.items()):  # type: ignore[arg-type]
+        others = types - {"string"}
+        if "string" not in types or (others and has_type(value, others)):
             return value
     return text
 
@@ -148,7 +155,7 @@ def candidates(written: str) -> Iterator[Syntax]:
     """The syntaxes that the template's rendering of the example call may be in."""
     name_key = rf'(\S*?)\s*\[?\s*\{{[^{{]*?"(?:tool_)?name": ?"{EXAMPLE_NAME}",\s*"(?:arg|parameters)'
     if found := re.search(name_key, written):
-        yield JsonObject(marker[0] if (marker := re.search(rf"(?:{TAG.pattern})$", found[1])) else "")
+        yield JsonObject(tag[0] if (tag := re.search(rf"(?:{TAG.pattern})$", found[1])) else "")
     before, _, after = written.rpartition(EXAMPLE_NAME)
     if found := re.search(rf"({TAG.pattern})\s*\[?$", before):
         yield PythonCalls(found[1])

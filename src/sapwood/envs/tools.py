@@ -99,7 +99,7 @@ def _standard_schema(function: Function) -> dict[str, Any] | None:
 
     try:
         return get_json_schema(function) if inspect.isfunction(function) else None
-    except (DocstringParsingException, TypeHintParsingException):
+    except (DocstringParsingException, TypeHintParsingException, ValueError):
         return None
 
 

@@ -29,6 +29,8 @@ class Chat:
         self.template, self.config, self.use_template = template, config, use_template
         self.context, self.decisions_per_turn = config.context, config.max_tokens
         self.format = ChatFormat(template)
+        if not self.format.writes_replies and (config.max_turns or 1) > 1:
+            raise ValueError("it leaves out the text of an assistant's message, which a second turn needs")
         self.reader = Reader(self.format)
         self._writer = Writer(self.format, self.reader)
         self.warnings: dict[str, None] = {}  # of what demonstrations held and the template cannot write
@@ -56,6 +58,7 @@ class Chat:
         stop_strings: tuple[str, ...] = (),
     ) -> list[int]:
         """The ids that the model would have to sample after `context` to give this reply."""
+        history = history if self.format.writes_replies else None
         target = self._writer.write(history, reply, tools, self.reader.prefill(context), stop_strings)
         self.warnings |= dict.fromkeys(target.warnings)
         start = "" if history is None else self.template.decode(context[-_JOIN_TOKENS:], True)

@@ -115,7 +115,9 @@ def _trial(inputs: Inputs, machine: "Machine", tasks: Sequence[Task]) -> Iterato
         )
     if calls := sum(episode.tool_calls for episode in played):
         failures = sum(len(episode.failed_calls) for episode in played)
-        yield Finding("ok", f"Tools: {calls} calls in {len(played)} episodes, of which {failures} failed.")
+        syntax = machine.language.chat.format.syntax
+        form = syntax.name if syntax else "read by the tokenizer"
+        yield Finding("ok", f"Tools: {failures} of {calls} calls failed. Their form is: {form}.")
     elif any(episode.tools for episode in played):
         yield Finding("warning", "No episode called a tool. Ask for it in the prompt, or add an example.")
     yield from (Finding("warning", text) for _, text in tool_warnings(played))

@@ -76,6 +76,13 @@ class Causal:
             prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
         self.chat.check_prompts(prompts)
         inputs.warnings += self.chat.warnings
+        if self.chat.format.has_unread_calls and (
+            self.recipe.env or any(map(inputs.tools_of, inputs.tasks.train))
+        ):
+            inputs.warnings.append(
+                "Sapwood cannot read the tool calls that this chat template writes, so tools are explained "
+                "in tags instead. To train the model's own form, give its tokenizer a `response_template`."
+            )
 
     def load(self, checkpoint: Path | None) -> CausalPolicy:
         return load_policy(self.recipe, self.files, checkpoint)
