@@ -111,6 +111,7 @@ def test_several_calls_are_each_run(name, reply):
         ("gptoss", HARMONY + " to=python<|message|>{}<|call|>", "there is no tool `python`"),
         ("olmo3_instruct", "<function_calls>note(text=__import__('os'))</function_calls>", "is not a value"),
         ("qwen2_5", '<tool_call>{"name": "note", "arguments": "a"}', "must be a JSON object"),
+        ("llama3_1", '</think>{"name": "note", ', "not valid JSON"),
         ("gemma4", "<|tool_call>call:note" + "{a:" * 600, "cannot be read"),
     ],
 )
@@ -257,6 +258,14 @@ def test_a_demonstration_in_the_familys_own_tokens_is_trained_as_those_tokens():
     special = [own.template.decode([id_], True) for id_ in turn.decisions if id_ > 255]
     assert special == ["[TOOL_CALLS]", "[ARGS]", "<eos>"]
     assert turn.action["tool_calls"][0]["function"]["arguments"] == {"text": "[INST]"}
+
+
+def test_a_target_that_only_mentions_the_familys_tokens_keeps_them_as_text():
+    whole = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b<|return|>"
+    for content, special_tokens in ((whole, 7), (f"It wrote {whole}", 3)):
+        (turn,) = chat("gptoss").recite([(USER, {"role": "assistant", "content": content})], ())
+        assert content in chat("gptoss").template.decode(turn.decisions, True)
+        assert sum(turn.decisions > 255) == special_tokens
 
 
 def test_a_target_that_cannot_be_whole_is_refused():

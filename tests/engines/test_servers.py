@@ -149,6 +149,8 @@ def test_greedy_replies_stop_where_asked_and_keep_the_stopping_tokens(rig):
     assert (whole.tokens.tolist(), whole.stopped) == (tokens, False)
     assert whole.logprobs == pytest.approx(rig.expected(whole, 1.0), abs=1e-4)
     assert [(reply.tokens.tolist(), reply.stopped) for reply in stopped] == [(tokens[:end], True)] * 4
+    (thought,) = rig.ask(request(12, 0, stop_strings=(string,), in_reasoning=True))
+    assert (thought.tokens.tolist(), thought.stopped) == (tokens, False)
     assert rig.sampler.load({}, 1)["requests_continued"] == 0
 
 

@@ -71,7 +71,7 @@ def _read_calls(syntax: Syntax, cursor: Cursor, opened: str, tools: Schemas) -> 
     try:
         return syntax.read(cursor, opened, tools)
     except (ValueError, RecursionError) as error:
-        cursor.at = max(start, 1)
+        cursor.at = start + (not opened)  # or an opener of no width would be found again
         return [broken_call(f"the call cannot be read ({error})")]
 
 

@@ -86,15 +86,16 @@ class Writer:
 
     def _spelled_out(self, reply: Message, tools: Schemas, opened: bool) -> _Parts | None:
         """Content in the family's own special tokens is read, so that the template can write it again."""
-        text = self._format.stop_text.sub("", reply["content"])
+        marks = self._format.marks
+        text = re.sub(self._format.stop_text.pattern + r"\Z", "", reply["content"].strip())
         found = self._reader.parse(text, False, tools, self._template.special)
-        if not found.finished:
-            raise ValueError(f"its reasoning is never closed with {self._format.marks.close}")
-        in_channel = self._format.marks.answer and self._format.marks.answer in text
-        has_special_reasoning = found.reasoning is not None and self._format.marks_are_special
-        if any("error" in call for call in found.calls) or not (
-            found.calls or in_channel or has_special_reasoning
-        ):
+        is_framed = opened or text.startswith((marks.open, marks.answer or marks.open))
+        if is_framed and not found.finished:
+            raise ValueError(f"its reasoning is never closed with {marks.close}")
+        has_frame = marks.answer or (self._format.marks_are_special and found.reasoning is not None)
+        is_whole = is_framed and has_frame and found.answer.strip() and text.endswith(found.answer)
+        # Anything else only mentions the tokens, and stays text.
+        if any("error" in call for call in found.calls) or not (found.calls or is_whole):
             return None
         calls = {"tool_calls": found.calls} if found.calls else {}
         return _Parts(reply | {"content": found.answer.strip()} | calls, (found.reasoning or "").strip())
