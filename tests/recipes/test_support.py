@@ -16,11 +16,10 @@ from support.scripts import WITH_TOOLS, play
 
 TOOLS = {
     "damaged": "refund_order",
-    "lost": "trace_parcel",
     "unwanted": "cancel_order",
     "moved": "change_address",
 }
-ROWS = list(support.held_out())[:8]
+ROWS = list(support.held_out())[:6]
 
 
 def call(name, row, **changes):
@@ -42,8 +41,8 @@ def test_only_the_right_change_to_the_right_order_is_paid():
 
 
 @pytest.mark.parametrize("names", [[], *([name] for name in TOOLS.values()), [*TOOLS.values()]])
-def test_no_fixed_behaviour_scores_above_a_quarter(names):
-    assert fmean(reward(row, "".join(call(name, row) for name in names) or "No.") for row in ROWS) <= 0.25
+def test_no_fixed_behaviour_scores_above_a_third(names):
+    assert fmean(reward(row, "".join(call(name, row) for name in names) or "No.") for row in ROWS) <= 1 / 3
 
 
 def test_a_closed_ticket_cannot_be_put_right():
@@ -67,7 +66,7 @@ def test_the_sets_are_balanced_and_share_no_wording():
     sets = [list(source()) for source in (support.tickets, support.validation, support.held_out)]
     assert all(len(set(Counter(row["kind"] for row in rows).values())) == 1 for rows in sets)
     found = [wordings(rows) for rows in sets]
-    assert [*map(len, found), len(set().union(*found))] == [72, 24, 24, 120]
+    assert [*map(len, found), len(set().union(*found))] == [54, 18, 18, 90]
 
 
 def test_the_export_holds_the_tools_and_every_stop_token(tmp_path):

@@ -47,7 +47,8 @@ class Cursor:
         try:
             value, self.at = json.JSONDecoder(strict=False).raw_decode(self.text, self.at)
         except ValueError as error:
-            raise ValueError(f"it is not valid JSON: {getattr(error, 'msg', error)}") from None
+            cause = re.sub(r"( starting)? at$", "", getattr(error, "msg", str(error)))  # a place followed
+            raise ValueError(f"it is not valid JSON: {cause}") from None
         return value
 
     def literal(self) -> Any:

@@ -41,38 +41,6 @@ WORDINGS = {
         "This {item} has a flaw that makes it useless.",
         "The box looked fine, but the {item} inside is damaged.",
     ],
-    "lost": [
-        "The {item} never arrived.",
-        "I am still waiting for my {item} after a month.",
-        "Tracking says delivered, but there is no {item} here.",
-        "My {item} seems to have got lost in the post.",
-        "I have not received the {item}.",
-        "Where is my {item}? It was due weeks ago.",
-        "The courier says that they cannot find my {item}.",
-        "The parcel with my {item} has gone missing.",
-        "Nothing has come, and I ordered the {item} ages ago.",
-        "There is still no sign of the {item}.",
-        "My {item} did not show up.",
-        "Six weeks on, the {item} has not been delivered.",
-        "The {item} vanished somewhere on the way to me.",
-        "I paid for a {item} and never got it.",
-        "The carrier has lost the package with the {item}.",
-        "Nobody ever brought the {item} to my door.",
-        "I checked with my neighbours, and the {item} is nowhere to be found.",
-        "The delivery date has long passed and I have no {item}.",
-        "My {item} has still not turned up.",
-        "The {item} was sent out long ago but never reached me.",
-        "I waited in all week, and the {item} did not come.",
-        "The post office has no record of my {item}.",
-        "Your email said the {item} had shipped, but I got nothing.",
-        "The {item} disappeared in transit.",
-        "It has been two months and my {item} is not here.",
-        "My letterbox is empty and the {item} is long overdue.",
-        "I never saw the {item} that you say you delivered.",
-        "The tracking for my {item} stopped weeks ago and it has not arrived.",
-        "No {item} has been delivered to me.",
-        "My {item} is missing. The parcel never came.",
-    ],
     "unwanted": [
         "I have changed my mind about the {item}.",
         "I no longer need the {item}.",
@@ -138,7 +106,7 @@ WORDINGS = {
         "The {item} has to be sent on to {city}, where I have just moved.",
     ],
 }
-STATUS_AFTER = {"damaged": "refunded", "lost": "traced", "unwanted": "cancelled"}
+STATUS_AFTER = {"damaged": "refunded", "unwanted": "cancelled"}
 ITEMS = ["lamp", "kettle", "chair", "clock", "mirror", "toaster", "vase", "radio", "backpack", "keyboard"]
 CITIES = ["Leeds", "Lyon", "Porto", "Oslo", "Turin", "Dublin", "Boston", "Denver", "Madrid", "Vienna"]
 FRAMES = [
@@ -160,7 +128,7 @@ class Shop:
         self.orders = {row["order"]: {"status": "open", "city": "Bristol"}}
         self.wanted = copy.deepcopy(self.orders)
         self.wanted[row["order"]].update(row["change"])
-        self.tools = [self.refund_order, self.trace_parcel, self.cancel_order, self.change_address]
+        self.tools = [self.refund_order, self.cancel_order, self.change_address]
 
     def refund_order(self, order_id: int) -> Step:
         """Refunds an order that arrived damaged.
@@ -169,14 +137,6 @@ class Shop:
             order_id: The order's number.
         """
         return self._change(order_id, status="refunded")
-
-    def trace_parcel(self, order_id: int) -> Step:
-        """Has the carrier trace an order that never arrived.
-
-        Args:
-            order_id: The order's number.
-        """
-        return self._change(order_id, status="traced")
 
     def cancel_order(self, order_id: int) -> Step:
         """Cancels an order that is not wanted.
@@ -227,12 +187,12 @@ def generate(count: int, seed: int, places: tuple[int, ...]) -> Iterator[dict[st
 
 
 def tickets() -> Iterator[dict[str, Any]]:
-    return generate(1440, seed=0, places=(0, 1, 2))
+    return generate(1080, seed=0, places=(0, 1, 2))
 
 
 def validation() -> Iterator[dict[str, Any]]:
-    return generate(48, seed=1, places=(3,))
+    return generate(54, seed=1, places=(3,))
 
 
 def held_out() -> Iterator[dict[str, Any]]:
-    return generate(120, seed=2, places=(4,))
+    return generate(108, seed=2, places=(4,))
