@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from sapwood import Step, Task
+import sapwood
 
 # Of every five wordings, three are for training, one is for validation and one is held out.
 WORDINGS = {
@@ -122,7 +122,7 @@ class Shop:
     A change closes the ticket. After a call that fails, the model sees the error and may try again.
     """
 
-    def reset(self, task: Task) -> None:
+    def reset(self, task: sapwood.Task) -> None:
         row = task.columns
         self.kind, self.closed = row["kind"], False
         self.orders = {row["order"]: {"status": "open", "city": "Bristol"}}
@@ -130,7 +130,7 @@ class Shop:
         self.wanted[row["order"]].update(row["change"])
         self.tools = [self.refund_order, self.cancel_order, self.change_address]
 
-    def refund_order(self, order_id: int) -> Step:
+    def refund_order(self, order_id: int) -> sapwood.Step:
         """Refunds an order that arrived damaged.
 
         Args:
@@ -138,7 +138,7 @@ class Shop:
         """
         return self._change(order_id, status="refunded")
 
-    def cancel_order(self, order_id: int) -> Step:
+    def cancel_order(self, order_id: int) -> sapwood.Step:
         """Cancels an order that is not wanted.
 
         Args:
@@ -146,7 +146,7 @@ class Shop:
         """
         return self._change(order_id, status="cancelled")
 
-    def change_address(self, order_id: int, city: str) -> Step:
+    def change_address(self, order_id: int, city: str) -> sapwood.Step:
         """Sends an order to another city.
 
         Args:
@@ -155,14 +155,14 @@ class Shop:
         """
         return self._change(order_id, city=city)
 
-    def _change(self, order_id: int, **change: str) -> Step:
+    def _change(self, order_id: int, **change: str) -> sapwood.Step:
         if order_id not in self.orders:
             raise ValueError(f"there is no order {order_id}")
         if self.closed:  # or a reply could try every tool, and be paid for the last
             raise ValueError("the ticket is closed")
         self.orders[order_id].update(change)
         self.closed = True
-        return Step("The ticket is closed.", done=True)
+        return sapwood.Step("The ticket is closed.", done=True)
 
     def outcome(self) -> dict[str, float]:
         # Paid under the ticket's kind, so that every step and evaluation shows a score for each kind.
