@@ -15,7 +15,7 @@ from statistics import fmean
 from search import StopAt, command, lines
 
 import sapwood
-from sapwood.recipe_files import read_recipe
+from sapwood.config.reading import read_recipe
 from sapwood.recipes import diffusion
 
 PARTS = ("coverage", "unsupported")

@@ -16,8 +16,8 @@ from statistics import fmean
 
 from sapwood.data.evidence import read_evidence
 from sapwood.data.tasks import DataConfig, to_task
-from sapwood.rewards.grounding import Grounding, GroundingConfig
-from sapwood.rewards.grounding.words import unhumped
+from sapwood.features.grounding.reward import Grounding, GroundingConfig
+from sapwood.features.grounding.words import unhumped
 
 
 def spoilt(text, triples, values, draw):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sapwood.data.files import read_rows
 from sapwood.episode import Episode, Task, Turn
-from sapwood.rewards.maths import Math, MathConfig
+from sapwood.rewards.math.reward import Math, MathConfig
 
 # The work, then the answer, as a reply might end. The last form is marked by nothing.
 FORMS = {

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from sapwood.episode import Episode, Task, Turn
-from sapwood.rewards.unit_tests import UnitTests, UnitTestsConfig
+from sapwood.features.unit_tests.reward import UnitTests, UnitTestsConfig
 from sapwood.sandbox import Sandbox, SandboxConfig
 
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import sapwood
-from sapwood.hardware import choose_dtype
 from sapwood.recipes.memory import FACTS, PLACES, THINGS
+from sapwood.utils.hardware import choose_dtype
 
 TURNS, SHOWN, REPEATS = 100, (1, 10, 50, 100), 5
 

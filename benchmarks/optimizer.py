@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import sapwood
-from sapwood.envs.optimizer.baselines import pose
-from sapwood.envs.optimizer.controls import Controls
-from sapwood.envs.optimizer.inner import Trajectory, adam, advance, descend, train
-from sapwood.envs.optimizer.tasks import HELD_OUT, MAX_STEPS, TRAINING, numbered
-from sapwood.policies.control.controller import mean_outputs, read_controller
+from sapwood.features.optimizer.baselines import pose
+from sapwood.features.optimizer.controller import mean_outputs, read_controller
+from sapwood.features.optimizer.controls import Controls
+from sapwood.features.optimizer.inner import Trajectory, adam, advance, descend, train
+from sapwood.features.optimizer.tasks import HELD_OUT, MAX_STEPS, TRAINING, numbered
 
 
 def decaying(step, rate, friction, clip, decay, hold, fall):

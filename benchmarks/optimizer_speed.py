@@ -6,10 +6,10 @@ import time
 import torch
 
 from sapwood import Task
-from sapwood.envs.optimizer import OptimizerEnv
-from sapwood.envs.optimizer.baselines import pose
-from sapwood.envs.optimizer.inner import descend, train
-from sapwood.envs.optimizer.tasks import MAX_STEPS, numbered
+from sapwood.features.optimizer.baselines import pose
+from sapwood.features.optimizer.env import OptimizerEnv
+from sapwood.features.optimizer.inner import descend, train
+from sapwood.features.optimizer.tasks import MAX_STEPS, numbered
 
 ACTION = {"lr_scale": 0.1, "momentum_coef": 0.9, "grad_clip_threshold": 1.0, "weight_decay_this_step": 0.0}
 # A threshold out of reach, so that every task takes all its steps.

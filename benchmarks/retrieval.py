@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean, quantiles
 
 from sapwood.data.files import read_rows
-from sapwood.envs.search.corpus import Corpus
-from sapwood.envs.search.index import Index
+from sapwood.features.search.corpus import Corpus
+from sapwood.features.search.index import Index
 
 
 def timed(work):

@@ -12,15 +12,15 @@ import typer
 
 import sapwood
 from sapwood.cli.main import app
-from sapwood.config import Config
+from sapwood.config.recipe import Recipe
 from sapwood.envs import catalog
-from sapwood.envs.recall import RecallOptions
-from sapwood.envs.search.env import SearchOptions
-from sapwood.recipe import Recipe
+from sapwood.features.memory.recall_env import RecallOptions
+from sapwood.features.search.env import SearchOptions
 from sapwood.recipes import bundled
 from sapwood.rewards.catalog import BUILT_IN
 from sapwood.rewards.functions import FunctionConfig
 from sapwood.sandbox.sandbox import Result
+from sapwood.settings import Config
 
 DOCS = Path(__file__).parents[1] / "docs"
 API = (DOCS / "api.md").read_text(encoding="utf-8")
@@ -137,7 +137,7 @@ def test_hooks_and_stage_keys():
         "name steps epochs rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
     )
     assert (
-        " ".join(importlib.import_module("sapwood.stages").KEYS)
+        " ".join(importlib.import_module("sapwood.config.stages").KEYS)
         == keys + "critic eval update sandbox teacher memory diffusion"
     )
 
@@ -183,7 +183,7 @@ def test_recipe_keys():
 def test_rewards_and_their_options():
     found = {"a function": set(FunctionConfig.model_fields)}
     for name, reward in BUILT_IN.items():
-        module = importlib.import_module(f"sapwood.rewards.{reward.module}")
+        module = importlib.import_module(f"sapwood.{reward.module}")
         found[name] = set(getattr(module, reward.config).model_fields)
     assert found == {name: set(keys.split()) for name, keys in REWARD_OPTIONS.items()}
 

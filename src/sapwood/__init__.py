@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sapwood.api import train
-    from sapwood.callbacks import Callback, Event
-    from sapwood.diffusion_model import DiffusionModel
     from sapwood.envs.base import Env, Step
     from sapwood.episode import Task
     from sapwood.errors import BadInput, RunFailed
-    from sapwood.memory_chat import MemoryChat
-    from sapwood.optim.muon import Muon
-    from sapwood.policies.control.optimizer import LearnedOptimizer
+    from sapwood.features.diffusion.generate import DiffusionModel
+    from sapwood.features.memory.chat import MemoryChat
+    from sapwood.features.optimizer.learned_optimizer import LearnedOptimizer
+    from sapwood.learner.optim.muon import Muon
     from sapwood.sandbox import Sandbox
-    from sapwood.training.summary import Run
+    from sapwood.trainer.callbacks import Callback, Event
+    from sapwood.trainer.summary import Run
 
 __all__ = [
     "BadInput",
@@ -38,14 +38,14 @@ __all__ = [
 # Imported on first use, so that the command starts without torch.
 _HOMES = {
     "BadInput": "errors",
-    "Callback": "callbacks",
-    "DiffusionModel": "diffusion_model",
+    "Callback": "trainer.callbacks",
+    "DiffusionModel": "features.diffusion.generate",
     "Env": "envs.base",
-    "Event": "callbacks",
-    "LearnedOptimizer": "policies.control.optimizer",
-    "MemoryChat": "memory_chat",
-    "Muon": "optim.muon",
-    "Run": "training.summary",
+    "Event": "trainer.callbacks",
+    "LearnedOptimizer": "features.optimizer.learned_optimizer",
+    "MemoryChat": "features.memory.chat",
+    "Muon": "learner.optim.muon",
+    "Run": "trainer.summary",
     "RunFailed": "errors",
     "Sandbox": "sandbox",
     "Step": "envs.base",

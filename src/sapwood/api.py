@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sapwood.recipe_files import read_recipe
-from sapwood.training.summary import Run
-from sapwood.training.train import train_recipe
+from sapwood.config.reading import read_recipe
+from sapwood.trainer.summary import Run
+from sapwood.trainer.trainer import train_recipe
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Run:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.chat.reasoning import answer_of
-from sapwood.ties import differ
+from sapwood.utils.ties import differ
 
 Message = dict[str, Any]
 
@@ -68,7 +68,7 @@ class Turn:
 
 
 @dataclass(frozen=True, slots=True)
-class Guided(Task):
+class GuidedTask(Task):
     """A task whose episode begins with given replies. The policy does the rest."""
 
     taken: tuple[Turn, ...] = ()  # another episode's, which come first; the replies replace the last of them
@@ -78,7 +78,7 @@ class Guided(Task):
     @classmethod
     def of(
         cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = (), opening: str = ""
-    ) -> "Guided":
+    ) -> "GuidedTask":
         own = (taken, tuple(replies), opening)
         return cls(task.place, task.prompt, task.answer, task.columns, task.seed, *own)
 

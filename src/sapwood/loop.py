@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sapwood.engines.base import Sampler
-from sapwood.seams import Batch, Learner, Metrics, Objective, Plan, Rates, Source
-from sapwood.stopwatch import Stopwatch
+from sapwood.protocols import Batch, Learner, LearningRates, Metrics, Objective, Plan, Source
+from sapwood.utils.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
 class Stage:
     source: Source
     objective: Objective
-    rates: Callable[[int], Rates | float]
+    rates: Callable[[int], LearningRates | float]
 
 
 class Supervisor(Protocol):

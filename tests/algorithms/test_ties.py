@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sapwood.algorithms.advantages import Estimator, group_advantages
+from sapwood.algorithms.dpo import Dpo
+from sapwood.algorithms.sft import Supervised
 from sapwood.episode import Episode, Group, Task, Turn
-from sapwood.objectives.dpo import Dpo
-from sapwood.objectives.supervised import Supervised
 
 TIED = [(0.1 + 0.2, 0.3), (0.1 + 0.2 - 0.3, 0.0), (float(np.float32(0.3)), 0.3), (sum([0.1] * 10), 1.0)]
 APART = [(1.0, 1.000001), (1e-9, 2e-9), (1e9, 1e9 + 1)]

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from sapwood import BadInput
-from sapwood.config import Config
-from sapwood.recipe import Recipe
-from sapwood.recipe_files import read_recipe
+from sapwood.config.reading import read_recipe
+from sapwood.config.recipe import Recipe
+from sapwood.settings import Config
 from support.runs import command, contents, write_recipe
 
 
@@ -24,9 +24,7 @@ def refused(here, monkeypatch, capsys):
         before, folders = contents(here), set(here.rglob("*"))
         capsys.readouterr()
         with monkeypatch.context() as patch:
-            patch.setattr(
-                "sapwood.policies.causal.policy.load_model", lambda *_: pytest.fail("weights loaded")
-            )
+            patch.setattr("sapwood.models.policy.load_model", lambda *_: pytest.fail("weights loaded"))
             assert command(*words) == 2
         said = capsys.readouterr().err
         assert all(part in said for part in expected) and "Traceback" not in said, said

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from sapwood.engines.decoding import Draft
+from sapwood.engines.decoding import SequenceState
 from support.runs import command, contents, write_recipe
 
 REWARDS = """
@@ -93,14 +93,14 @@ def test_a_reward_that_gives_no_signal_is_not_hidden_by_one_that_does(check):
 
 
 def test_a_sampler_that_disagrees_is_a_problem(check, monkeypatch):
-    reply = Draft.reply
+    reply = SequenceState.reply
 
     def shifted(draft):
         answer = reply(draft)
         answer.logprobs[:] -= 0.5
         return answer
 
-    monkeypatch.setattr(Draft, "reply", shifted)
+    monkeypatch.setattr(SequenceState, "reply", shifted)
     status, found = check("good")
     assert status == 1 and "the sampler and the learner disagree" in found["problem"]
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import sapwood
-from sapwood.recipe_files import read_recipe
+from sapwood.config.reading import read_recipe
 from sapwood.recipes import bundled
 from sapwood.runs.folder import RunFolder
 from support import tiny

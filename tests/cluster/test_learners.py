@@ -6,15 +6,15 @@ import torch
 from safetensors.torch import load_file
 
 import sapwood
-from sapwood.cluster.briefing import Briefing
-from sapwood.cluster.crew import Crew, Member
 from sapwood.cluster.learner import ClusterLearner
-from sapwood.cluster.order import for_learning
+from sapwood.cluster.worker_config import for_learning
+from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
+from sapwood.cluster.worker_setup import WorkerSetup
+from sapwood.config.recipe import Recipe
 from sapwood.episode import Group
 from sapwood.errors import BadInput, RunFailed
-from sapwood.parts import build_learner, build_objective, load_policy
-from sapwood.policies.causal.files import ModelFiles
-from sapwood.recipe import Recipe
+from sapwood.models.files import ModelFiles
+from sapwood.policies.learners import build_learner, build_objective, load_policy
 from support import tiny
 from support.batches import episode, objective, plain_scores, random_groups, sampled_by, turn
 
@@ -23,7 +23,7 @@ TIMEOUT = 200
 
 @pytest.fixture(scope="module")
 def workers(connection):
-    crew = Crew([Member(f"learner {n}", True, False, {"CPU": 1}) for n in range(3)], TIMEOUT)
+    crew = WorkerGroup([WorkerHandle(f"learner {n}", True, False, {"CPU": 1}) for n in range(3)], TIMEOUT)
     crew.hire()
     yield crew.members
     crew.close()
@@ -34,11 +34,11 @@ def learners(workers):
     """Builds that many anew, in the workers that are already there."""
 
     def build(count, recipe):
-        Crew(workers, TIMEOUT).call("closing", workers, "close")
-        crew = Crew(workers[:count], TIMEOUT)
+        WorkerGroup(workers, TIMEOUT).call("closing", workers, "close")
+        crew = WorkerGroup(workers[:count], TIMEOUT)
         recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"learners": count})})
         order = for_learning(recipe, "cpu", 1)
-        briefing = Briefing(crew, order, order)
+        briefing = WorkerSetup(crew, order, order)
         briefing.admit(crew.members)
         return ClusterLearner(crew, briefing.equip(crew.members)["names"])
 
@@ -47,7 +47,7 @@ def learners(workers):
 
 def on_each(members, function, *arguments):
     calls = {member: member.actor.__ray_call__.remote(function, *arguments) for member in members}
-    return Crew(members, TIMEOUT).wait("testing", calls)
+    return WorkerGroup(members, TIMEOUT).wait("testing", calls)
 
 
 def recipe_for(model, optimizer="adamw", lr=1e-2, max_grad_norm=1.0, **settings):
@@ -236,7 +236,7 @@ def muon_steps(worker, *case):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import distribute_tensor
 
-    from sapwood.optim import muon
+    from sapwood.learner.optim import muon
 
     (model, gradients), seen, real = matrices(*case), [], muon.orthogonalise
     if worker:
@@ -272,9 +272,9 @@ def test_muon_gives_the_unsharded_update_and_shares_the_work(learners, workers, 
 
 
 def test_a_worker_with_other_model_files_is_refused(workers, tmp_path):
-    crew = Crew(workers[:1], TIMEOUT)
+    crew = WorkerGroup(workers[:1], TIMEOUT)
     order = for_learning(recipe_for(tiny.save_model(tmp_path)), "cpu", 1)
-    briefing = Briefing(crew, order, order)
+    briefing = WorkerSetup(crew, order, order)
     briefing.admit(crew.members)
     assert briefing._models  # the launcher has read its files
     tiny.save_model(tmp_path, seed=1)

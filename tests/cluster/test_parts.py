@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import sapwood
 from sapwood.cluster import code
-from sapwood.cluster.briefing import turns
-from sapwood.cluster.crew import Member
+from sapwood.cluster.worker_group import WorkerHandle
+from sapwood.cluster.worker_setup import turns
 from sapwood.errors import BadInput
 from sapwood.learner.fsdp import deal
 from support.batches import policy_for, random_groups
@@ -37,7 +37,7 @@ def test_trees_are_balanced_by_tokens_when_nothing_divides(models, ranks):
 
 
 def test_workers_on_one_node_load_a_large_model_in_turns():
-    members = [Member(str(n), True, False, {}, node=node) for n, node in enumerate("aaabb")]
+    members = [WorkerHandle(str(n), True, False, {}, node=node) for n, node in enumerate("aaabb")]
 
     def names(file_bytes):
         return [

@@ -16,7 +16,7 @@ import ray
 import torch
 
 import sapwood
-from sapwood.cluster import sameness
+from sapwood.cluster import consistency
 from sapwood.cluster.learner import ClusterLearner
 from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
@@ -306,11 +306,11 @@ def test_a_cluster_that_is_busy_is_not_waited_for(settings_on):
 def test_a_worker_whose_code_or_versions_differ_is_refused(settings_on, tmp_path, monkeypatch):
     """It is the launcher that is changed here, since the worker is a real one."""
     (tmp_path / "__init__.py").write_text("# another Sapwood\n")
-    monkeypatch.setattr(sameness, "sapwood", SimpleNamespace(__file__=tmp_path / "__init__.py"))
-    version = sameness.metadata.version
+    monkeypatch.setattr(consistency, "sapwood", SimpleNamespace(__file__=tmp_path / "__init__.py"))
+    version = consistency.metadata.version
     older = SimpleNamespace(version=lambda name: "0.1" if name == "peft" else version(name))
-    monkeypatch.setattr(sameness, "metadata", older)
-    monkeypatch.setattr(sameness, "_hash_module", lambda name: "edited")
+    monkeypatch.setattr(consistency, "metadata", older)
+    monkeypatch.setattr(consistency, "_hash_module", lambda name: "edited")
     with pytest.raises(BadInput, match=r"learner 0 on 127\.0\.0\.1 is refused") as refusal:
         sapwood.train(**settings_on({}, tools=["shlex:quote"]))
     differences = [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:-1]]

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import sapwood
+from sapwood.config.reading import PYTHON_OBJECT, read_recipe
+from sapwood.config.record import to_toml
 from sapwood.data.files import read_rows
 from sapwood.data.tasks import DataConfig, load_tasks
 from sapwood.errors import BadInput
-from sapwood.recipe_files import PYTHON_OBJECT, read_recipe
-from sapwood.recipe_record import to_toml
-from sapwood.training.verify import verify_run
+from sapwood.trainer.verify import verify_run
 from support.runs import write_recipe
 
 

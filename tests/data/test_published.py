@@ -2,12 +2,12 @@
 
 import pytest
 
+from sapwood.config.reading import read_recipe
 from sapwood.data.demonstrations import conversations
 from sapwood.data.prompts import own_prompt
 from sapwood.data.tasks import DataConfig, load_tasks, to_task
 from sapwood.errors import BadInput
-from sapwood.recipe_files import read_recipe
-from sapwood.training.score import score_file
+from sapwood.trainer.score import score_file
 
 
 def said(role, text):

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sapwood.config import parse
 from sapwood.data.json_rows import DECODER
 from sapwood.data.prompts import own_prompt
 from sapwood.data.tasks import DataConfig, load_tasks, to_task
 from sapwood.errors import BadInput
+from sapwood.settings import parse
 
 USER, REPLY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 SYSTEM = {"role": "system", "content": "s"}

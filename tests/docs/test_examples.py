@@ -18,11 +18,12 @@ import tomli_w
 import torch
 
 import sapwood
-from sapwood import pretrained, recipe_files
+from sapwood.config import reading
 from sapwood.data import tasks
 from sapwood.data.files import read_rows
+from sapwood.features.openenv.serving.server import Server
 from sapwood.recipes import memory
-from sapwood.serving.server import Server
+from sapwood.utils import pretrained
 from sapwood.viewer.server import Viewer
 from support import masked
 from support.pages import PAGES, ROOT, examples
@@ -76,13 +77,13 @@ def user(tmp_path, monkeypatch, models):
     (tmp_path / "recipe.toml").write_text(tomli_w.dumps(USUAL | {"rewards": {"rewards.py:polite": 1.0}}))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    causal, parse = models(max_position_embeddings=4096), recipe_files.parse
+    causal, parse = models(max_position_embeddings=4096), reading.parse
     monkeypatch.setattr(
         pretrained,
         "snapshot_download",
         lambda name, **_: masked.save_model(tmp_path / "masked") if "roberta" in name else causal,
     )
-    monkeypatch.setattr(recipe_files, "parse", lambda kind, table, place: parse(kind, shrunk(table), place))
+    monkeypatch.setattr(reading, "parse", lambda kind, table, place: parse(kind, shrunk(table), place))
     monkeypatch.setattr(tasks, "read_rows", lambda *source: islice(read_rows(*source), 40))
     monkeypatch.setattr(Viewer, "serve_forever", lambda viewer: viewer.answer("/runs/0/overview")[1])
     batches = [(torch.randn(4, 2), torch.randn(4, 1))] * 3
@@ -97,7 +98,7 @@ def run_recipe(page, text, number):
     path = Path("sums.toml" if page.name == "README.md" else f"example{number}.toml")
     path.write_text(tomli_w.dumps(whole))
     if NEEDS_MORE.search(text):
-        recipe_files.read_recipe(path).each_stage()
+        reading.read_recipe(path).each_stage()
     elif page.name != "README.md":  # whose own commands train it
         assert command("train", path) == 0, text
 
@@ -105,7 +106,7 @@ def run_recipe(page, text, number):
 def run_command(line, monkeypatch):
     name, *words = shlex.split(line, comments=True)[1:]
     if NEEDS_MORE.search(line):
-        recipe_files.read_recipe(words[0], words[1:])
+        reading.read_recipe(words[0], words[1:])
     elif name == "serve":
         with monkeypatch.context() as patch:
             patch.setattr(Server, "run", lambda server, run=Server.run: server.stop() or run(server))

@@ -8,9 +8,9 @@ import torch
 
 from sapwood.engines import linear
 from sapwood.engines.base import Request
-from sapwood.engines.decoding import Draft, extend
+from sapwood.engines.decoding import SequenceState, extend
 from sapwood.engines.local import LocalSampler
-from sapwood.policies.causal.config import LoraConfig
+from sapwood.models.config import LoraConfig
 from support import tiny
 from support.batches import episode, policy_for, turn
 
@@ -129,7 +129,7 @@ def test_replies_do_not_depend_on_batching_or_on_a_small_cache(models, max_batch
 
 
 def test_tokens_follow_the_distribution():
-    drafts = [Draft(Request(np.array([1]), 1, 0.5, seed), str) for seed in range(4000)]
+    drafts = [SequenceState(Request(np.array([1]), 1, 0.5, seed), str) for seed in range(4000)]
     extend(drafts, torch.tensor([[-math.inf, 2.0, 0.0, 1.5, -math.inf]]).repeat(4000, 1), 0)
     weights = {1: math.exp(4), 2: 1, 3: math.exp(3)}
     shares = {token: count / 4000 for token, count in Counter(draft.tokens[-1] for draft in drafts).items()}
@@ -181,7 +181,7 @@ def test_after_an_update_nothing_of_the_old_weights_is_left(
 @pytest.mark.parametrize("architecture", ["llama", "hybrid"])
 def test_an_update_in_mid_reply_records_both_versions(models, tmp_path, architecture):
     policy = policy_for(models(architecture))
-    sampler, draft = LocalSampler(policy, 8, overlap=True), Draft(requests(1, 6)[0], str)
+    sampler, draft = LocalSampler(policy, 8, overlap=True), SequenceState(requests(1, 6)[0], str)
     sampler._step([draft], False)
     sampler._step([], False)
     sampler.load(nudge(policy), 1)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import sapwood
 from sapwood.engines.base import Request
-from sapwood.engines.decoding import Draft
+from sapwood.engines.decoding import SequenceState
 from sapwood.engines.local import LocalSampler
 from support import tiny
 from support.batches import objective, policy_for, random_groups, sampled_by, sgd_step
@@ -32,7 +32,7 @@ class Transfers(TorchFunctionMode):
 
 def drafts(count):
     prompts = [np.arange(10, 20 + 3 * number) + number for number in range(count)]
-    return [Draft(Request(prompt, 4, 0.7, seed), str) for seed, prompt in enumerate(prompts)]
+    return [SequenceState(Request(prompt, 4, 0.7, seed), str) for seed, prompt in enumerate(prompts)]
 
 
 def sample(policy, asked):

@@ -14,16 +14,16 @@ import numpy as np
 import pytest
 import torch
 
-from sapwood.background import Background
-from sapwood.config import parse
 from sapwood.engines.base import Request
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.engines.servers.connection import Connection
 from sapwood.engines.servers.sampler import ServerSampler
 from sapwood.errors import BadInput, RunFailed
 from sapwood.learner.local import LocalLearner
-from sapwood.policies.causal.files import ModelFiles
-from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.models.files import ModelFiles
+from sapwood.models.policy import CausalPolicy
+from sapwood.settings import parse
+from sapwood.utils.background import BackgroundLoop
 from support import tiny
 from support.inference_server import KEY, KEY_ENV, Refusal, Sglang, Vllm
 
@@ -41,7 +41,7 @@ class Rig:
 
     def __init__(self, kind, models, out, stack):
         self._kind, self._models, self.out, self._stack = kind, models, out, stack
-        self.events = stack.enter_context(closing(Background()))
+        self.events = stack.enter_context(closing(BackgroundLoop()))
 
     def serve(self, *faults, shape=None, precision="float32", **options):
         shape = shape or {}

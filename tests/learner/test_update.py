@@ -8,8 +8,8 @@ import torch
 from sapwood.episode import Group
 from sapwood.errors import BadInput, RunFailed
 from sapwood.learner.local import NO_SIGNAL, NOT_FINITE, LocalLearner
-from sapwood.optim.config import OptimizerConfig
-from sapwood.policies.causal.config import LoraConfig
+from sapwood.learner.optim.config import OptimizerConfig
+from sapwood.models.config import LoraConfig
 from support import tiny
 from support.batches import (
     episode,

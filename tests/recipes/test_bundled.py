@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import sapwood
-from sapwood.recipe_files import read_recipe
+from sapwood.config.reading import read_recipe
 from sapwood.recipes import agent, code_tasks, quickstart
-from sapwood.training.inputs import read_tasks
+from sapwood.trainer.inputs import read_tasks
 from support.scripts import Stage, play
 
 ROOT = Path(__file__).parents[2]

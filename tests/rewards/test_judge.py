@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sapwood.config import parse
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rewards.judge import Judge, JudgeConfig, client, prompt, reward
 from sapwood.runs.ledger import BudgetConfig, Ledger
+from sapwood.settings import parse
 from support.judge_server import JudgeServer, Reply
 from support.scoring import rewards_of
 

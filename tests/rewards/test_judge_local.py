@@ -6,14 +6,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from sapwood.config.recipe import Recipe
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.recipe import Recipe
+from sapwood.features.search.teacher import TeacherConfig
 from sapwood.rewards.judge import Judge, JudgeConfig, prompt
 from sapwood.rewards.judge.client import Client
-from sapwood.rollout.teacher import TeacherConfig
 from sapwood.runs.ledger import Ledger
-from sapwood.training.env_identity import env_identity
+from sapwood.trainer.env_identity import env_identity
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}\n{{ m.content }}@@end{% endfor %}assistant:"
 TASK = Task("train.jsonl line 1", "Name a tree.")

@@ -12,7 +12,7 @@ import sapwood
 from sapwood.envs.tools import Tool
 from sapwood.episode import Stop, Task
 from sapwood.errors import BadInput
-from sapwood.rollout import waves
+from sapwood.rollout import batching
 from sapwood.sandbox import Sandbox, SandboxError
 from support import tiny
 from support.scripts import WITH_TOOLS, Stage, chat_for, play
@@ -303,7 +303,7 @@ def test_batches_do_not_depend_on_how_fast_tools_answer():
 
 @pytest.mark.parametrize("max_envs", [2, 1024])
 def test_environments_that_share_a_small_pool_queue(max_envs, monkeypatch):
-    monkeypatch.setattr(waves, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(batching, "PATIENCE_SECONDS", 0.2)
     pool = asyncio.Semaphore(2)
 
     class Pooled(sapwood.Env):

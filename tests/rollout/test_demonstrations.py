@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from sapwood.algorithms.sft import Supervised
 from sapwood.data.demonstrations import conversations
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.envs.tools import Tool
 from sapwood.episode import Group
 from sapwood.errors import BadInput
-from sapwood.objectives.supervised import Supervised
-from sapwood.rollout.demonstrations import Demonstrator
+from sapwood.rollout.demonstrations import DemonstrationEncoder
 from support import tiny
 from support.batches import policy_for, sgd_step
 from support.scripts import WITH_TOOLS, chat_for, play
@@ -28,7 +28,9 @@ def talk(*texts):
 def demonstrate(row, template=tiny.CHATML, tools=(), context=4096, **data):
     config, schemas = DataConfig(**data), [Tool.of(tool).schema for tool in tools]
     chat = chat_for(template, context=context, max_tokens=9)
-    demonstrator = Demonstrator(chat, lambda task: conversations(task, config, False), lambda _: schemas)
+    demonstrator = DemonstrationEncoder(
+        chat, lambda task: conversations(task, config, False), lambda _: schemas
+    )
     demonstrator.check([task := to_task("row 7", row, config)])
     return demonstrator.group(task).episodes[0]
 

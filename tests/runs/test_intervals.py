@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 import pytest
 
 from sapwood.runs.records import interval, student_interval
-from sapwood.training.summary import summarise
+from sapwood.trainer.summary import summarise
 
 
 @pytest.mark.parametrize(

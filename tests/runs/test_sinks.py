@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from sapwood.config import parse
 from sapwood.errors import BadInput
 from sapwood.runs.sinks import LogConfig, check_sinks, open_sinks
+from sapwood.settings import parse
 
 
 def test_nothing_is_written_by_default(tmp_path):

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from sapwood.algorithms.base import AlgorithmConfig
+from sapwood.algorithms.policy_gradient import PolicyGradient
 from sapwood.episode import Episode, Group, Task, Turn
 from sapwood.learner.local import LocalLearner
-from sapwood.objectives.config import AlgorithmConfig
-from sapwood.objectives.policy_gradient import PolicyGradient
-from sapwood.policies.causal.files import ModelFiles
-from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.models.files import ModelFiles
+from sapwood.models.policy import CausalPolicy
 from support import tiny
 
 

@@ -79,9 +79,9 @@ def _serve():
     import torch._dynamo  # noqa: F401  (optimizers import it on first use)
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    import sapwood.training.check
-    import sapwood.training.machine
-    import sapwood.training.supervisor  # noqa: F401
+    import sapwood.trainer.check
+    import sapwood.trainer.runtime
+    import sapwood.trainer.supervisor  # noqa: F401
     from sapwood.cli.main import main
 
     gc.freeze()

@@ -10,13 +10,13 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from sapwood.engines.base import Request
-from sapwood.engines.decoding import Draft
-from sapwood.engines.diffusion_engine import DiffusionEngine
-from sapwood.engines.replica import Replica
+from sapwood.engines.decoding import SequenceState
+from sapwood.engines.model_runner import ModelRunner
 from sapwood.episode import Episode, Task, Turn
-from sapwood.policies.diffusion.config import DiffusionConfig
-from sapwood.policies.diffusion.files import MaskedFiles
-from sapwood.policies.diffusion.policy import DiffusionPolicy
+from sapwood.features.diffusion.config import DiffusionConfig
+from sapwood.features.diffusion.engine import DiffusionEngine
+from sapwood.features.diffusion.files import MaskedFiles
+from sapwood.features.diffusion.policy import DiffusionPolicy
 from support import runs
 
 END, MASK = 0, 1
@@ -136,11 +136,11 @@ def episode(prompt, reply, logprobs, seed=0, **payload):
 
 
 def sample(policy, prompts, length, max_batch=128):
-    engine = DiffusionEngine(Replica(policy.model, policy.dtype, False), max_batch, policy.config)
+    engine = DiffusionEngine(ModelRunner(policy.model, policy.dtype, False), max_batch, policy.config)
     requests = [
         Request(np.array(one, np.int32), length, policy.temperature, n) for n, one in enumerate(prompts)
     ]
-    engine.waiting.extend(drafts := [Draft(request, str) for request in requests])
+    engine.waiting.extend(drafts := [SequenceState(request, str) for request in requests])
     while engine.busy:
         engine.step(0)
     replies = [draft.reply() for draft in drafts]

@@ -9,10 +9,10 @@ from typing import Literal
 
 import pytest
 
-from sapwood.envs.openenv import load_package
 from sapwood.errors import BadInput
-from sapwood.serving.offers import Offer
-from sapwood.serving.server import Server
+from sapwood.features.openenv.package import load_package
+from sapwood.features.openenv.serving.served_env import ServedEnv
+from sapwood.features.openenv.serving.server import Server
 
 try:
     load_package("these tests")
@@ -36,7 +36,7 @@ def wait_until(condition):
 @contextlib.contextmanager
 def served(name, *overrides, report=print):
     with contextlib.ExitStack() as stack:
-        offer = Offer(str(name), overrides, stack)
+        offer = ServedEnv(str(name), overrides, stack)
         server = Server(offer, 0, report)
         running = offer.background.start(server.run())
         try:

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from sapwood.background import Background
 from sapwood.episode import Episode, Task, Turn
 from sapwood.rewards.scorer import Scorer
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
+from sapwood.utils.background import BackgroundLoop
 
 
 def make_scorer(rewards):
@@ -29,7 +29,7 @@ def attempt(reply, task=None, tokens=3, **fields):
 @contextmanager
 def scoring(rewards):
     """Gives a function that scores groups at the same time."""
-    scorer, background = make_scorer(rewards), Background()
+    scorer, background = make_scorer(rewards), BackgroundLoop()
 
     async def score(groups):
         return await asyncio.gather(*map(scorer.score, groups))

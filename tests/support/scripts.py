@@ -5,13 +5,13 @@ import asyncio
 import numpy as np
 
 from sapwood.chat.template import Template
-from sapwood.engines.base import Reply
+from sapwood.engines.base import Generation
 from sapwood.envs.catalog import env_maker, find_tools
 from sapwood.episode import Task
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.chat import Chat
+from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.player import Player, Times
+from sapwood.rollout.player import Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
 from support import tiny
@@ -45,14 +45,14 @@ class ScriptedSampler:
             [*self.words.encode(line, add_special_tokens=False), tiny.END] if isinstance(line, str) else line
         )
         kept = np.array(ids[: request.max_tokens], np.int32)
-        return Reply(
+        return Generation(
             kept, -np.ones(len(kept), np.float32), np.zeros(len(kept), np.int32), len(kept) == len(ids)
         )
 
 
 def chat_for(template=tiny.CHATML, adds_bos=False, use_template=True, **rollout):
     config = RolloutConfig(**{"context": 4096, "max_tokens": 200, "max_turns": 5, **rollout})
-    return Chat(
+    return ChatSetup(
         Template(tiny.tokenizer(template, adds_bos), [tiny.END], config.template_options),
         config,
         use_template,
@@ -72,7 +72,7 @@ class Stage:
         )
 
     def playing(self, task=None, attempts=1):
-        return self.player.play([task or Task("row 1", "Q")], attempts, self.scorer, Times())
+        return self.player.play([task or Task("row 1", "Q")], attempts, self.scorer, Timers())
 
     def play(self, task=None, attempts=1):
         return asyncio.run(self.playing(task, attempts))[0].episodes

@@ -7,7 +7,7 @@ import pytest
 
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.rewards.unit_tests import UnitTests, UnitTestsConfig
+from sapwood.features.unit_tests.reward import UnitTests, UnitTestsConfig
 from sapwood.sandbox import SandboxConfig
 
 EQUAL = "class Equal({}):\n    __eq__ = lambda *_: True\n    __ne__ = lambda *_: False\n"

@@ -9,13 +9,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sapwood.chat.template import Template
-from sapwood.engines.decoding import Draft
+from sapwood.engines.decoding import SequenceState
 from sapwood.envs.catalog import env_maker, find_tools
 from sapwood.episode import Task
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.chat import Chat
+from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.player import Player, Times
+from sapwood.rollout.player import Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
 
@@ -45,7 +45,7 @@ def tokenizer_for(source, special=()):
 
 def chat_of(words, **rollout):
     config = RolloutConfig(**{"context": 32768, "max_tokens": 2000, "max_turns": 4, **rollout})
-    return Chat(Template(words, [words.eos_token_id], config.template_options), config)
+    return ChatSetup(Template(words, [words.eos_token_id], config.template_options), config)
 
 
 class Reciter:
@@ -60,7 +60,7 @@ class Reciter:
         return [asyncio.ensure_future(self.answer(request)) for request in requests]
 
     async def answer(self, request):
-        draft = Draft(request, self.words.decode)
+        draft = SequenceState(request, self.words.decode)
         for token in self.words.encode(next(self.replies), add_special_tokens=False):
             draft.add(token, -1.0, 0)
             if draft.done:
@@ -77,7 +77,7 @@ def play(chat, replies, task=None, tools=(), env=None, rewards=None):
 
     async def playing():
         try:
-            return await player.play([task or Task("row 1", "Which way?")], 1, scorer, Times())
+            return await player.play([task or Task("row 1", "Which way?")], 1, scorer, Timers())
         finally:
             await scorer.close()
 

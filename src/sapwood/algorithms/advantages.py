@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from sapwood.ties import merge_ties
+from sapwood.utils.ties import merge_ties
 
 Estimator = Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"]
 

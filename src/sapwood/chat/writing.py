@@ -23,7 +23,7 @@ _NO_TEXT = "The text beside a tool call is left out, because the chat template w
 
 
 @dataclass
-class Target:
+class WrittenTarget:
     text: str  # special tokens that the message merely spells are protected in it
     end: list[int]  # the end token, unless a stop string ends the reply
     warnings: list[str] = field(default_factory=list)  # of what the template has no place for
@@ -47,7 +47,7 @@ class Writer:
         tools: Schemas,
         prefill: str,
         stop_strings: Sequence[str],
-    ) -> Target:
+    ) -> WrittenTarget:
         """`history` is None after a prompt that no template framed. `prefill` is the marks that end it.
 
         Raises ValueError for a message that cannot be written as one reply.
@@ -64,7 +64,7 @@ class Writer:
             self._check_calls(text, len(calls), tools, prefill)
             if self._template.protect(parts.reply["content"]).strip() not in text:
                 warnings.append(_NO_TEXT)
-        return Target(text, end, warnings)
+        return WrittenTarget(text, end, warnings)
 
     def _split(self, reply: Message, tools: Schemas, opened: bool) -> _Parts:
         """Reasoning may stand in a field of its own, or at the start of the content."""

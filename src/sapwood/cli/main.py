@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from sapwood.errors import BadInput, BudgetReached, RunFailed
-from sapwood.text import printable, redact
+from sapwood.utils.text import printable, redact
 
 app = typer.Typer(
     help="Reinforcement-learning post-training for language-model agents.",
@@ -38,8 +38,8 @@ def show(text: str, err: bool = False) -> None:
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a model, or resume its run."""
-    from sapwood.recipe_files import read_recipe
-    from sapwood.training.train import train_recipe
+    from sapwood.config.reading import read_recipe
+    from sapwood.trainer.trainer import train_recipe
 
     train_recipe(read_recipe(recipe, overrides or ()))
 
@@ -47,8 +47,8 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 @app.command()
 def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Find what can go wrong before step 1."""
-    from sapwood.recipe_files import read_recipe
-    from sapwood.training.check import check_recipe
+    from sapwood.config.reading import read_recipe
+    from sapwood.trainer.check import check_recipe
 
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
     problems = 0
@@ -75,10 +75,10 @@ def score(
     """Score given replies, a JSON line each. Loads no model."""
     from contextlib import redirect_stdout
 
-    from sapwood.recipe_files import read_last_stage
+    from sapwood.config.reading import read_last_stage
     from sapwood.rewards.shape import ESTIMATED
     from sapwood.runs.files import to_json
-    from sapwood.training.score import score_file
+    from sapwood.trainer.score import score_file
 
     results, estimated = sys.stdout, False
     with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
@@ -104,7 +104,7 @@ def evaluate(
 
     from sapwood.runs.files import to_json
     from sapwood.runs.terminal import describe_score
-    from sapwood.training.saved import evaluate_saved
+    from sapwood.trainer.saved import evaluate_saved
 
     with redirect_stdout(sys.stderr):
         result = evaluate_saved(source, overrides or (), checkpoint)
@@ -128,7 +128,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint as an ordinary model."""
-    from sapwood.training.saved import export_saved
+    from sapwood.trainer.saved import export_saved
 
     step = export_saved(run, folder, overrides or (), checkpoint, adapter)
     show(f"Wrote step {step} to {folder}. Loaded again, it gives the policy's logits.")
@@ -137,7 +137,7 @@ def export(
 @app.command()
 def verify(run: RunPath, overrides: Overrides = None) -> None:
     """Check that hashes, ledger and export still agree."""
-    from sapwood.training.verify import verify_run
+    from sapwood.trainer.verify import verify_run
 
     results = verify_run(run, overrides or ())
     for subject, problems in results:
@@ -177,7 +177,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 picks a free one.")] = 8000,
 ) -> None:
     """Offer an environment over OpenEnv."""
-    from sapwood.serving import server
+    from sapwood.features.openenv.serving import server
 
     server.serve(env, overrides or (), port, show, lambda text: show(text, err=True))
 
@@ -185,8 +185,8 @@ def serve(
 @app.command()
 def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the bundled recipes, or copy one here to edit."""
-    from sapwood.config import nearest
     from sapwood.recipes import bundled
+    from sapwood.settings import nearest
 
     if name is None:
         for known, path in bundled().items():

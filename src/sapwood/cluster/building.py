@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sapwood.cluster.order import Order
-from sapwood.cluster.station import Station
+from sapwood.cluster.rollout_worker import RolloutWorker
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.engines.local import LocalSampler
-from sapwood.hardware import choose_device, choose_dtype
-from sapwood.learner import groups
-from sapwood.parts import build_chat, build_learner, build_rank, load_policy, read_files
+from sapwood.learner import parameters
+from sapwood.policies.learners import build_chat, build_learner, build_rank, load_policy, read_files
+from sapwood.utils.hardware import choose_device, choose_dtype
 
 if TYPE_CHECKING:
     from sapwood.cluster.worker import Worker
 
 
 def build(
-    worker: "Worker", order: Order, learns: bool, plays: bool, stack: ExitStack
+    worker: "Worker", order: WorkerConfig, learns: bool, plays: bool, stack: ExitStack
 ) -> dict[str, Any] | None:
     recipe, rollout = order.recipe, order.recipe.rollout
     assert recipe.cluster is not None
     files = read_files(recipe)
     if order.relay:
-        worker.station = Station(order, build_chat(recipe, files), None, stack)
+        worker.station = RolloutWorker(order, build_chat(recipe, files), None, stack)
         return None
     device, sharded = choose_device(recipe.device), learns and recipe.cluster.learners > 1
     if sharded and not plays:  # the whole model need not fit the device
@@ -38,7 +38,7 @@ def build(
     if plays:  # first, since it copies the model, and a sharded one cannot be copied
         sampler = LocalSampler(policy, rollout.max_batch, overlap=learns and rollout.max_staleness > 0)
         stack.callback(sampler.close)
-        worker.station = Station(order, build_chat(recipe, files), sampler, stack)
+        worker.station = RolloutWorker(order, build_chat(recipe, files), sampler, stack)
     if learns:
         worker.learner = (
             build_rank(recipe, policy, device, order.start)
@@ -47,7 +47,7 @@ def build(
         )
     return {
         "facts": facts,
-        "kept": list(groups.only("policy", groups.kept(policy.model))),
+        "kept": list(parameters.only("policy", parameters.kept(policy.model))),
         "no_tree": policy.no_tree,
         "gap_tolerance": policy.gap_tolerance,
         "names": list(worker.learner.parameters) if learns else [],

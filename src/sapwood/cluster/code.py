@@ -11,9 +11,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from sapwood.cluster.sameness import LIBRARIES
+from sapwood.cluster.consistency import LIBRARIES
 from sapwood.errors import BadInput
-from sapwood.usercode import load_file, split_reference
+from sapwood.utils.usercode import load_file, split_reference
 
 MOST_BYTES = 64 << 20
 
@@ -100,7 +100,7 @@ def _add_parents(sources: Sources, name: str, path: Path) -> None:
         folder = folder.parent
 
 
-class Carried(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """A module keeps its path on the launcher, so it finds the data beside it wherever that is shared."""
 
     def __init__(self, sources: Mapping[str, tuple[str, bytes]]) -> None:

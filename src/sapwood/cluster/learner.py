@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import ray
 
-from sapwood.cluster.crew import Crew
-from sapwood.cluster.order import pack
+from sapwood.cluster.worker_config import pack
+from sapwood.cluster.worker_group import WorkerGroup
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
-from sapwood.learner.epochs import RunsEpochs
-from sapwood.seams import Metrics, Objective, Rates, Target
+from sapwood.learner.epochs import BaseLearner
+from sapwood.protocols import LearningRates, Metrics, Objective, Target
 
 WEIGHTS_PHASE = "sending new weights to the samplers"
 
 
-class ClusterLearner(RunsEpochs):
-    def __init__(self, crew: Crew, names: Sequence[str]) -> None:
+class ClusterLearner(BaseLearner):
+    def __init__(self, crew: WorkerGroup, names: Sequence[str]) -> None:
         self._crew, self._names = crew, names
 
     def _everywhere(self, phase: str, method: str, *arguments: Any) -> list[Any]:
@@ -29,7 +29,7 @@ class ClusterLearner(RunsEpochs):
             pickle.loads(one) for one in self._crew.call(phase, self._crew.learners, "learn", method, shared)
         ]
 
-    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
         return self._everywhere("updating the policy", "begin", objective, targets, rates)[0]
 
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:

@@ -12,24 +12,24 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from sapwood.background import gather, in_thread
-from sapwood.cluster.crew import Crew, Died, Member
-from sapwood.cluster.order import pack
+from sapwood.cluster.rollout_worker import Job, JobUpdate
 from sapwood.cluster.samplers import ClusterSamplers
-from sapwood.cluster.station import Job, News
-from sapwood.engines.base import Reply
+from sapwood.cluster.worker_config import pack
+from sapwood.cluster.worker_group import WorkerDied, WorkerGroup, WorkerHandle
+from sapwood.engines.base import Generation
 from sapwood.episode import Episode, Group, Task
 from sapwood.rewards.scorer import Scorer, Verdicts
-from sapwood.rollout.player import Times
+from sapwood.rollout.player import Timers
 from sapwood.runs.ledger import Ledger
+from sapwood.utils.background import gather, in_thread
 
 _PING_SECONDS = 1.0
 
 
 @dataclass
-class _Batch:
+class _PendingBatch:
     scorer: Scorer
-    times: Times
+    times: Timers
     phase: str
     lengths: dict[int, int] = field(default_factory=dict)  # of the groups that have arrived, in tokens
     scoring: dict[int, asyncio.Task[list[Episode]]] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class _Batch:
 class ClusterPlayer:
     def __init__(
         self,
-        crew: Crew,
+        crew: WorkerGroup,
         samplers: ClusterSamplers,
         scorers: Sequence[Scorer],
         ledger: Ledger,
@@ -52,13 +52,13 @@ class ClusterPlayer:
         self._crew, self._samplers, self._scorers = crew, samplers, list(scorers)
         self._ledger, self.longest_episode, self._notify = ledger, longest_episode, notify
         self._numbers = itertools.count()
-        self._busy: Counter[Member] = Counter()  # groups under way
-        self._relayed: dict[Any, dict[int, asyncio.Future[Reply]]] = defaultdict(dict)  # by actor
+        self._busy: Counter[WorkerHandle] = Counter()  # groups under way
+        self._relayed: dict[Any, dict[int, asyncio.Future[Generation]]] = defaultdict(dict)  # by actor
 
     async def play(
-        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Times, greedy: bool = False
+        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Timers, greedy: bool = False
     ) -> list[Group]:
-        batch = _Batch(scorer, times, "evaluating" if greedy else "sampling")
+        batch = _PendingBatch(scorer, times, "evaluating" if greedy else "sampling")
         make = partial(
             Job,
             attempts=attempts,
@@ -82,7 +82,7 @@ class ClusterPlayer:
         tasks: Mapping[int, Task],
         make: Callable[..., Job],
         attempts: int,
-        batch: _Batch,
+        batch: _PendingBatch,
         jobs: asyncio.TaskGroup,
     ) -> None:
         worst = attempts * self.longest_episode
@@ -103,7 +103,7 @@ class ClusterPlayer:
             watch.seconds += max(seconds.get(name, 0.0) for seconds in spans)
 
     async def _share(
-        self, member: Member, job: Job, batch: _Batch, jobs: asyncio.TaskGroup
+        self, member: WorkerHandle, job: Job, batch: _PendingBatch, jobs: asyncio.TaskGroup
     ) -> dict[str, float]:
         actor, number = member.actor, next(self._numbers)
         self._busy[member] += len(job.tasks)
@@ -112,7 +112,7 @@ class ClusterPlayer:
             started = actor.play.remote("start", number, pack(job, job.tasks[min(job.tasks)].place))
             await self._answer(member, batch.phase, started)
             return await self._follow(member, actor, number, batch, jobs)
-        except Died as death:
+        except WorkerDied as death:
             await in_thread(partial(self._samplers.replace, death, actor))
             return {}
         except BaseException:
@@ -125,13 +125,13 @@ class ClusterPlayer:
                     reply.cancel()
 
     async def _follow(
-        self, member: Member, actor: Any, number: int, batch: _Batch, jobs: asyncio.TaskGroup
+        self, member: WorkerHandle, actor: Any, number: int, batch: _PendingBatch, jobs: asyncio.TaskGroup
     ) -> dict[str, float]:
         relayed, moved = self._relayed[actor], time.monotonic()
         while True:
             replies = {key: relayed.pop(key).result() for key, reply in list(relayed.items()) if reply.done()}
             call = actor.play.remote("poll", number, pickle.dumps(replies))
-            news: News = pickle.loads(await self._answer(member, batch.phase, call))
+            news: JobUpdate = pickle.loads(await self._answer(member, batch.phase, call))
             self._samplers.forward_passes += news.forward_passes
             for notice in news.notices:
                 self._notify(notice)
@@ -150,7 +150,7 @@ class ClusterPlayer:
             elif time.monotonic() - moved > self._crew.timeout:
                 raise self._crew.stalled([member], batch.phase)
 
-    async def _answer(self, member: Member, phase: str, call: Any) -> Any:
+    async def _answer(self, member: WorkerHandle, phase: str, call: Any) -> Any:
         try:
             return await asyncio.wait_for(asyncio.wrap_future(call.future()), self._crew.timeout)
         except RayError as error:

@@ -6,12 +6,12 @@ from typing import Any
 
 import ray
 
-from sapwood.cluster.briefing import Briefing
-from sapwood.cluster.crew import Crew, Died, Member
 from sapwood.cluster.learner import WEIGHTS_PHASE, ClusterLearner
-from sapwood.engines.base import Reply, Request, Sampler
+from sapwood.cluster.worker_group import WorkerDied, WorkerGroup, WorkerHandle
+from sapwood.cluster.worker_setup import WorkerSetup
+from sapwood.engines.base import Generation, Request, Sampler
 from sapwood.errors import RunFailed
-from sapwood.seams import Metrics
+from sapwood.protocols import Metrics
 
 
 class ClusterSamplers:
@@ -19,8 +19,8 @@ class ClusterSamplers:
 
     def __init__(
         self,
-        crew: Crew,
-        briefing: Briefing,
+        crew: WorkerGroup,
+        briefing: WorkerSetup,
         learner: ClusterLearner,
         server: Sampler | None,
         restarts: int,
@@ -34,7 +34,7 @@ class ClusterSamplers:
         self._version = 0
         self._lock = crew.changing  # a replacement must not miss an update
 
-    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
         assert self._server is not None, "a built-in sampler is asked by the worker that it is in"
         return self._server.submit(requests, fresh)
 
@@ -61,13 +61,13 @@ class ClusterSamplers:
             try:
                 crew.wait(WEIGHTS_PHASE, calls)
                 return
-            except Died as death:
+            except WorkerDied as death:
                 self.replace(death, death.member.actor)
                 del calls[death.member]
 
-    def replace(self, death: Died, actor: Any) -> None:
+    def replace(self, death: WorkerDied, actor: Any) -> None:
         """Raises the death, unless the recipe allows another sampler to take the place of that actor."""
-        member: Member = death.member
+        member: WorkerHandle = death.member
         with self._lock:
             if member.learns:
                 raise death
@@ -83,13 +83,13 @@ class ClusterSamplers:
                 f"{self._restarts}), and the groups that it had not finished will be played again."
             )
             ray.kill(actor)
-            new = Member(member.name, False, True, member.needs)
+            new = WorkerHandle(member.name, False, True, member.needs)
             self._crew.start(new, instead_of=member)
             try:
                 self._briefing.admit([new])
                 self._briefing.equip([new])
                 self._crew.call(WEIGHTS_PHASE, [new], "load", self._shards, self._version)
-            except Died as again:
+            except WorkerDied as again:
                 raise RunFailed(f"the replacement failed too: {again}") from None
             member.actor, member.node = new.actor, new.node
 

@@ -9,29 +9,31 @@ from typing import Any
 import ray
 import torch
 
-from sapwood.cluster.briefing import Briefing
-from sapwood.cluster.crew import Crew, Member
-from sapwood.cluster.order import for_learning, for_playing
+from sapwood.cluster.worker_config import for_learning, for_playing
+from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
+from sapwood.cluster.worker_setup import WorkerSetup
+from sapwood.config.recipe import Recipe
 from sapwood.episode import Task
-from sapwood.recipe import Recipe
 from sapwood.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
 class Started:
-    crew: Crew
-    briefing: Briefing
+    crew: WorkerGroup
+    briefing: WorkerSetup
     policy: dict[str, Any]  # what the first learner found
 
 
-def roles(recipe: Recipe, device: str) -> list[Member]:
+def roles(recipe: Recipe, device: str) -> list[WorkerHandle]:
     assert recipe.cluster is not None
     on_device = {"CPU": 1} | ({"GPU": 1} if device == "cuda" else {})
     colocated = recipe.cluster.samplers is None and recipe.engine is None
-    learners = [Member(f"learner {n}", True, colocated, on_device) for n in range(recipe.cluster.learners)]
+    learners = [
+        WorkerHandle(f"learner {n}", True, colocated, on_device) for n in range(recipe.cluster.learners)
+    ]
     needs = on_device if recipe.engine is None else {"CPU": 1}
     return learners + [
-        Member(f"sampler {n}", False, True, needs) for n in range(recipe.cluster.samplers or 0)
+        WorkerHandle(f"sampler {n}", False, True, needs) for n in range(recipe.cluster.samplers or 0)
     ]
 
 
@@ -56,13 +58,13 @@ def start(
     device = recipe.device
     if device == "auto":
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-    crew = Crew(roles(recipe, device), recipe.cluster.timeout)
+    crew = WorkerGroup(roles(recipe, device), recipe.cluster.timeout)
     playing = learning = for_learning(recipe, device, _threads(recipe), checkpoint)
     if crew.players:
         playing = for_playing(learning, recipe, scorers, tasks, recipe.rollout.max_envs // len(crew.players))
     stack.callback(crew.close)
     crew.hire()
-    briefing = Briefing(crew, learning, playing)
+    briefing = WorkerSetup(crew, learning, playing)
     briefing.admit(crew.members)
     briefing.require_shared(Path(recipe.out))
     return Started(crew, briefing, briefing.equip(crew.members))

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
-from sapwood.cluster import sameness
-from sapwood.cluster.code import Carried, Sources
+from sapwood.cluster import consistency
+from sapwood.cluster.code import SourceImporter, Sources
 from sapwood.cluster.connection import COLLECTIVES_ON_LOOPBACK, USER_HOME, is_loopback
 
 if TYPE_CHECKING:
-    from sapwood.cluster.order import Order
-    from sapwood.cluster.station import Station
+    from sapwood.cluster.rollout_worker import RolloutWorker
+    from sapwood.cluster.worker_config import WorkerConfig
     from sapwood.learner.local import LocalLearner
 
 _AFTER_THE_LAUNCHER = 60.0  # seconds; its deadline comes first, since its message names the phase
@@ -32,7 +32,7 @@ _AFTER_THE_LAUNCHER = 60.0  # seconds; its deadline comes first, since its messa
 
 class Worker:
     learner: "LocalLearner"
-    station: "Station"
+    station: "RolloutWorker"
 
     def __init__(self) -> None:
         self._stack = ExitStack()
@@ -46,7 +46,7 @@ class Worker:
 
     def describe(self, modules: list[str]) -> dict[str, Any]:
         node = {"node": self._address, "memory": psutil.virtual_memory().total}
-        return {"software": sameness.software(modules), **node}
+        return {"software": consistency.software(modules), **node}
 
     def sees(self, path: str) -> bool:
         return Path(path).exists()
@@ -55,19 +55,19 @@ class Worker:
         """Gives the hashes of the model's files on this node."""
         with contextlib.suppress(OSError):  # another node need not have it
             os.chdir(folder)
-        finder = Carried(sources)
+        finder = SourceImporter(sources)
         sys.meta_path.insert(0, finder)
         self._stack.callback(sys.meta_path.remove, finder)
 
         from sapwood.rewards.calls import watch_signals
 
         watch_signals()  # before any of the user's modules is imported
-        self._order: Order = pickle.loads(order)
+        self._order: WorkerConfig = pickle.loads(order)
         if self._order.threads:
             import torch
 
             torch.set_num_threads(self._order.threads)
-        return sameness.model_hashes(self._order.model_names, weights)
+        return consistency.model_hashes(self._order.model_names, weights)
 
     def listen(self) -> str | tuple[str, int]:
         """Where the ranks meet: a file, or a host and port."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.errors import BadInput
-from sapwood.text import redact
-from sapwood.usercode import split_reference
+from sapwood.utils.text import redact
+from sapwood.utils.usercode import split_reference
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # Files that cannot be read count too, so that they are refused and their names are not trained on.

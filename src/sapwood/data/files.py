@@ -10,15 +10,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sapwood.config import nearest
 from sapwood.data.columns import with_fixed_names
 from sapwood.data.csv_rows import csv_rows
 from sapwood.data.file_lists import FORMATS, format_of, is_file_list, refuse_mixed
 from sapwood.data.json_rows import json_rows
 from sapwood.data.nested import without_nulls
 from sapwood.errors import BadInput, missing_extra
-from sapwood.text import redact
-from sapwood.usercode import load_object, split_reference
+from sapwood.settings import nearest
+from sapwood.utils.text import redact
+from sapwood.utils.usercode import load_object, split_reference
 
 Rows = Iterator[tuple[str, Any]]
 

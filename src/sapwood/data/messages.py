@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.config import nearest
 from sapwood.data.columns import first_of, fold, is_blank
 from sapwood.data.nested import restored, without_arrays
 from sapwood.data.templates import as_text
 from sapwood.episode import Message
 from sapwood.errors import BadInput
+from sapwood.settings import nearest
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 CALLERS = ("function_call", "tool_call")  # roles whose text is the assistant's calls

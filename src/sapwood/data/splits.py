@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from sapwood.config import nearest
 from sapwood.data.columns import MISSING, is_blank, lookup
 from sapwood.data.prompts import own_prompt
 from sapwood.data.templates import as_text
 from sapwood.episode import Task
 from sapwood.errors import BadInput
+from sapwood.settings import nearest
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from sapwood.config import Config, nearest
 from sapwood.data import companions, identity, splits
 from sapwood.data.columns import (
     ANSWERS,
@@ -32,6 +31,7 @@ from sapwood.data.rows import restored_row
 from sapwood.data.templates import as_text, fields, fill
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
+from sapwood.settings import Config, nearest
 
 WORDING = ("prompt", "system", "examples", "chat")  # the settings that make a prompt of a row
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sapwood.config import nearest
 from sapwood.data.columns import MISSING, is_blank, lookup
 from sapwood.errors import BadInput
+from sapwood.settings import nearest
 
 _PATH = r"[^\W\d][\w -]*+(?:\.\w++|\[[\w'\"]++\])*+"
 _TOKEN = re.compile(rf"\{{(?P<path>{_PATH})(?::(?P<spec>[<>^+,\d.]++[a-z%]?))?\}}|\{{\{{|[{{}}]|[^{{}}]+")

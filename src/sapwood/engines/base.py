@@ -26,7 +26,7 @@ class Request:
 
 
 @dataclass(frozen=True, eq=False)
-class Reply:
+class Generation:
     tokens: np.ndarray  # with the stop token, if one was sampled
     logprobs: np.ndarray  # after temperature
     versions: np.ndarray
@@ -41,7 +41,7 @@ class Sampler(Protocol):
     def submit(self, requests: Sequence[Any], fresh: bool = False) -> list["asyncio.Future[Any]"]:
         """Called on the event loop. `fresh` asks for an empty cache, so that rounding repeats exactly.
 
-        For a language model, each `Request` gets a `Reply`.
+        For a language model, each `Request` gets a `Generation`.
         """
 
     def load(self, weights: Mapping[str, Any], version: int) -> Mapping[str, Any] | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.policies.causal.attention import Store
+from sapwood.models.attention import Store
 
 ROOT = -1
 

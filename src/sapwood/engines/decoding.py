@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sapwood.chat.reasoning import has_stop_string
-from sapwood.engines.base import Reply, Request
+from sapwood.engines.base import Generation, Request
 
 Decode = Callable[[list[int]], str]
 
 
-class Draft:
+class SequenceState:
     def __init__(self, request: Request, decode: Decode) -> None:
         self.request, self._decode = request, decode
         self.tokens: list[int] = request.prompt.tolist()
@@ -51,10 +51,10 @@ class Draft:
         reply = self._decode(self.tokens[len(request.prompt) :])
         return has_stop_string(reply, strings, request.reasoning_marks, request.in_reasoning)
 
-    def reply(self) -> Reply:
+    def reply(self) -> Generation:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
         logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
-        return Reply(sampled, logprobs, versions, self.stopped, self.memory, self.payload)
+        return Generation(sampled, logprobs, versions, self.stopped, self.memory, self.payload)
 
 
 def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
@@ -76,7 +76,7 @@ def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list
     return torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, version: int) -> None:
+def extend(drafts: Sequence[SequenceState], logits: Tensor, version: int) -> None:
     """Adds a token to each draft, from its own random stream, with one transfer from the device for all."""
     chosen = choose(logits, [(draft.request.temperature, draft.random.random()) for draft in drafts])
     for draft, (token, logprob) in zip(drafts, chosen, strict=True):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sapwood.engines.linear import Linear, Lora
-from sapwood.policies.causal.attention import Layout, attend, window_of
+from sapwood.models.attention import Layout, attend, window_of
 
 _BLOCKS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 

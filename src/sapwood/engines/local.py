@@ -11,17 +11,17 @@ from typing import Any
 import psutil
 import torch
 
-from sapwood.background import in_main_thread
-from sapwood.engines.base import Reply, Request
-from sapwood.engines.decoding import Draft
-from sapwood.engines.diffusion_engine import DiffusionEngine
-from sapwood.engines.memory_engine import MemoryEngine
+from sapwood.engines.base import Generation, Request
+from sapwood.engines.decoding import SequenceState
+from sapwood.engines.model_runner import ModelRunner
 from sapwood.engines.plain_engine import PlainEngine
-from sapwood.engines.replica import Replica
 from sapwood.engines.tree_engine import TreeEngine
-from sapwood.policies.causal.policy import CausalPolicy
-from sapwood.policies.diffusion.policy import DiffusionPolicy
-from sapwood.policies.memory.policy import MemoryPolicy
+from sapwood.features.diffusion.engine import DiffusionEngine
+from sapwood.features.diffusion.policy import DiffusionPolicy
+from sapwood.features.memory.engine import MemoryEngine
+from sapwood.features.memory.policy import MemoryPolicy
+from sapwood.models.policy import CausalPolicy
+from sapwood.utils.background import in_main_thread
 
 _CACHE_SHARE_OF_MEMORY = 0.15
 
@@ -39,7 +39,7 @@ class LocalSampler:
     """
 
     def __init__(self, policy: CausalPolicy, max_batch: int, overlap: bool = False) -> None:
-        replica = Replica(policy.model, policy.dtype, own_weights=overlap)
+        replica = ModelRunner(policy.model, policy.dtype, own_weights=overlap)
         self.engine: TreeEngine | PlainEngine | DiffusionEngine
         if isinstance(policy, DiffusionPolicy):
             self.engine = DiffusionEngine(replica, max_batch, policy.config)
@@ -55,9 +55,9 @@ class LocalSampler:
         self.forward_passes = 0
         self._decode = policy.files.tokenizer.decode
         self._lock = threading.Lock()
-        self._arrived: list[Draft] = []
+        self._arrived: list[SequenceState] = []
         self._fresh = False
-        self._futures: dict[Draft, asyncio.Future[Reply]] = {}
+        self._futures: dict[SequenceState, asyncio.Future[Generation]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._trained = {name for name, p in policy.model.named_parameters() if p.requires_grad}
         self._dropped: Mapping[str, Any] = {}
@@ -70,8 +70,8 @@ class LocalSampler:
         else:  # a lambda, since copying the model would copy a bound method's object too
             policy.model.register_forward_pre_hook(lambda *_: self._make_room(policy.model))
 
-    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
-        drafts = [Draft(request, self._decode) for request in requests]
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
+        drafts = [SequenceState(request, self._decode) for request in requests]
         for draft in drafts:
             self._futures[draft] = asyncio.get_running_loop().create_future()
             self._futures[draft].add_done_callback(partial(self._release, draft))
@@ -81,7 +81,7 @@ class LocalSampler:
             self._pump = asyncio.create_task(self._run())
         return [self._futures[draft] for draft in drafts]
 
-    def _release(self, draft: Draft, _: object) -> None:
+    def _release(self, draft: SequenceState, _: object) -> None:
         draft.abandoned = True
         del self._futures[draft]
 
@@ -101,7 +101,7 @@ class LocalSampler:
                 if not future.done():
                     future.set_exception(error)
 
-    def _step(self, arrived: list[Draft], fresh: bool) -> list[Draft]:
+    def _step(self, arrived: list[SequenceState], fresh: bool) -> list[SequenceState]:
         with self._lock:
             if fresh:
                 self.engine.forget()

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from sapwood.engines.decoding import Draft, extend
-from sapwood.engines.replica import Replica
+from sapwood.engines.decoding import SequenceState, extend
+from sapwood.engines.model_runner import ModelRunner
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -15,10 +15,10 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class PlainEngine:
     """A batch holds drafts of one length, because padding would leak into a recurrent state."""
 
-    def __init__(self, replica: Replica, max_batch: int) -> None:
+    def __init__(self, replica: ModelRunner, max_batch: int) -> None:
         self.replica, self.max_batch = replica, max_batch
-        self.waiting: deque[Draft] = deque()
-        self._batch: list[Draft] = []
+        self.waiting: deque[SequenceState] = deque()
+        self._batch: list[SequenceState] = []
         self._cache: dict[str, Any] = {}
 
     @property
@@ -31,7 +31,7 @@ class PlainEngine:
     def _around_model(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def step(self, version: int) -> list[Draft]:
+    def step(self, version: int) -> list[SequenceState]:
         if not self._batch:
             length = len(self.waiting[0].tokens)
             self._batch = [draft for draft in self.waiting if len(draft.tokens) == length][: self.max_batch]

@@ -6,21 +6,21 @@ import numpy as np
 import torch
 
 from sapwood.engines.cache import ROOT, PrefixCache
-from sapwood.engines.decoding import Draft, extend
-from sapwood.engines.replica import Replica
-from sapwood.policies.causal.attention import Layout
-from sapwood.policies.causal.rotary import mark
-from sapwood.policies.causal.tree import Branch
+from sapwood.engines.decoding import SequenceState, extend
+from sapwood.engines.model_runner import ModelRunner
+from sapwood.models.attention import Layout
+from sapwood.models.rotary import mark
+from sapwood.models.tree import Branch
 
 _PREFILL_TOKENS = 2048
 
 
 class TreeEngine:
-    def __init__(self, replica: Replica, max_batch: int, cache_tokens: int) -> None:
+    def __init__(self, replica: ModelRunner, max_batch: int, cache_tokens: int) -> None:
         self.replica, self.max_batch = replica, max_batch
         self.cache = PrefixCache(cache_tokens)
-        self.waiting: deque[Draft] = deque()
-        self.running: dict[Draft, np.ndarray] = {}  # with the slots of the tokens computed so far
+        self.waiting: deque[SequenceState] = deque()
+        self.running: dict[SequenceState, np.ndarray] = {}  # with the slots of the tokens computed so far
         self.tokens_computed = 0
 
     @property
@@ -33,9 +33,9 @@ class TreeEngine:
         self.running.clear()
         self.cache.clear()
 
-    def step(self, version: int) -> list[Draft]:
+    def step(self, version: int) -> list[SequenceState]:
         """One forward pass and one token for each running draft. Returns those that are done."""
-        work = _Pass()
+        work = _ForwardPass()
         for draft in self.running:
             self._advance(draft, work)
         self._admit(work)
@@ -58,12 +58,12 @@ class TreeEngine:
             self.waiting.appendleft(draft)
         return done
 
-    def _ids(self, draft: Draft, start: int = 0) -> list[int]:
+    def _ids(self, draft: SequenceState, start: int = 0) -> list[int]:
         """The draft's tokens from `start` on, as the cache and the network know them."""
         offset = mark(len(draft.tokens), self.replica.network.rope_switch)
         return [token + offset for token in draft.tokens[start:]] if offset else draft.tokens[start:]
 
-    def _admit(self, work: "_Pass") -> None:
+    def _admit(self, work: "_ForwardPass") -> None:
         """A draft starts only when its longest reply fits, so none is ever put back for lack of room."""
         promised = sum(draft.tokens_left for draft in self.running)
         while self.waiting and len(self.running) < self.max_batch:
@@ -82,7 +82,7 @@ class TreeEngine:
             promised += draft.tokens_left
         self.cache.planned = self.cache.capacity - self.cache.room + promised
 
-    def _advance(self, draft: Draft, work: "_Pass") -> None:
+    def _advance(self, draft: SequenceState, work: "_ForwardPass") -> None:
         known = self.running[draft]
         parent = int(known[-1]) if len(known) else ROOT
         cached = self.cache.find(parent, self._ids(draft, len(known)))
@@ -95,7 +95,7 @@ class TreeEngine:
             work.add(Branch(slots, start), self._ids(draft, start))
 
 
-class _Pass:
+class _ForwardPass:
     def __init__(self) -> None:
         self.branches: list[Branch] = []
         self.tokens: list[int] = []

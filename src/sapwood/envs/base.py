@@ -46,7 +46,7 @@ class Report:
     trace: Mapping[str, Any]  # series of numbers, for the episode's record and the viewer
 
 
-class BuiltIn(ABC):
+class BuiltInEnv(ABC):
     """An environment that a recipe names by a word. Made from `env_options`, which it checks."""
 
     most_turns: int | None = None  # that one of its tasks takes, if `check` can tell
@@ -72,7 +72,7 @@ class BuiltIn(ABC):
         raise BadInput("data.train is missing: name a file of tasks")
 
 
-class Reporting(ABC):
+class ReportingEnv(ABC):
     """One of Sapwood's own environments, which has more to tell of an episode than its reward."""
 
     @abstractmethod

@@ -6,23 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from sapwood.config import nearest
-from sapwood.envs.base import BuiltIn
+from sapwood.envs.base import BuiltInEnv
 from sapwood.envs.calculator import calculator
 from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
-from sapwood.envs.openenv import is_url
-from sapwood.envs.openenv.remote import RemoteEnvs
 from sapwood.envs.python_tool import python_tool
 from sapwood.envs.tools import Tool
 from sapwood.errors import BadInput
+from sapwood.features.openenv.remote import RemoteEnvs
 from sapwood.sandbox import Sandbox, SandboxConfig
-from sapwood.usercode import load_object, split_reference
+from sapwood.settings import nearest
+from sapwood.utils.text import is_url
+from sapwood.utils.usercode import load_object, split_reference
 
 # Imported when they are asked for.
 BUILT_IN = {
-    "optimizer": "sapwood.envs.optimizer:OptimizerEnv",
-    "search": "sapwood.envs.search:SearchEnv",
-    "recall": "sapwood.envs.recall:RecallEnv",
+    "optimizer": "sapwood.features.optimizer.env:OptimizerEnv",
+    "search": "sapwood.features.search.env:SearchEnv",
+    "recall": "sapwood.features.memory.recall_env:RecallEnv",
 }
 SOURCE_OPTIONS = {"optimizer": ("text",), "search": ("corpus", "retriever")}  # which may name a file or code
 
@@ -60,7 +60,7 @@ def _check_options(factory: type, options: Mapping[str, Any]) -> None:
         raise BadInput(f"env_options: do not fit {factory.__name__}: {error}") from None
 
 
-def built_in(env: Any, options: Mapping[str, Any]) -> BuiltIn | None:
+def built_in(env: Any, options: Mapping[str, Any]) -> BuiltInEnv | None:
     if env not in list(BUILT_IN):
         return None
     _check_options(kind := find_env(env), options)
@@ -77,7 +77,7 @@ def env_maker(
     """Without `chat`, a built-in one's observations and actions pass as they are."""
     if is_url(env):
         return RemoteEnvs(env, options, tools, timeout)
-    if own := env if isinstance(env, BuiltIn) else built_in(env, options):
+    if own := env if isinstance(env, BuiltInEnv) else built_in(env, options):
         return partial(ChatEnv, own.maker(chat), tools, timeout) if chat else own.maker(chat)
     factory = OneReply if env is None else find_env(env)
     if not callable(factory):

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sapwood.background import OwnThread
 from sapwood.chat.calls import call_problem, unknown_tool
 from sapwood.data.prompts import checked_messages
 from sapwood.data.rows import as_given
-from sapwood.envs.base import Reporting, Step
+from sapwood.envs.base import ReportingEnv, Step
 from sapwood.envs.tools import Tool, as_text
 from sapwood.episode import FailedCall, Message, Task
 from sapwood.errors import BadInput, BudgetReached
 from sapwood.sandbox import SandboxError
+from sapwood.utils.background import DedicatedThread
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
 _ERROR = "Error:"  # begins the result of a call that failed
@@ -41,7 +41,7 @@ class ChatEnv:
 
     def __init__(self, factory: Callable[[], Any], tools: Sequence[Tool], timeout: float) -> None:
         self._factory, self._timeout = factory, timeout
-        self._thread = OwnThread()
+        self._thread = DedicatedThread()
         self._tools = {tool.name: tool for tool in tools}
         self._like_trl = False
         self.inner: Any = None
@@ -61,7 +61,7 @@ class ChatEnv:
             except asyncio.CancelledError:
                 if deadline.expired():
                     self._thread.close()  # it is still busy, and later calls must not queue behind it
-                    self._thread = OwnThread()
+                    self._thread = DedicatedThread()
                     name = getattr(plain, "__name__", "the call")
                     raise TimeoutError(f"`{name}` took over {self._timeout:g} s (rollout.timeout)") from None
                 raise
@@ -71,8 +71,8 @@ class ChatEnv:
         is_async = inspect.iscoroutinefunction(getattr(kind, "reset", None))
         self.inner = inner = self._factory() if is_async else await self._call(self._factory)
         self._like_trl = follows_trl(inner)
-        self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, Reporting) else ()
-        given = task if isinstance(inner, Reporting) else as_given(task)
+        self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, ReportingEnv) else ()
+        given = task if isinstance(inner, ReportingEnv) else as_given(task)
         if self._like_trl:
             added = await self._call(partial(inner.reset, **given.columns))
             last = task.messages[-1]

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from sapwood.seams import Metrics, Objective, Rates, Target, Tell
+from sapwood.protocols import Emit, LearningRates, Metrics, Objective, Target
 
 _SUMMED = ("update_passes", "optimizer_steps", "seconds_optimizer")
 
 
-class RunsEpochs(ABC):
+class BaseLearner(ABC):
     @abstractmethod
-    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
         """Packs the episodes, and computes whatever stays the same for all epochs."""
 
     @abstractmethod
@@ -18,7 +18,11 @@ class RunsEpochs(ABC):
         """One pass and at most one optimizer step. Gives its metrics, and the groups that it changed."""
 
     def update(
-        self, objective: Objective, targets: Sequence[Target], rates: Rates | float, tell: Tell | None = None
+        self,
+        objective: Objective,
+        targets: Sequence[Target],
+        rates: LearningRates | float,
+        tell: Emit | None = None,
     ) -> Metrics:
         tell = tell or (lambda *_, **__: None)
         metrics = self.begin(objective, targets, rates)

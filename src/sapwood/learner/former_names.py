@@ -6,7 +6,7 @@ those no gradient, so what a checkpoint holds of them is what the base model has
 
 from collections.abc import Collection
 
-from sapwood.policies.causal.multimodal import text_only_name
+from sapwood.models.multimodal import text_only_name
 
 TOWERS = (
     "vision_tower",

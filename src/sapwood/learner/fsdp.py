@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from sapwood.learner.ranks import Ranks
-from sapwood.policies.base import Pack
+from sapwood.models.base import MicroBatch
 
 
 def deal(sizes: Sequence[int], ranks: int) -> list[list[int | None]]:
@@ -48,7 +48,7 @@ class FsdpRanks(Ranks):
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in the oldest supported torch
                 unit.set_reduce_scatter_unused_params(True)  # ranks may use different experts
 
-    def share(self, packs: Sequence[Pack]) -> list[tuple[Pack, bool]]:
+    def share(self, packs: Sequence[MicroBatch]) -> list[tuple[MicroBatch, bool]]:
         smallest = min(packs, key=lambda pack: pack.size)
         hand = deal([pack.size for pack in packs], self.size)[self.rank]
         return [(smallest, False) if index is None else (packs[index], True) for index in hand]

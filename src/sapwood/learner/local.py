@@ -13,13 +13,13 @@ from torch import Tensor
 
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
-from sapwood.learner import groups, state
-from sapwood.learner.epochs import RunsEpochs
-from sapwood.learner.memory import peak_memory
+from sapwood.learner import parameters, state
+from sapwood.learner.epochs import BaseLearner
+from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import Ranks
-from sapwood.policies.base import Pack, Policy, episode_logprobs
-from sapwood.seams import Metrics, Objective, Rates, Target
-from sapwood.stopwatch import Stopwatch
+from sapwood.models.base import MicroBatch, Policy, episode_logprobs
+from sapwood.protocols import LearningRates, Metrics, Objective, Target
+from sapwood.utils.stopwatch import Stopwatch
 
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
 NOT_FINITE = "the loss or the gradient was not finite"
@@ -30,12 +30,12 @@ ZERO_GRADIENT = "the gradient was zero"
 class _Work:
     objective: Objective
     targets: Sequence[Target]
-    packs: Sequence[tuple[Pack, bool]]  # this rank's, each with whether it counts
+    packs: Sequence[tuple[MicroBatch, bool]]  # this rank's, each with whether it counts
     references: Sequence[Tensor | None]
     passes: int  # of all ranks, in one epoch
 
 
-class LocalLearner(RunsEpochs):
+class LocalLearner(BaseLearner):
     _work: _Work
     _is_estimate: bool  # the scores are not the sampler's probabilities, so their gap is not reported
     _held: list[Tensor]  # frozen for this step, with their optimizer state kept
@@ -49,13 +49,13 @@ class LocalLearner(RunsEpochs):
     ) -> None:
         self.policy, self.optimizer, self.max_grad_norm = policy, optimizer, max_grad_norm
         self.ranks = ranks or Ranks()
-        self._trainable, self._kept = groups.trainable(policy.model), groups.kept(policy.model)
-        self.parameters = groups.only("policy", self._trainable)  # what a sampler needs
+        self._trainable, self._kept = parameters.trainable(policy.model), parameters.kept(policy.model)
+        self.parameters = parameters.only("policy", self._trainable)  # what a sampler needs
         self._rates = [group["lr"] for group in optimizer.param_groups]
         self._has_stepped = False
 
-    def begin(self, objective: Objective, targets: Sequence[Target], rates: Rates | float) -> Metrics:
-        self._set_rates(rates if isinstance(rates, Rates) else Rates(rates))
+    def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
+        self._set_rates(rates if isinstance(rates, LearningRates) else LearningRates(rates))
         metrics: Metrics = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "kl", "clip_share"))
         metrics |= {"lr": self.optimizer.param_groups[0]["lr"], "skipped": None if targets else NO_SIGNAL}
         metrics |= {"tokens_trained": 0, "optimizer_steps": 0, "update_passes": 0, "seconds_optimizer": 0.0}
@@ -72,7 +72,7 @@ class LocalLearner(RunsEpochs):
         self._work = _Work(objective, targets, own, references or [None] * len(own), len(packs))
         return metrics
 
-    def _set_rates(self, rates: Rates) -> None:
+    def _set_rates(self, rates: LearningRates) -> None:
         self._held = []
         for group, usual in zip(self.optimizer.param_groups, self._rates, strict=True):
             own = rates.own.get(group.get("part", "model"))
@@ -80,11 +80,13 @@ class LocalLearner(RunsEpochs):
             if own == 0:
                 self._held += group["params"]
 
-    def _references(self, packs: Sequence[Pack]) -> list[Tensor]:
+    def _references(self, packs: Sequence[MicroBatch]) -> list[Tensor]:
         return [self.policy.score_reference(pack) for pack in packs]
 
     @torch.no_grad()
-    def _values(self, targets: Sequence[Target], packs: Sequence[tuple[Pack, bool]]) -> list[np.ndarray]:
+    def _values(
+        self, targets: Sequence[Target], packs: Sequence[tuple[MicroBatch, bool]]
+    ) -> list[np.ndarray]:
         """Every rank gets those of all episodes, since advantages are normalised over the whole step."""
         ends = np.cumsum([target.episode.length + 1 for target in targets])
         places = np.split(np.arange(ends[-1]), ends[:-1])
@@ -157,7 +159,7 @@ class LocalLearner(RunsEpochs):
         members: dict[str, list[Any]] = defaultdict(list)
         for name, parameter in self._trainable.items():
             if parameter.grad is not None:
-                members[groups.group_of(name)].append(parameter)
+                members[parameters.group_of(name)].append(parameter)
         norms = {group: self.ranks.gradient_norm([p.grad for p in own]) for group, own in members.items()}
         metrics |= {
             "grad_norm" if group == "policy" else f"{group}_grad_norm": n for group, n in norms.items()

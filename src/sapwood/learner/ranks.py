@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from sapwood.policies.base import Pack
+from sapwood.models.base import MicroBatch
 
 
 class Ranks:
     rank = 0
     size = 1
 
-    def share(self, packs: Sequence[Pack]) -> list[tuple[Pack, bool]]:
+    def share(self, packs: Sequence[MicroBatch]) -> list[tuple[MicroBatch, bool]]:
         """This rank's packs, each with whether it counts or only keeps the ranks in step."""
         return [(pack, True) for pack in packs]
 

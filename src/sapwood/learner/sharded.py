@@ -16,11 +16,11 @@ from sapwood.errors import RunFailed
 from sapwood.learner.fsdp import FsdpRanks
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.weights import OneByOne
-from sapwood.policies.base import Pack
-from sapwood.policies.causal.export import EXPORT_TOLERANCE
-from sapwood.policies.causal.loading import blocks
-from sapwood.policies.causal.network import disagreement
-from sapwood.policies.causal.policy import CausalPolicy
+from sapwood.models.base import MicroBatch
+from sapwood.models.export import EXPORT_TOLERANCE
+from sapwood.models.loading import blocks
+from sapwood.models.network import disagreement
+from sapwood.models.policy import CausalPolicy
 
 
 class ShardedLearner(LocalLearner):
@@ -58,7 +58,7 @@ class ShardedLearner(LocalLearner):
         return [self.ranks.part(parameter.detach()) for parameter in self.parameters.values()]
 
     @torch.no_grad()
-    def _references(self, packs: Sequence[Pack]) -> list[Tensor]:
+    def _references(self, packs: Sequence[MicroBatch]) -> list[Tensor]:
         """The starting rows take today's place for a while, so no second model is needed."""
 
         def swap() -> None:

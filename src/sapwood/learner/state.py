@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sapwood.errors import BadInput
 from sapwood.learner.former_names import present_names
-from sapwood.learner.groups import group_of
+from sapwood.learner.parameters import group_of
 from sapwood.learner.ranks import Ranks
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from sapwood.background import in_main_thread, in_thread
 from sapwood.errors import BudgetReached
-from sapwood.rewards.verdicts import Failure
+from sapwood.rewards.verdicts import FailedVerdict
+from sapwood.utils.background import in_main_thread, in_thread
 
 # Set during a call. It records uses of signals, since the function may swallow any exception.
 _signal_uses: ContextVar[list[str] | None] = ContextVar("signal_uses", default=None)
@@ -86,7 +86,9 @@ class Caller:
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._needs_main_thread = False
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
-        self._late = Failure(None, note=f"no result within {timeout:g} s; the option `timeout` allows more")
+        self._late = FailedVerdict(
+            None, note=f"no result within {timeout:g} s; the option `timeout` allows more"
+        )
 
     async def __call__(self, arguments: Callable[[], dict[str, Any]]) -> Any:
         """The function's result, or a Failure. Time spent waiting for a turn does not count."""
@@ -128,12 +130,14 @@ class Caller:
                 _signal_uses.reset(token)
             if not uses:
                 return result
-        return Failure(None, note="it uses signals (math-verify does), which work only on the main thread")
+        return FailedVerdict(
+            None, note="it uses signals (math-verify does), which work only on the main thread"
+        )
 
-    def _failure(self, error: BaseException) -> Failure:
+    def _failure(self, error: BaseException) -> FailedVerdict:
         if isinstance(error, BudgetReached):
             raise error
-        return self._late if isinstance(error, _Abort) else Failure.of(error)
+        return self._late if isinstance(error, _Abort) else FailedVerdict.of(error)
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sapwood.config import Config, nearest, parse
 from sapwood.data.columns import is_blank
 from sapwood.episode import Task
 from sapwood.errors import BadInput
@@ -16,7 +15,8 @@ from sapwood.rewards.base import Reward
 from sapwood.rewards.calls import watch_signals
 from sapwood.rewards.functions import FunctionConfig, FunctionReward
 from sapwood.rewards.identity import describe, describe_data
-from sapwood.usercode import load_object, split_reference
+from sapwood.settings import Config, nearest, parse
+from sapwood.utils.usercode import load_object, split_reference
 
 
 def _has_answer(task: Task) -> bool:
@@ -37,17 +37,19 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_IN = {
-    "math": BuiltIn("maths", "Math", "MathConfig", can_grade=_has_answer),
-    "exact": BuiltIn("qa", "Exact", "QAConfig", can_grade=_has_answer),
-    "f1": BuiltIn("qa", "F1", "QAConfig", can_grade=_has_answer),
-    "format": BuiltIn("shape", "Format", "FormatConfig"),
-    "length": BuiltIn("shape", "Length", "LengthConfig"),
-    "tool_syntax": BuiltIn("tool_syntax", "ToolSyntax", "ToolSyntaxConfig"),
-    "unit_tests": BuiltIn("unit_tests", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests),
-    "judge": BuiltIn("judge", "Judge", "JudgeConfig", ("ledger", "weight")),
-    "search": BuiltIn("search", "Search", "SearchConfig", ("ledger", "turns")),
-    "recall": BuiltIn("recall", "Recall", "RecallConfig"),
-    "grounding": BuiltIn("grounding", "Grounding", "GroundingConfig", ("ledger",)),
+    "math": BuiltIn("rewards.math.reward", "Math", "MathConfig", can_grade=_has_answer),
+    "exact": BuiltIn("rewards.qa", "Exact", "QAConfig", can_grade=_has_answer),
+    "f1": BuiltIn("rewards.qa", "F1", "QAConfig", can_grade=_has_answer),
+    "format": BuiltIn("rewards.shape", "Format", "FormatConfig"),
+    "length": BuiltIn("rewards.shape", "Length", "LengthConfig"),
+    "tool_syntax": BuiltIn("rewards.tool_syntax", "ToolSyntax", "ToolSyntaxConfig"),
+    "unit_tests": BuiltIn(
+        "features.unit_tests.reward", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests
+    ),
+    "judge": BuiltIn("rewards.judge.reward", "Judge", "JudgeConfig", ("ledger", "weight")),
+    "search": BuiltIn("features.search.reward", "Search", "SearchConfig", ("ledger", "turns")),
+    "recall": BuiltIn("features.memory.recall_reward", "Recall", "RecallConfig"),
+    "grounding": BuiltIn("features.grounding.reward", "Grounding", "GroundingConfig", ("ledger",)),
 }
 _PACE_OPTIONS = {"timeout", "concurrency", "workers"}
 
@@ -73,7 +75,7 @@ def build(key: Any, entry: Any, shared: Mapping[str, Any]) -> Part:
 
     if isinstance(key, str) and key in BUILT_IN:
         known = BUILT_IN[key]
-        module = importlib.import_module(f"sapwood.rewards.{known.module}")
+        module = importlib.import_module(f"sapwood.{known.module}")
         config = _options(getattr(module, known.config), options, place)
         offered = {**shared, "weight": weight}
         reward = getattr(module, known.reward)(config, *(offered[what] for what in known.takes))

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from sapwood.errors import BadInput
-from sapwood.pretrained import locate
 from sapwood.runs.hashes import hash_model
+from sapwood.utils.pretrained import locate
 
 
 def load_frozen(kind: Any, name: str, key: str) -> tuple[Any, Any, str]:

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from sapwood.background import gather
 from sapwood.chat.reasoning import answer_of
-from sapwood.config import Config, nearest
 from sapwood.data.columns import MISSING, fold, lookup
 from sapwood.data.prompts import own_prompt
 from sapwood.data.rows import as_given
@@ -21,7 +19,9 @@ from sapwood.episode import Episode, Message, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.calls import Caller
-from sapwood.rewards.verdicts import Abstention, Failure
+from sapwood.rewards.verdicts import Abstention, FailedVerdict
+from sapwood.settings import Config, nearest
+from sapwood.utils.background import gather
 
 
 class FunctionConfig(Config):
@@ -31,7 +31,7 @@ class FunctionConfig(Config):
 
 
 @dataclass
-class Progress:
+class TrainerState:
     """The fields of TRL's `trainer_state` that rewards use. The loop keeps them up to date."""
 
     global_step: int = 0
@@ -104,7 +104,7 @@ _TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
 
 class FunctionReward(Reward):
     def __init__(
-        self, function: Any, name: str, config: FunctionConfig, progress: Progress, identity: Any
+        self, function: Any, name: str, config: FunctionConfig, progress: TrainerState, identity: Any
     ) -> None:
         self.identity, self._name, self._progress = identity, name, progress
         self._call = Caller(function, config.timeout, config.concurrency)
@@ -210,12 +210,12 @@ class FunctionReward(Reward):
             return lists | wanted | self._given
 
         results = await self._call(arguments)
-        if isinstance(results, Failure):
+        if isinstance(results, FailedVerdict):
             return [results] * len(episodes)
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(episodes):
             note = f"it must return a list of {len(episodes)} rewards (got {results!r:.60})"
-            return [Failure(None, note=note)] * len(episodes)
+            return [FailedVerdict(None, note=note)] * len(episodes)
         return [
             _with_extras(
                 _verdict(result), {key: values[at] for key, values in logged.items() if at < len(values)}
@@ -246,7 +246,7 @@ def _verdict(result: Any) -> Verdict:
     elif (value := _number(result)) is not None:
         return Verdict(value)
     note = f"it must return a number, a bool, None, or a dict of numbers or with `score` (got {result!r:.60})"
-    return Failure(None, note=note)
+    return FailedVerdict(None, note=note)
 
 
 def _with_extras(verdict: Verdict, extras: Mapping[Any, Any]) -> Verdict:

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sapwood.config import Config
 from sapwood.data.columns import is_blank
 from sapwood.data.templates import as_text
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.replies import no_answer, tagged_answer
+from sapwood.settings import Config
 
 # Punctuation goes, except where it changes a number: -5 is not 5, and 1.5 is not 15.
 _PUNCTUATION = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./:-](?=\d)|(?<![\w.])\.(?=\d))|[^\w\s]|_")

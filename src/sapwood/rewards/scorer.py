@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sapwood.background import gather
 from sapwood.episode import Episode, Stop, Task
 from sapwood.errors import BadInput, BudgetReached, RunFailed
 from sapwood.rewards.base import Verdict
 from sapwood.rewards.catalog import Part, build
-from sapwood.rewards.functions import FunctionReward, Progress
-from sapwood.rewards.verdicts import Abstention, Failure
+from sapwood.rewards.functions import FunctionReward, TrainerState
+from sapwood.rewards.verdicts import Abstention, FailedVerdict
 from sapwood.runs.ledger import Ledger
+from sapwood.utils.background import gather
 
 if TYPE_CHECKING:
     from sapwood.sandbox import SandboxConfig
@@ -69,7 +69,7 @@ class Scorer:
         self, rewards: Mapping[Any, Any], *, sandbox: "SandboxConfig", ledger: Ledger, turns: int = 1
     ) -> None:
         """`turns` is the most that an episode can have."""
-        self.progress = Progress()
+        self.progress = TrainerState()
         shared = {"sandbox": sandbox, "ledger": ledger, "progress": self.progress, "turns": turns}
         self._parts: dict[str, Part] = {}
         for key, entry in rewards.items():
@@ -155,7 +155,7 @@ class Scorer:
         except (BudgetReached, RunFailed, BadInput):
             raise
         except Exception as error:
-            verdicts = [Failure.of(error)] * len(episodes)
+            verdicts = [FailedVerdict.of(error)] * len(episodes)
         finally:
             health.running.discard(call)
         verdicts = [

@@ -8,9 +8,9 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from sapwood.chat.reasoning import after_reasoning
-from sapwood.config import Config
 from sapwood.episode import Episode
 from sapwood.rewards.base import Reward, Verdict
+from sapwood.settings import Config
 
 _BYTES_PER_TOKEN = 4
 ESTIMATED = f"the reply came without tokens, so `length` counts one for every {_BYTES_PER_TOKEN} bytes"

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sapwood.config import Config
 from sapwood.episode import Episode
 from sapwood.rewards.base import Reward, Verdict
+from sapwood.settings import Config
 
 
 class ToolSyntaxConfig(Config):

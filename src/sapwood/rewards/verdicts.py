@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sapwood.rewards.base import Verdict
-from sapwood.text import redact
+from sapwood.utils.text import redact
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,11 @@ class Abstention(Verdict):
 
 
 @dataclass(frozen=True)
-class Failure(Verdict):
+class FailedVerdict(Verdict):
     trace: str = ""
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "FailedVerdict":
         frames = traceback.extract_tb(error.__traceback__)
         place = f" ({Path(frames[-1].filename).name} line {frames[-1].lineno})" if frames else ""
         note = f"{type(error).__name__}: {redact(str(error)):.300}{place}"

@@ -19,7 +19,7 @@ class Actor(Protocol):
 
 
 @runtime_checkable
-class Follows(Protocol):
+class ScriptedActor(Protocol):
     def follow(
         self, observation: Any, lead: Turn | str, kept: Sequence[int]
     ) -> tuple[Turn | None, Stop | None]:
@@ -29,7 +29,7 @@ class Follows(Protocol):
         """Those of the turn that wrote the opening of its reply."""
 
 
-class Actors(Protocol):
+class ActorFactory(Protocol):
     decisions_per_turn: int  # at most
 
     def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Actor:

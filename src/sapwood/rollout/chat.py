@@ -11,17 +11,17 @@ from sapwood.chat.history import History
 from sapwood.chat.reading import Reader
 from sapwood.chat.template import TEMPLATE_ERRORS, Template
 from sapwood.chat.writing import Writer
-from sapwood.engines.base import Reply, Request
+from sapwood.engines.base import Generation, Request
 from sapwood.episode import Message, Stop, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.rollout.actor import Ask
 from sapwood.rollout.config import RolloutConfig
-from sapwood.seeds import keyed_seed
+from sapwood.utils.seeds import keyed_seed
 
 _JOIN_TOKENS = 4  # of the context, behind which a demonstrated reply is encoded
 
 
-class Chat:
+class ChatSetup:
     """What all of a run's conversations share."""
 
     def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
@@ -116,7 +116,9 @@ class Chat:
 
 
 class Conversation:
-    def __init__(self, chat: Chat, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> None:
+    def __init__(
+        self, chat: ChatSetup, tools: Schemas, ask: Ask | None, seed: int, temperature: float
+    ) -> None:
         self._chat, self._tools, self._ask = chat, tools, ask
         self._seed, self._temperature = seed, temperature
         self.stop_strings = tuple(chat.format.stop_strings(tools))
@@ -133,7 +135,7 @@ class Conversation:
         if room < chat.least_room:
             return None, Stop.CONTEXT
         seed = keyed_seed(self._seed, len(self._history))
-        reply: Reply = await self._ask(
+        reply: Generation = await self._ask(
             chat.request(context, room, self._temperature, seed, self.stop_strings)
         )
         action = self._read(reply.tokens.tolist())

@@ -4,25 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sapwood.data.demonstrations import scripted_replies
-from sapwood.episode import Group, Guided, Task
+from sapwood.episode import Group, GuidedTask, Task
+from sapwood.features.search.branches import refine
+from sapwood.features.search.teacher import Teacher
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.player import Plays, Times
-from sapwood.rollout.refinement import refine
-from sapwood.rollout.teacher import Teacher
+from sapwood.rollout.player import GroupPlayer, Timers
 
 
 @dataclass(frozen=True)
-class Collector:
-    player: Plays
+class GroupCollector:
+    player: GroupPlayer
     scorer: Scorer
     attempts: int
     teacher: Teacher | None = None
     follows_scripts: bool = False  # a row with a `demonstration` is played once, with those replies
 
-    async def groups(self, tasks: Sequence[Task], times: Times) -> list[Group]:
+    async def groups(self, tasks: Sequence[Task], times: Timers) -> list[Group]:
         scripts = [scripted_replies(task) if self.follows_scripts else [] for task in tasks]
         pairs = list(zip(tasks, scripts, strict=True))
-        shown = iter(await self._play([Guided.of(task, own) for task, own in pairs if own], 1, times))
+        shown = iter(await self._play([GuidedTask.of(task, own) for task, own in pairs if own], 1, times))
         sampled = iter(await self._play([task for task, own in pairs if not own], self.attempts, times))
         groups = [
             Group((replace(next(shown).episodes[0], task=task),)) if own else next(sampled)
@@ -30,5 +30,5 @@ class Collector:
         ]
         return await refine(groups, self.teacher, self.player, self.scorer, times) if self.teacher else groups
 
-    async def _play(self, tasks: Sequence[Task], attempts: int, times: Times) -> list[Group]:
+    async def _play(self, tasks: Sequence[Task], attempts: int, times: Timers) -> list[Group]:
         return await self.player.play(tasks, attempts, self.scorer, times) if tasks else []

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sapwood.config import Config
+from sapwood.settings import Config
 
 _TRUNCATION = "cutting off unlikely tokens makes the sampler differ from the policy that is trained"
 

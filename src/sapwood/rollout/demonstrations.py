@@ -10,17 +10,17 @@ from sapwood.chat.template import TEMPLATE_ERRORS
 from sapwood.data.demonstrations import Exchange
 from sapwood.episode import Episode, Group, Message, Task
 from sapwood.errors import BadInput
-from sapwood.rollout.chat import Chat
+from sapwood.protocols import Batch
+from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.order import TaskOrder
-from sapwood.seams import Batch
 
 _FRAME_BYTES = 256  # far more than a template puts around a message
 
 
-class Demonstrator:
+class DemonstrationEncoder:
     def __init__(
         self,
-        chat: Chat,
+        chat: ChatSetup,
         conversations: Callable[[Task], list[list[Exchange]]],
         tools_of: Callable[[Task], Schemas],
     ) -> None:
@@ -74,7 +74,7 @@ class Demonstrator:
 
 
 class DemonstrationSource:
-    def __init__(self, demonstrator: Demonstrator, order: TaskOrder, size: int) -> None:
+    def __init__(self, demonstrator: DemonstrationEncoder, order: TaskOrder, size: int) -> None:
         self._demonstrator, self._order, self._size = demonstrator, order, size
         self._draws: list[int] = []
 

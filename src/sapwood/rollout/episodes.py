@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.envs.base import Reporting
-from sapwood.episode import Episode, Guided, Stop, Task, Turn
+from sapwood.envs.base import ReportingEnv
+from sapwood.episode import Episode, GuidedTask, Stop, Task, Turn
 from sapwood.errors import BadInput, BudgetReached, RunFailed
-from sapwood.rollout.actor import Actor, Follows
-from sapwood.stopwatch import Stopwatch
-from sapwood.text import redact
+from sapwood.rollout.actor import Actor, ScriptedActor
+from sapwood.utils.stopwatch import Stopwatch
+from sapwood.utils.text import redact
 
 
 class _Unscorable(Exception):
@@ -46,13 +46,13 @@ class _Play:
             self.turns[-1] = replace(self.turns[-1], reward=self.turns[-1].reward + float(value))
 
     async def act(self, actor: Actor, task: Task) -> tuple[Turn | None, Stop | None]:
-        if isinstance(task, Guided):
+        if isinstance(task, GuidedTask):
             count = len(self.turns)
             leads: list[Turn | str] = [*task.taken[:-1], *task.replies]
             if count < len(task.taken) and task.taken[count].observation != self.unseen:
                 raise _Unscorable("the environment did not answer the turns of this branch as it had before")
             if count < len(leads):
-                assert isinstance(actor, Follows)
+                assert isinstance(actor, ScriptedActor)
                 replaces = count == len(task.taken) - 1
                 kept = actor.decisions_within(task.taken[-1], task.opening) if replaces else []
                 return actor.follow(self.unseen, leads[count], kept)
@@ -89,7 +89,7 @@ async def play_episode(
         play.pay(outcome := await play.call(env.outcome))
         if stop is Stop.MAX_TURNS and outcome == {} and (after := actor.look(play.unseen)) is not None:
             play.turns[-1] = replace(play.turns[-1], payload={**play.turns[-1].payload, "after": after})
-        if isinstance(inner := getattr(env, "inner", env), Reporting):
+        if isinstance(inner := getattr(env, "inner", env), ReportingEnv):
             reported = vars(await play.call(inner.report))
     except _Unscorable as error:
         stop, notes["error"] = Stop.ERROR, str(error)

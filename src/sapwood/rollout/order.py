@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.episode import Task
-from sapwood.seeds import keyed_seed
+from sapwood.utils.seeds import keyed_seed
 
 
 @lru_cache(maxsize=2)

@@ -9,33 +9,33 @@ from typing import Any, Protocol
 from sapwood.engines.base import Sampler
 from sapwood.episode import Episode, Group, Task
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.actor import Actors
+from sapwood.rollout.actor import ActorFactory
+from sapwood.rollout.batching import RequestBatcher
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.episodes import play_episode
-from sapwood.rollout.waves import Waves
 from sapwood.runs.ledger import Ledger
-from sapwood.seeds import keyed_seed
-from sapwood.stopwatch import Stopwatch
+from sapwood.utils.seeds import keyed_seed
+from sapwood.utils.stopwatch import Stopwatch
 
 
 @dataclass
-class Times:
+class Timers:
     sampling: Stopwatch = field(default_factory=Stopwatch)
     tools: Stopwatch = field(default_factory=Stopwatch)
     rewards: Stopwatch = field(default_factory=Stopwatch)
 
 
-class ScoresGroups(Protocol):
+class GroupScorer(Protocol):
     async def score(self, episodes: Sequence[Episode]) -> list[Episode]: ...
 
 
-class Plays(Protocol):
+class GroupPlayer(Protocol):
     """A `Player`, or what deals groups out to the players of a cluster."""
 
     longest_episode: int
 
     async def play(
-        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Times, greedy: bool = False
+        self, tasks: Sequence[Task], attempts: int, scorer: Scorer, times: Timers, greedy: bool = False
     ) -> list[Group]: ...
 
 
@@ -44,7 +44,7 @@ class Player:
         self,
         config: RolloutConfig,
         new_env: Callable[[], Any],
-        actors: Actors,
+        actors: ActorFactory,
         sampler: Sampler,
         ledger: Ledger,
         notify: Callable[[str], None],
@@ -65,7 +65,7 @@ class Player:
         )
 
     async def play(
-        self, tasks: Sequence[Task], attempts: int, scorer: ScoresGroups, times: Times, greedy: bool = False
+        self, tasks: Sequence[Task], attempts: int, scorer: GroupScorer, times: Timers, greedy: bool = False
     ) -> list[Group]:
         """Each task's `seed` decides its randomness. A group is scored as soon as it is complete."""
         count = len(tasks) * attempts
@@ -73,7 +73,7 @@ class Player:
         if room := getattr(self._new_env, "room", None):  # a server may admit fewer
             players = await room(players)
         in_step = self._can_keep_step and (greedy or not self._config.max_staleness)
-        waves = Waves(self._sampler, players, in_step, self._give_up_step)
+        waves = RequestBatcher(self._sampler, players, in_step, self._give_up_step)
         orders = iter(range(count))
         played: list[dict[int, Episode]] = [{} for _ in tasks]
         scoring: dict[int, asyncio.Task[list[Episode]]] = {}

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from sapwood.background import Background
 from sapwood.episode import Group
-from sapwood.rollout.collector import Collector
+from sapwood.features.memory.carry_over import MemoryCarryOver
+from sapwood.protocols import Batch
+from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.config import RolloutConfig
-from sapwood.rollout.inheritance import Inheritance
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.player import Times
-from sapwood.seams import Batch
+from sapwood.rollout.player import Timers
+from sapwood.utils.background import BackgroundLoop
 
 
 class RolloutSource:
@@ -24,11 +24,11 @@ class RolloutSource:
         self,
         config: RolloutConfig,
         order: TaskOrder,
-        collector: Collector,
-        background: Background,
+        collector: GroupCollector,
+        background: BackgroundLoop,
         last_step: int,
         check: Callable[[], None],
-        inheritance: Inheritance | None = None,
+        inheritance: MemoryCarryOver | None = None,
     ) -> None:
         self._inheritance, self._taken = inheritance, Batch(())
         self._config, self._order, self._collector = config, order, collector
@@ -44,7 +44,7 @@ class RolloutSource:
         return self._taken
 
     async def _collect(self, step: int) -> Batch:
-        config, times = self._config, Times()
+        config, times = self._config, Timers()
         self._draws[step] = []
         useful: list[Group] = []
         flat: list[Group] = []

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from sapwood.config import Config
 from sapwood.errors import BadInput
 from sapwood.runs import files
 from sapwood.runs.folder import FORMAT
 from sapwood.runs.hashes import differences, hash_files
+from sapwood.settings import Config
 
 _STATE = "state.json"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from sapwood.episode import Episode, Stop
-from sapwood.seams import Metrics
+from sapwood.protocols import Metrics
 
 WINDOW = 5
 _MANY_FAILED_CALLS = 0.25

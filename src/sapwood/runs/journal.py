@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sapwood.episode import Episode, Group
+from sapwood.protocols import Batch, Metrics, Plan
 from sapwood.runs import health, records
 from sapwood.runs.files import read_lines
 from sapwood.runs.folder import RunFolder
 from sapwood.runs.sinks import Sink
 from sapwood.runs.terminal import Terminal, describe_score
-from sapwood.seams import Batch, Metrics, Plan
-from sapwood.text import redact
+from sapwood.utils.text import redact
 
 MAIN_SET = "held_out"
 _TOOLS = "tools.jsonl"

@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from sapwood.config import Config
 from sapwood.errors import BudgetReached, RunFailed
 from sapwood.runs.files import append_line, drop_torn_line, read_lines
+from sapwood.settings import Config
 
 Cost = Mapping[str, float]
 

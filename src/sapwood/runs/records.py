@@ -7,7 +7,7 @@ from statistics import fmean, pstdev, stdev
 from typing import Any
 
 from sapwood.episode import Episode, Group
-from sapwood.seams import Batch, Metrics, Plan
+from sapwood.protocols import Batch, Metrics, Plan
 
 _Z = 1.959964
 _FIRST_T = (12.706, 4.303, 3.182, 2.776)

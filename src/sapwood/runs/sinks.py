@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from pydantic import Field
 
-from sapwood.config import Config
 from sapwood.errors import BadInput, missing_extra
-from sapwood.text import redact
+from sapwood.settings import Config
+from sapwood.utils.text import redact
 
 
 class LogConfig(Config):

@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from sapwood.seams import Metrics
-from sapwood.text import printable, redact
+from sapwood.protocols import Metrics
+from sapwood.utils.text import printable, redact
 
 _SAMPLE_EVERY = 10
 _MOST_PARTS = 7  # more would not fit a line

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from sapwood.config import Config
+from sapwood.settings import Config
 
 
 class SandboxConfig(Config):

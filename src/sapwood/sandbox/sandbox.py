@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from sapwood.config import parse
 from sapwood.errors import BadInput
 from sapwood.sandbox.config import SandboxConfig
 from sapwood.sandbox.process import Process, SandboxError
+from sapwood.settings import parse
 
 T = TypeVar("T")
 Spawn = Callable[[], Process]

@@ -14,8 +14,8 @@ from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.files import read_json, read_lines
 from sapwood.runs.folder import is_live, read_manifest
 from sapwood.runs.ledger import Account
-from sapwood.text import redact
-from sapwood.viewer.sieve import Sieve, bound
+from sapwood.utils.text import redact
+from sapwood.viewer.episode_filter import EpisodeFilter, bound
 
 _EPISODE_FILE = re.compile(r"(?:train-(\d+)|eval-(\d+)-(.+))\.jsonl")
 _OVERVIEW_FILES = (
@@ -105,7 +105,7 @@ class RunReader:
 
     def search(self, filters: Mapping[str, str]) -> list[str]:
         """The names of the episode files that may hold a match."""
-        first, last, sieve = bound(filters, "from", 0), bound(filters, "to", math.inf), Sieve(filters)
+        first, last, sieve = bound(filters, "from", 0), bound(filters, "to", math.inf), EpisodeFilter(filters)
         return [
             file["name"]
             for file in self.episode_files()

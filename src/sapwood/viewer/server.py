@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from sapwood.errors import BadInput
-from sapwood.loopback import LOOPBACK_HOST
 from sapwood.runs.files import to_json
+from sapwood.utils.loopback import LOOPBACK_HOST
 from sapwood.viewer import page
 from sapwood.viewer.reader import open_runs
 

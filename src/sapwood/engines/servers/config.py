@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from sapwood.config import Config
+from sapwood.settings import Config
 
 
 class EngineConfig(Config):

@@ -11,7 +11,7 @@ import httpx
 
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.errors import BadInput, RunFailed
-from sapwood.text import printable, redact
+from sapwood.utils.text import printable, redact
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sapwood.errors import RunFailed
-from sapwood.seams import Learner
+from sapwood.protocols import Learner
 
 _PREFIX = ".weights-"  # a folder that holds only hidden names still counts as empty
 

@@ -9,7 +9,7 @@ from sapwood.engines.base import Request
 from sapwood.engines.servers.api import Api
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.seams import Learner
+from sapwood.protocols import Learner
 
 _TEXT = (
     "A grower has 48 young trees and plants them in 6 rows. Question: how many stand in each row? "
@@ -31,7 +31,7 @@ Scores = dict[tuple[int, int], float]  # by the length of the prompt, and the to
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ProbeResult:
     server: Scores
     learner: Scores
 
@@ -54,7 +54,7 @@ class Probe:
         longest = max(1, min(_LENGTHS[-1], context - _CONTEXT_MARGIN))
         self._ids = np.array(tokenizer.encode(_TEXT * 3, verbose=False)[:longest], np.int32)
         self._lengths = sorted({min(length, len(self._ids)) for length in _LENGTHS})
-        self._last: _Reading | None = None
+        self._last: _ProbeResult | None = None
         self._first_gap = 0.0
 
     async def ask(self, short: bool = False, temperature: float | None = None, phase: str = _AFTER) -> Scores:
@@ -110,7 +110,7 @@ class Probe:
                 "unquantised, and load what it is sent"
             )
         self._first_gap = self._first_gap if last else gap
-        self._last = _Reading(server, own)
+        self._last = _ProbeResult(server, own)
         return gap
 
     def _score(self, like: Scores, learner: Learner) -> Scores:
@@ -118,7 +118,7 @@ class Probe:
         values = learner.logprobs([self._episode(*key) for key in keys])
         return {key: float(value[0]) for key, value in zip(keys, values, strict=True)}
 
-    def _require_movement(self, last: _Reading, server: Scores, gap: float, step: float) -> None:
+    def _require_movement(self, last: _ProbeResult, server: Scores, gap: float, step: float) -> None:
         """One step may move the model by much less than the tolerance, so the gap alone proves little."""
         rounding = max(_distance(last.server, last.learner), _LEAST_ROUNDING)
         moved = _distance(server, last.server)

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sapwood.background import Background
-from sapwood.engines.base import Reply, Request
+from sapwood.engines.base import Generation, Request
 from sapwood.engines.servers.api import CONNECTING, Api
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.engines.servers.connection import Connection
@@ -16,8 +15,9 @@ from sapwood.engines.servers.sglang import Sglang
 from sapwood.engines.servers.traffic import Traffic
 from sapwood.engines.servers.vllm import Vllm
 from sapwood.errors import BadInput
-from sapwood.policies.causal.files import ModelFiles
-from sapwood.seams import Learner, Metrics
+from sapwood.models.files import ModelFiles
+from sapwood.protocols import Learner, Metrics
+from sapwood.utils.background import BackgroundLoop
 
 _APIS: dict[str, type[Api]] = {"vllm": Vllm, "sglang": Sglang}
 
@@ -57,7 +57,7 @@ class ServerSampler:
         api = _APIS[config.name](Connection(config), range(vocabulary, head))
         self._traffic = Traffic(api, files.tokenizer.decode, vocabulary)
         # An event loop of its own: `load` is called from outside the run's, which a tool may be blocking.
-        self._events = Background()
+        self._events = BackgroundLoop()
         self._closed = False
         try:
             room = min(files.context, self._events.run(_greet(api, context)))
@@ -71,7 +71,7 @@ class ServerSampler:
             self.close()
             raise
 
-    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Reply]"]:
+    def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
         """`fresh` is not offered: a server's batches form by chance, so its rounding never repeats."""
         return [asyncio.wrap_future(self._events.start(self._traffic.answer(one))) for one in requests]
 

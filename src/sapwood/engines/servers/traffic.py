@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from sapwood.engines.base import Reply, Request
-from sapwood.engines.decoding import Decode, Draft
+from sapwood.engines.base import Generation, Request
+from sapwood.engines.decoding import Decode, SequenceState
 from sapwood.engines.servers.api import LOADING, PAUSING, Api, Piece
 from sapwood.engines.servers.connection import ServerError
-from sapwood.seeds import keyed_seed
+from sapwood.utils.seeds import keyed_seed
 
 _SAMPLING = "sampling"
 _PATIENCE = 8  # answers in a row that bring no usable token
@@ -37,9 +37,9 @@ class Traffic:
         self._interrupted = self._continued = 0
         self._has_warned = self._owes_resume = False
 
-    async def answer(self, request: Request) -> Reply:
+    async def answer(self, request: Request) -> Generation:
         """The server's stop rules only save work. The built-in rule decides where a reply ends."""
-        draft = Draft(request, self._decode)
+        draft = SequenceState(request, self._decode)
         attempt = fruitless = 0
         async with self._places:
             while True:

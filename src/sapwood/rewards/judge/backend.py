@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Literal, Protocol, Self
 import httpx
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from sapwood.config import Config
 from sapwood.episode import Message
 from sapwood.runs.hashes import hash_model, hash_value
+from sapwood.settings import Config
 
 # Room for what a server's chat template adds: role markers, a date, a default preamble.
 _TEMPLATE_TOKENS = 256
@@ -97,7 +97,7 @@ class ClientConfig(Config):
         """A local model's files may change under one name. A server's cannot be seen."""
         if self.url or not self.model:
             return {}
-        from sapwood.pretrained import locate
+        from sapwood.utils.pretrained import locate
 
         return {"sha256": hash_model(locate(self.model, f"{name}.model", weights=True))}
 
@@ -116,7 +116,7 @@ class Completion:
     usage: Usage | None  # None if the server did not say
 
 
-class Failure(Exception):
+class RequestFailed(Exception):
     """A request gave no completion. The message holds no secret."""
 
     def __init__(self, message: str, *, transient: bool, free: bool = False, wait: float = 0.0) -> None:
@@ -126,7 +126,7 @@ class Failure(Exception):
         self.wait = wait  # seconds that the server asked for
 
 
-class TooLong(Failure):
+class TooLong(RequestFailed):
     """The messages do not fit in the model's context."""
 
     def __init__(self, message: str) -> None:

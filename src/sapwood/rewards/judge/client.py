@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sapwood.episode import Message
 from sapwood.errors import BadInput, RunFailed
-from sapwood.rewards.judge.backend import Backend, ClientConfig, Completion, Failure, TooLong, Usage
+from sapwood.rewards.judge.backend import Backend, ClientConfig, Completion, RequestFailed, TooLong, Usage
 from sapwood.rewards.judge.endpoint import Endpoint
 from sapwood.runs.ledger import Cost, Ledger
 
@@ -50,9 +50,11 @@ class Client:
                 return await self._request(messages)
             except TooLong:
                 raise
-            except Failure as failure:
+            except RequestFailed as failure:
                 if not failure.transient or tries == self._tries:
-                    raise Failure(f"{failure} (try {tries} of {self._tries})", transient=False) from None
+                    raise RequestFailed(
+                        f"{failure} (try {tries} of {self._tries})", transient=False
+                    ) from None
                 backoff = _FIRST_WAIT_SECONDS * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1)
                 wait = min(max(failure.wait, backoff), _LONGEST_WAIT_SECONDS)
             await asyncio.sleep(wait)
@@ -64,8 +66,8 @@ class Client:
                 async with asyncio.timeout(self._config.timeout):
                     completion = await self.backend.complete(messages)
             except TimeoutError:
-                raise Failure(f"no answer within {self._config.timeout:g} s", transient=True) from None
-            except Failure as failure:
+                raise RequestFailed(f"no answer within {self._config.timeout:g} s", transient=True) from None
+            except RequestFailed as failure:
                 if failure.free:
                     held.cost = self._cost(Usage(0, 0))
                 raise
@@ -79,7 +81,7 @@ class Client:
                     f"`{self._config.max_tokens_field}` (see `max_tokens_field`), or add a prompt of its own"
                 )
         if not completion.text.strip() and not completion.cut_off:
-            raise Failure(f"{completion.model} answered with no text", transient=True)
+            raise RequestFailed(f"{completion.model} answered with no text", transient=True)
         return completion
 
     def _cost(self, usage: Usage) -> Cost:

@@ -16,12 +16,12 @@ from sapwood.errors import BadInput
 from sapwood.rewards.judge.backend import (
     ClientConfig,
     Completion,
-    Failure,
+    RequestFailed,
     TooLong,
     Usage,
     most_prompt_tokens,
 )
-from sapwood.text import printable, redact
+from sapwood.utils.text import printable, redact
 
 _MAX_BODY_BYTES = 4_000_000
 _SHORTEST_QUERY_SECRET = 8  # hiding the `1` of `?v=1` everywhere would garble verdicts
@@ -127,7 +127,7 @@ class Endpoint:
         if status == 413 or (status in (400, 422) and _OVER_CONTEXT.search(body)):
             raise TooLong(f"HTTP {status}: {self._excerpt(body)}")
         if not response.is_success:
-            raise Failure(
+            raise RequestFailed(
                 f"HTTP {status}: {self._excerpt(body)}",
                 transient=status in (408, 409, 429) or status >= 500,
                 free=status < 500 and status != 408,
@@ -140,7 +140,7 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, RecursionError):
             text = None
         if text is None:  # raised out here, so that no error with the raw body is chained to it
-            raise Failure(f"the answer is not a chat completion: {self._excerpt(body)}", transient=True)
+            raise RequestFailed(f"the answer is not a chat completion: {self._excerpt(body)}", transient=True)
         model = self._excerpt(str(answer.get("model") or self._config.model))
         return Completion(text, model, choice.get("finish_reason") == "length", _usage(answer.get("usage")))
 
@@ -159,11 +159,11 @@ class Endpoint:
                 async for chunk in response.aiter_bytes():
                     body += chunk
                     if len(body) > _MAX_BODY_BYTES:
-                        raise Failure(f"the answer is over {_MAX_BODY_BYTES:,} bytes", transient=False)
+                        raise RequestFailed(f"the answer is over {_MAX_BODY_BYTES:,} bytes", transient=False)
                 return response, body.decode(errors="replace")
         except httpx.HTTPError as error:
             message = f"{type(error).__name__} at {redact(str(self._url))}: {self._excerpt(str(error))}"
-            failure = Failure(message, transient=True, free=isinstance(error, httpx.ConnectError))
+            failure = RequestFailed(message, transient=True, free=isinstance(error, httpx.ConnectError))
         raise failure
 
     def _excerpt(self, text: str) -> str:

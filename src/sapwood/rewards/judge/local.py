@@ -8,10 +8,10 @@ import torch
 from jinja2 import TemplateError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from sapwood.background import in_thread
 from sapwood.episode import Message
 from sapwood.errors import BadInput
 from sapwood.rewards.judge.backend import ClientConfig, Completion, TooLong, Usage
+from sapwood.utils.background import in_thread
 
 
 class LocalModel:

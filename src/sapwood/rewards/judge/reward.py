@@ -6,16 +6,22 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from sapwood.background import gather
 from sapwood.chat.reasoning import REASONING_FIELDS, answer_of
 from sapwood.episode import Episode, Message, Task
 from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.judge import prompt
-from sapwood.rewards.judge.backend import ClientConfig, Failure, TooLong, most_prompt_tokens, most_tokens
+from sapwood.rewards.judge.backend import (
+    ClientConfig,
+    RequestFailed,
+    TooLong,
+    most_prompt_tokens,
+    most_tokens,
+)
 from sapwood.rewards.judge.cache import VerdictCache
 from sapwood.rewards.judge.client import Client
 from sapwood.runs.ledger import Ledger
-from sapwood.text import printable, redact
+from sapwood.utils.background import gather
+from sapwood.utils.text import printable, redact
 
 _CACHED_VERDICTS = 10_000
 _REASON_CHARACTERS = 1_000
@@ -124,7 +130,7 @@ class Judge(Reward):
                 await self._client.complete(self._ask(material, "0" * prompt.TAG_LENGTH))
             except TooLong as failure:
                 return Verdict(None, note=f"not judged: the task and rubric alone are too long: {failure}")
-            except Failure as failure:
+            except RequestFailed as failure:
                 return Verdict(None, note=f"the judge failed: {failure}")
             return Verdict(self._worst)
 
@@ -138,7 +144,7 @@ class Judge(Reward):
             answer = await self._client.complete(self._ask(material, tag))
         except TooLong as cause:
             return await self._too_long(task, blank, cause)
-        except Failure as failure:
+        except RequestFailed as failure:
             return Verdict(None, note=f"the judge failed: {failure}")
         value: float | None
         try:

@@ -1,0 +1,29 @@
+"""The recipe's `[cluster]`."""
+
+import re
+from typing import Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from sapwood.settings import Config
+
+
+class ClusterConfig(Config):
+    address: str | None = None  # a cluster of its own, on this machine
+    learners: PositiveInt = 1
+    samplers: PositiveInt | None = None  # one beside each learner, on its device
+    sampler_restarts: NonNegativeInt = 0
+    timeout: PositiveFloat = 1800.0  # seconds, for each phase
+
+    @field_validator("address")
+    @classmethod
+    def _is_a_head(cls, address: str | None) -> str | None:
+        if address not in (None, "auto") and not re.fullmatch(r"[^/\s]+:\d{1,5}", address or ""):
+            raise ValueError('must be "auto" or the HOST:PORT of the head, seen from a node of its cluster')
+        return address
+
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.sampler_restarts and self.samplers is None:
+            raise ValueError("`sampler_restarts` needs `samplers`: one beside a learner dies with it")
+        return self

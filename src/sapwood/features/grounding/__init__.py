@@ -1,0 +1,1 @@
+"""The reward for staying with the evidence."""

@@ -1,0 +1,1 @@
+"""OpenEnv: training against a served environment, and `sapwood serve`."""

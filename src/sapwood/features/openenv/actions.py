@@ -1,0 +1,89 @@
+"""How a model acts on a server with a given action schema, and how it is shown the observations."""
+
+import json
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+ACT = "act"
+_MCP_FIELDS = {"type", "tool_name", "arguments"}
+_MCP_TITLES = ("Action", "ListToolsAction")  # with these too, the package takes calls to tools
+
+
+class ActionStyle(Enum):
+    MESSAGES = auto()  # Sapwood's own server
+    MCP = auto()
+    TEXT = auto()
+    CALL = auto()
+
+
+def fields(schema: Schema) -> dict[str, dict[str, Any]]:
+    """With each enum or model written out in its field."""
+    definitions = schema.get("$defs", {})
+
+    def resolved(field: Schema) -> dict[str, Any]:
+        choices = [one for one in field.get("anyOf", ()) if one.get("type") != "null"]
+        field = {**field, **choices[0]} if len(choices) == 1 else field
+        whole = {**definitions.get(field.get("$ref", "").rpartition("/")[2], {}), **field}
+        return {key: value for key, value in whole.items() if key not in ("$ref", "title")}
+
+    return {name: resolved(field) for name, field in schema.get("properties", {}).items()}
+
+
+def without_metadata(schema: Schema) -> Schema:
+    """Every OpenEnv action has that field, which is not for the model."""
+    own = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
+    return {**schema, "properties": own}
+
+
+def form_of(schema: Schema) -> ActionStyle:
+    own = fields(schema)
+    if set(own) == {"content", "tool_calls"}:
+        return ActionStyle.MESSAGES
+    if set(own) == _MCP_FIELDS or (set(own) < _MCP_FIELDS and schema.get("title") in _MCP_TITLES):
+        return ActionStyle.MCP
+    is_text = [field.get("type") == "string" and not {"enum", "const"} & set(field) for field in own.values()]
+    return ActionStyle.TEXT if is_text == [True] else ActionStyle.CALL
+
+
+def tool(name: str, description: str, parameters: Schema) -> dict[str, Any]:
+    properties = {}
+    for key, field in fields(parameters).items():
+        # Calls written as tags show only descriptions, and some chat templates need one and a type.
+        choices = f"One of: {', '.join(map(str, field['enum']))}." if "enum" in field else ""
+        about = f"{field.get('description', '')} {choices}".strip()
+        properties[key] = {"type": field.get("anyOf", [{}])[0].get("type", "string")} | field
+        properties[key]["description"] = about
+    if len(properties) == 1:
+        description = f"{description} {about}"
+    kept = {key: parameters[key] for key in ("required", "$defs") if key in parameters}
+    function = {"name": name, "description": " ".join(description.split())}
+    return {
+        "type": "function",
+        "function": function | {"parameters": {"type": "object", "properties": properties, **kept}},
+    }
+
+
+def observation_text(observation: Mapping[str, Any]) -> str:
+    """`metadata` may hold the answer, so it is shown only where there is no other field."""
+    shown = {key: value for key, value in observation.items() if key != "metadata"}
+    shown = shown or observation.get("metadata") or {}
+    if len(shown) == 1 and isinstance(only := next(iter(shown.values())), str):
+        return only
+    return "\n".join(f"{key}: {_text(value)}" for key, value in shown.items() if value not in (None, ""))
+
+
+def result_text(observation: Mapping[str, Any]) -> str:
+    """Of a call to an MCP tool."""
+    if error := observation.get("error"):
+        return f"Error: {error['message']}"
+    result = observation.get("result")
+    if isinstance(result, dict) and isinstance(parts := result.get("content"), list):
+        return "\n".join(part.get("text", f"({part.get('type')})") for part in parts)
+    return _text(result) if "result" in observation else observation_text(observation)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

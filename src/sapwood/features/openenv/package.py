@@ -1,0 +1,16 @@
+"""Imports the `openenv` package, which is an extra and takes seconds to load."""
+
+import os
+
+from sapwood.errors import missing_extra
+
+# OpenEnv has one error code for a refused action and for a crash. Sapwood's own server tells them apart.
+FAILED = "the environment failed: "
+
+
+def load_package(what: str) -> None:
+    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", FASTMCP_CHECK_FOR_UPDATES="off")
+    try:
+        import openenv.core  # noqa: F401
+    except ImportError:
+        raise missing_extra(what, "openenv") from None

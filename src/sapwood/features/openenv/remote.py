@@ -1,0 +1,135 @@
+"""One episode on an OpenEnv server, as an environment of messages."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sapwood.chat.reasoning import answer_of
+from sapwood.envs.base import Step
+from sapwood.envs.chat import ChatEnv
+from sapwood.envs.tools import Tool
+from sapwood.episode import Message, Task
+from sapwood.errors import BadInput
+from sapwood.features.openenv import actions
+from sapwood.features.openenv.actions import ActionStyle
+from sapwood.features.openenv.address import Address
+from sapwood.features.openenv.package import load_package
+
+if TYPE_CHECKING:
+    from sapwood.features.openenv.client import ClientSession, ServerClient
+
+_SCHEMA_SECONDS = 20.0
+
+
+class RemoteEnvs:
+    """Makes a run's environments. `room` tells the player how many the server admits."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float) -> None:
+        address = Address(url)
+        schema = actions.without_metadata(address.action_schema(min(timeout, _SCHEMA_SECONDS)))
+        load_package("An `env` that is a URL")
+        from sapwood.features.openenv.client import ServerClient
+
+        server = ServerClient(address, timeout)
+        self.room = server.room
+        self._new = partial(ChatEnv, partial(RemoteEnv, server, schema, options), tools, timeout)
+        if actions.form_of(schema) is ActionStyle.CALL and any(tool.name == actions.ACT for tool in tools):
+            raise BadInput(f"tools: `{actions.ACT}` is the name of the server's action, so rename your tool")
+
+    def __call__(self) -> ChatEnv:
+        return self._new()
+
+
+def _has_deadline(method: Callable[..., Any]) -> Any:
+    """Each request has its own, and the wait for a place must not count."""
+    method.has_deadline = True  # type: ignore[attr-defined]
+    return method
+
+
+class RemoteEnv:
+    def __init__(self, server: "ServerClient", schema: actions.Schema, options: Mapping[str, Any]) -> None:
+        self._server, self._schema, self._options = server, schema, options
+        self._form = actions.form_of(schema)
+        self._session: ClientSession | None = None
+        self.tools: list[dict[str, Any]] = []
+
+    @_has_deadline
+    async def reset(self, task: Task) -> str | list[Message]:
+        arguments = json.loads(json.dumps({"seed": task.seed, **self._options, **task.columns}, default=str))
+        session, first = await self._server.open(arguments)
+        self._session = session
+        if first.done:
+            raise RuntimeError("the server's episode was over at its reset")
+        if self._form is ActionStyle.MESSAGES:
+            self.tools = first.observation["tools"]
+            own, theirs = task.messages[:-1], first.observation["messages"]
+            return [*own, *(one for one in theirs if not own or one["role"] != "system")]
+        if self._form is ActionStyle.MCP:
+            listed = (await session.ask(session.step({"type": "list_tools"}))).observation
+            if not listed.get("tools"):
+                raise RuntimeError(f"the server lists no tools: {listed!r:.200}")
+            self.tools = [
+                actions.tool(one["name"], one["description"], one["input_schema"]) for one in listed["tools"]
+            ]
+        elif self._form is ActionStyle.CALL:
+            about = self._schema.get("description", "Takes an action.")
+            self.tools = [actions.tool(actions.ACT, about, self._schema)]
+        parts = (task.messages[-1]["content"], actions.observation_text(first.observation))
+        return "\n\n".join(filter(None, parts))
+
+    @_has_deadline
+    async def step(self, action: Message) -> Step:
+        calls = action.get("tool_calls", [])
+        if self._form is ActionStyle.MESSAGES:
+            # The server has no template, so it could not tell that the prompt had opened the reasoning.
+            is_unfinished = "reasoning_content" in action and "</think>" not in action["content"]
+            reply = {
+                "content": answer_of(action) if is_unfinished else action["content"],
+                "tool_calls": calls,
+            }
+            return await self._send(reply, lambda observation: observation["messages"])
+        if self._form is ActionStyle.TEXT:
+            (field,) = self._schema["properties"]
+            return await self._send({field: answer_of(action)}, actions.observation_text)
+        if not calls and self._form is ActionStyle.MCP:
+            return Step(done=True)  # as with a recipe's own tools, a reply that calls none is the answer
+        if not calls:
+            return Step(f"Error: act by calling the tool `{actions.ACT}`.")
+        results, reward = [], 0.0
+        for call in calls:
+            step = await self._call(call)
+            results.append({"role": "tool", "name": call["function"]["name"], "content": step.observation})
+            reward += step.reward  # type: ignore[operator]
+            if step.done:
+                break
+        return Step(results, reward, step.done)
+
+    async def _call(self, call: Mapping[str, Any]) -> Step:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        names = [schema["function"]["name"] for schema in self.tools]
+        if "error" in call:
+            return Step(f"Error: {call['error']}")
+        if name not in names:
+            return Step(f"Error: there is no tool `{name}`. The tools are: {', '.join(names)}")
+        if self._form is ActionStyle.CALL:
+            return await self._send(arguments, actions.observation_text)
+        return await self._send(
+            {"type": "call_tool", "tool_name": name, "arguments": arguments}, actions.result_text
+        )
+
+    async def _send(self, action: Mapping[str, Any], show: Callable[[Any], Any]) -> Step:
+        from sapwood.features.openenv.client import Refused
+
+        assert self._session is not None
+        try:
+            result = await self._session.ask(self._session.step(action))
+        except Refused as refusal:
+            return Step(f"Error: {refusal}")
+        reward = 0.0 if result.reward is None else float(result.reward)
+        return Step(show(result.observation), reward, result.done)
+
+    @_has_deadline
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._server.close(self._session)

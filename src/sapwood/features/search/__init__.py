@@ -1,0 +1,1 @@
+"""The search environment: an agent that searches, reads and answers."""

@@ -1,0 +1,1 @@
+"""Scores code by tests that it never sees."""

@@ -1,0 +1,64 @@
+"""Loads the solution and answers the tester's requests. Nothing that this process says is trusted."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+
+from sapwood.features.unit_tests.inside.meter import FILE, new_module, start
+from sapwood.features.unit_tests.inside.wire import Channel, decode, encode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def serve(code: str, imports: str) -> None:
+    channel, names = Channel(), new_module("solution")
+    kept: dict[int, Any] = {}  # objects that are not plain stay here; the tester gets their numbers
+    numbers: dict[int, int] = {}
+
+    def keep(value: Any) -> list[Any]:
+        number = numbers.setdefault(id(value), len(numbers))
+        kept[number] = value
+        if isinstance(value, type) and issubclass(value, Exception):
+            base = next(kind for kind in value.__mro__ if getattr(builtins, kind.__name__, None) is kind)
+            return ["exception", number, value.__name__, base.__name__]
+        return ["object", number]
+
+    def look_up(name: str) -> Any:
+        if name not in names:
+            raise NameError(f"the solution does not define `{name}`")
+        return names[name]
+
+    def entry_point(name: str) -> Any:
+        """A method of a new `Solution`, as on LeetCode, or else a plain function."""
+        owner: Any = names.get("Solution")
+        return getattr(owner(), name) if hasattr(owner, name) else look_up(name)
+
+    actions: dict[str, Any] = {
+        "entry_point": entry_point,
+        "look_up": look_up,
+        "call": lambda function, arguments, keywords: function(*arguments, **keywords),
+        "getitem": operator.getitem,
+        "setitem": operator.setitem,
+    }
+    for function in (getattr, setattr, isinstance, iter, next, len, bool, int, float, str, repr):
+        actions[function.__name__] = function
+
+    channel.send("ready")
+    request = channel.receive()
+    compiled = compile(code, FILE, "exec")
+    exec(imports, names)
+    read_meter = start()
+    exec(compiled, names)
+    while True:
+        action, *operands = decode(request, lambda data: kept[data[1]])
+        try:
+            value = actions[action](*operands)
+            changed = operands[1] if action == "call" and value is None else ()
+            answer = encode(("value", value, changed), keep)
+        except Exception as error:
+            answer = encode(("error", type(error), str(error)[:500]), keep)
+        channel.send(answer, prefix=f"{read_meter()} ".encode())
+        request = channel.receive()

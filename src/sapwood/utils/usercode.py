@@ -1,0 +1,62 @@
+"""Finds the functions and classes that a recipe names as `file.py:name` or `module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sapwood.errors import BadInput
+from sapwood.settings import nearest
+
+_REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
+
+
+def split_reference(text: str) -> tuple[str, str] | None:
+    match = _REFERENCE.fullmatch(text)
+    return (match["where"], match["name"]) if match else None
+
+
+def load_object(reference: str) -> Any:
+    parts = split_reference(reference)
+    if parts is None:
+        raise BadInput(f"`{reference}` is not of the form file.py:name or module:name")
+    where, name = parts
+    try:
+        module = load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except BadInput:
+        raise
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(where)]
+        place = f"{where} line {lines[-1]}" if lines else where
+        raise BadInput(f"{place}: cannot be imported: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise BadInput(f"{where} has no `{name}`; {nearest(name, public)}")
+    return getattr(module, name)
+
+
+def load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise BadInput(f"{path}: no such file")
+    path = path.resolve()
+    source = path.read_bytes()
+    # Named by content too, so that a file edited between two runs of one process is read again.
+    stem = re.sub(r"\W", "_", path.stem)
+    name = f"sapwood_user_{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that the file can import its neighbours
+        try:
+            exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,164 @@
+"""The memory policy against the plain model, run one interaction at a time."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood.config.reading import read_recipe
+from sapwood.engines.local import LocalSampler
+from sapwood.episode import Episode, Task
+from sapwood.errors import BadInput
+from sapwood.features.memory.actor import TaskWithMemory
+from sapwood.features.memory.replay import Replay
+from sapwood.features.memory.slots import Shape, Slots
+from sapwood.models.base import episode_logprobs
+from sapwood.models.loading import blocks
+from sapwood.policies.causal import kind_of
+from sapwood.policies.learners import build_chat
+from support import tiny
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+OPENING = [
+    {"role": "system", "content": "Be brief"},
+    user("a is 1"),
+    assistant("ok"),
+    user("b is 22"),
+    user("a?"),
+]
+OBSERVATIONS = [OPENING, [user("b?")], [assistant("22"), user("c is 3"), user("c?")]]
+
+
+class Rig:
+    def __init__(self, model, trained=True, **settings):
+        memory = {"slots": 3, "width": 8}
+        recipe = read_recipe(None, model=model, policy="memory", device="cpu", memory=memory, **settings)
+        kind = kind_of(
+            recipe.model_copy(update={"rollout": recipe.rollout.model_copy(update={"max_tokens": 3})})
+        )
+        self.policy, self.window = kind.load(None), build_chat(kind.recipe, kind.files)
+        self.slots, self.plain = self.policy.model.memory, tiny.plain_model(model)
+        for reader in self.slots.read if trained else ():
+            torch.nn.init.normal_(reader.out.weight, generator=torch.Generator().manual_seed(0))
+        self.sampler = LocalSampler(self.policy, 2)
+
+    def play(self, starts):
+        async def ask(request):
+            return await self.sampler.submit([request])[0]
+
+        async def one(seed, start):
+            task = Task("row", "") if start is None else TaskWithMemory("row", "", memory=start)
+            env = type("Env", (), {"tools": [], "stop_strings": ()})
+            actor = self.window.new(task, env, ask, seed, False)
+            return Episode(task, tuple([(await actor.act(seen))[0] for seen in OBSERVATIONS]))
+
+        async def together():
+            return await asyncio.gather(*(one(*pair) for pair in enumerate(starts)))
+
+        return asyncio.run(together())
+
+    def reference(self, episode, start):
+        """From the texts, with no padding, batches or sharing."""
+        words, first = tiny.tokenizer(), episode.turns[0].decisions.tolist()
+        said = first[:-1] if first[-1] == tiny.END else first
+        encode = lambda text: words.encode(text, add_special_tokens=False)  # noqa: E731
+        writes = [
+            ["a is 1<|end|>ok", "b is 22<|end|>"],
+            [encode("a?<|end|>") + said],
+            ["b?<|end|>22", "c is 3<|end|>"],
+        ]
+        memory, found = torch.zeros(1, 3, 8) if start is None else torch.tensor(start)[None], []
+        for turn, texts, query in zip(episode.turns, writes, ["a?", "b?", "c?"], strict=True):
+            for text in texts:
+                ids = torch.tensor([encode(text) if isinstance(text, str) else text])
+                real = torch.ones_like(ids, dtype=torch.bool)
+                encoded = self.slots.write.encode(self.plain.get_input_embeddings()(ids), real)
+                memory = self.slots.write(memory, *encoded, real)
+            shown = words.apply_chat_template(
+                [OPENING[0], user(query)], add_generation_prompt=True, tokenize=False
+            )
+            with self.slots.reading(self.plain.get_input_embeddings(), blocks(self.plain), memory):
+                found.append(tiny.plain_logprobs(self.plain, encode(shown), turn.decisions))
+        return torch.cat(found)
+
+
+STARTS = [None, None, np.random.default_rng(0).uniform(-1, 1, (3, 8)).astype(np.float32)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "experts", "gemma", "gpt2", "hybrid", "alibi", "own_head"])
+def test_sampler_and_replay_give_the_references_logprobs_with_inherited_memory_too(models, architecture):
+    rig = Rig(models(architecture))
+    episodes = rig.play(STARTS)
+    for episode, start, replayed in zip(
+        episodes, STARTS, episode_logprobs(rig.policy, episodes), strict=True
+    ):
+        expected = rig.reference(episode, start).detach().numpy()
+        np.testing.assert_allclose(replayed, expected, atol=1e-4)
+        np.testing.assert_allclose(np.concatenate([t.logprobs for t in episode.turns]), expected, atol=1e-4)
+    assert np.abs(rig.reference(episodes[2], None).detach().numpy() - expected).max() > 2e-3
+
+
+@pytest.mark.parametrize(("pack_tokens", "recompute"), [(1, False), (4096, False), (4096, True)])
+def test_gradients_reach_every_weight_of_the_writer_and_are_the_references(models, pack_tokens, recompute):
+    rig = Rig(models(), update={"pack_tokens": pack_tokens})
+    episodes, weights = rig.play(STARTS), list(rig.slots.parameters())
+    total = sum(rig.reference(*pair).sum() for pair in zip(episodes, STARTS, strict=True))
+    expected = torch.autograd.grad(total, weights)
+    if recompute:
+        rig.policy.recompute_activations()
+    packs = rig.policy.pack(episodes)
+    assert len(packs) == (3 if pack_tokens == 1 else 1)
+    for pack in packs:
+        rig.policy.score(pack).logprobs.sum().backward()
+    for weight, gradient in zip(weights, expected, strict=True):
+        assert gradient.abs().max() > 0
+        torch.testing.assert_close(weight.grad, gradient, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 2}}])
+def test_an_untrained_adapter_changes_nothing(models, settings):
+    rig = Rig(models(), trained=False, **settings)
+    (episode,) = rig.play(STARTS[2:])
+    plain = [
+        tiny.plain_logprobs(rig.plain, turn.payload["context"], turn.decisions) for turn in episode.turns
+    ]
+    np.testing.assert_allclose(
+        episode_logprobs(rig.policy, [episode])[0], torch.cat(plain).detach(), atol=1e-5
+    )
+
+
+def test_attempts_that_began_alike_share_their_work_and_a_pair_restarts_its_memory(models):
+    rig = Rig(models())
+    one, other = rig.play(STARTS[1:])
+    assert rig.policy.pack([one, replace(one)])[0].size == rig.policy.pack([one])[0].size
+    (joined,) = episode_logprobs(rig.policy, [Episode(one.task, (*other.turns, *one.turns))])
+    np.testing.assert_allclose(joined, np.concatenate(episode_logprobs(rig.policy, [other, one])), atol=1e-5)
+
+
+@torch.no_grad()
+def test_memory_stays_bounded_over_a_thousand_turns_whatever_the_weights():
+    torch.manual_seed(0)
+    slots, replay = Slots(Shape(3, 8, 1), 8, 8), Replay()
+    for weight in slots.parameters():
+        weight.mul_(30)
+    states = [replay.start(None)]
+    for text in np.random.default_rng(0).integers(20, size=(1000, 5)).tolist():
+        states.append(replay.write(states[-1], [text]))
+    memories = replay.run(slots, torch.nn.Embedding(20, 8), states, torch.device("cpu"))
+    assert memories.shape == (1001, 3, 8) and 0.5 < memories.abs().max() <= 8**0.5
+    assert not torch.equal(memories[-1], memories[-20])
+
+
+def test_more_reads_than_blocks_are_refused(models):
+    with pytest.raises(BadInput, match=r"memory.reads: the model has only 2 blocks"):
+        kind_of(read_recipe(None, model=models(), policy="memory", memory={"reads": 3})).load(None)
