@@ -35,15 +35,12 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that the command starts without torch.
-_HOMES = {
+# Each name is imported on first use, so that the command starts without torch. Features list their own.
+_CORE_MODULES = {
     "BadInput": "errors",
     "Callback": "trainer.callbacks",
-    "DiffusionModel": "features.diffusion.generate",
     "Env": "envs.base",
     "Event": "trainer.callbacks",
-    "LearnedOptimizer": "features.optimizer.learned_optimizer",
-    "MemoryChat": "features.memory.chat",
     "Muon": "learner.optim.muon",
     "Run": "trainer.summary",
     "RunFailed": "errors",
@@ -60,9 +57,11 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"sapwood.{_HOMES[name]}"), name)
+    if name in _CORE_MODULES:
+        return getattr(importlib.import_module(f"sapwood.{_CORE_MODULES[name]}"), name)
+    return importlib.import_module("sapwood.registry").load("public", name)
 
 
 def __dir__() -> list[str]:

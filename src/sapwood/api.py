@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""`sapwood.train`, the entry point for training from Python."""
 
 import os
 from pathlib import Path
@@ -10,10 +10,21 @@ from sapwood.trainer.trainer import train_recipe
 
 
 def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
-    """Trains, or resumes the run in `out`. Each setting is a key of the recipe, and a section is a dict.
+    """Trains a model, or resumes the run in `out`, and returns the run once it has ended.
 
-    `recipe` is a TOML file or a bundled name to start from. `data` may be the tasks themselves, `rewards` a
-    list of functions and built-in names, `tools` a list of functions, and `env` a class.
+    `recipe` is a TOML file or the name of a bundled recipe to start from. Each setting is a key of the
+    recipe, and a section is a dict. `data` may be the rows themselves, `rewards` a list of functions and
+    built-in names, `tools` a list of functions, and `env` a class.
+
+    Example:
+        run = sapwood.train(
+            model="HuggingFaceTB/SmolLM2-135M-Instruct",
+            data=[{"prompt": f"What is {n} + {n}?", "answer": str(2 * n)} for n in range(200)],
+            rewards=["math"],
+            steps=20,
+            rollout={"max_tokens": 16},
+        )
+        print(run.summary["eval"]["change"], run.model_path)
     """
     resolved = read_recipe(recipe, **settings)
     if resolved.out is None:

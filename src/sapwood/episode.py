@@ -1,8 +1,8 @@
-"""What flows through the loop. Frozen, typed, and free of torch."""
+"""The data that flows through the loop: tasks, turns, episodes and groups. None of it needs torch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any
 
 import numpy as np
@@ -15,28 +15,46 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One row of data."""
+    """One row of data, as an environment or a reward receives it.
 
-    place: str  # where the row came from, such as "train.jsonl line 12"; names it in every message
+    >>> task = Task("train.jsonl line 12", "What is 2 + 3?", answer="5")
+    >>> task.messages
+    [{'role': 'user', 'content': 'What is 2 + 3?'}]
+    """
+
+    place: str  # Where the row came from. Every message about the row names it.
     prompt: str | list[Message]
     answer: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, as it was read
-    seed: int = 0  # for an environment's own randomness; the attempts of one group share it
+    columns: Mapping[str, Any] = field(default_factory=dict)  # The whole row, as it was read.
+    seed: int = 0  # For an environment's own randomness. The episodes of one group share it.
 
     @property
     def messages(self) -> list[Message]:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
 
+class EpisodeOrigin(Enum):
+    """Where the episodes that a stage trains on come from."""
+
+    ROLLOUTS = auto()  # The policy plays them.
+    SCRIPTS = auto()  # As ROLLOUTS, but a row with a `demonstration` is played once, with those replies.
+    DEMONSTRATIONS = auto()  # Each row holds a whole episode, and nothing is played.
+    PAIRS = auto()  # Each row holds a chosen and a rejected episode, and nothing is played.
+
+    @property
+    def is_offline(self) -> bool:
+        return self in (EpisodeOrigin.DEMONSTRATIONS, EpisodeOrigin.PAIRS)
+
+
 class Stop(StrEnum):
     """Why an episode ended."""
 
-    STOP = "stop"  # the policy or the environment finished it
-    LENGTH = "length"  # one reply reached its token cap
+    STOP = "stop"  # The policy or the environment finished it.
+    LENGTH = "length"  # One reply reached rollout.max_tokens.
     MAX_TURNS = "max_turns"
-    CONTEXT = "context"  # no room was left for another reply
-    TOOL_OUTPUT = "tool_output"  # an observation was longer than allowed
-    ERROR = "error"  # the environment or the sampler failed, so the episode is unscored
+    CONTEXT = "context"  # No room was left for another reply.
+    TOOL_OUTPUT = "tool_output"  # An observation was longer than rollout.max_tool_tokens.
+    ERROR = "error"  # The environment or the sampler failed, so the episode is unscored.
 
 
 def _empty() -> np.ndarray:
@@ -45,23 +63,28 @@ def _empty() -> np.ndarray:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Turn:
-    """An observation, and the decisions that the policy made after seeing it."""
+    """One observation, and the policy's action in response.
 
-    observation: Any  # for a language model, the list of messages that came since its last reply
-    action: Any  # for a language model, its reply as a message: a view of `decisions`
-    decisions: np.ndarray = field(default_factory=_empty)  # for a language model, the sampled ids
-    logprobs: np.ndarray = field(default_factory=_empty)  # the sampler's own, one for each decision
-    versions: np.ndarray = field(default_factory=_empty)  # of the weights, one for each decision
-    payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # read only by the policy
-    reward: float = 0.0  # what was paid for this turn
-    given: bool = False  # a demonstration or a teacher made the decisions, so they have no log-probabilities
-    verdict: Mapping[str, Any] | None = None  # what a reward made of this turn
-    padding: int = 0  # how many of the last decisions come after the end of the reply
-    trace: Mapping[str, Any] | None = None  # the policy's own account of the turn, for the record
-    repeated: np.ndarray | None = None  # in a branch, what its original said here; only that one trains it
+    An action is made of `decisions`, the units that have a log-probability and are trained. For a language
+    model these are the sampled token ids, and the code also calls them action tokens.
+    """
+
+    observation: Any  # For a language model, the list of messages that came since its last reply.
+    action: Any  # For a language model, its reply as a message, decoded from `decisions`.
+    decisions: np.ndarray = field(default_factory=_empty)
+    logprobs: np.ndarray = field(default_factory=_empty)  # From the sampler, one for each decision.
+    versions: np.ndarray = field(default_factory=_empty)  # The step of the weights behind each decision.
+    payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # What the policy needs to score it.
+    reward: float = 0.0  # The part of the episode's reward that this turn earned.
+    given: bool = False  # A demonstration or a teacher chose the decisions, so `logprobs` are zeros.
+    verdict: Mapping[str, Any] | None = None  # What a reward said about this turn.
+    padding: int = 0  # How many of the last decisions come after the end of the reply.
+    trace: Mapping[str, Any] | None = None  # Fields that the policy adds to the turn's record.
+    repeated: np.ndarray | None = None  # In a branch, the original's tokens here. Only it trains them.
 
     @property
     def said(self) -> np.ndarray:
+        """The tokens of the reply, without padding."""
         if self.repeated is not None:
             return self.repeated
         return self.decisions[: len(self.decisions) - self.padding]
@@ -69,45 +92,51 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class GuidedTask(Task):
-    """A task whose episode begins with given replies. The policy does the rest."""
+    """A task whose episode begins with given replies. The policy plays the rest.
 
-    taken: tuple[Turn, ...] = ()  # another episode's, which come first; the replies replace the last of them
+    For a branch, `taken` is the original's turns up to the branching point. All but the last of them are
+    repeated, and `replies` replace the last.
+    """
+
+    taken: tuple[Turn, ...] = ()
     replies: tuple[str, ...] = ()
-    opening: str = ""  # the start of the replaced reply, with which the first of `replies` begins too
+    opening: str = ""  # Text with which both the replaced reply and its replacement begin.
 
     @classmethod
     def of(
         cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = (), opening: str = ""
     ) -> "GuidedTask":
-        own = (taken, tuple(replies), opening)
-        return cls(task.place, task.prompt, task.answer, task.columns, task.seed, *own)
+        return cls(
+            task.place, task.prompt, task.answer, task.columns, task.seed, taken, tuple(replies), opening
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class FailedCall:
+    """A tool call that gave an error."""
+
     error: str
-    malformed: bool  # it could not be read, or did not fit the tools. Otherwise the tool itself raised
+    malformed: bool  # True if the call could not be read or did not fit the tools. False if the tool raised.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Episode:
-    """One attempt at a task."""
+    """One rollout: everything that happened when the policy played a task once."""
 
     task: Task
     turns: tuple[Turn, ...]
     stop: Stop = Stop.STOP
-    last_observation: Any = None  # what came after the last action, which the policy never saw
-    reward: float | None = None  # None is unscored, which is not the same as wrong
-    parts: Mapping[str, float | None] = field(default_factory=dict)  # by name, before weighting
-    notes: Mapping[str, str] = field(default_factory=dict)  # by part: a verdict's reason, or an error
-    env: Any = None  # the environment that was played, for rewards that ask for it; dropped once scored
-    measures: Mapping[str, float] = field(default_factory=dict)  # logged, but no part of the reward
-    trace: Mapping[str, Any] | None = None  # an environment's own series, for the record
-    # The attempt in its group that it branched from. The turns that they share have no decisions here.
-    branch_of: int | None = None
-    tools: Sequence[Mapping[str, Any]] = ()  # the schemas that the policy was shown
+    last_observation: Any = None  # What came after the last action. The policy never saw it.
+    reward: float | None = None  # None means unscored, which is not the same as wrong.
+    parts: Mapping[str, float | None] = field(default_factory=dict)  # Each reward's value, unweighted.
+    notes: Mapping[str, str] = field(default_factory=dict)  # Each reward's reason for its value, or error.
+    env: Any = None  # The environment that was played, for rewards that read it. Dropped once scored.
+    measures: Mapping[str, float] = field(default_factory=dict)  # Logged, but not part of the reward.
+    trace: Mapping[str, Any] | None = None  # The environment's own account of the episode.
+    branch_of: int | None = None  # The index in its group of the episode from which this one branched.
+    tools: Sequence[Mapping[str, Any]] = ()  # The schemas that the policy was shown.
     failed_calls: Sequence[FailedCall] = ()
-    missing_rewards: Sequence[str] = ()  # the rewards that were asked, and gave no number
+    missing_rewards: Sequence[str] = ()  # The rewards that were asked and gave no number.
 
     @property
     def tool_calls(self) -> int:
@@ -115,33 +144,41 @@ class Episode:
 
     @property
     def length(self) -> int:
+        """The number of action tokens, whether sampled or given."""
         return sum(len(turn.logprobs) for turn in self.turns)
 
     @property
     def sampled(self) -> int:
-        """How many of its decisions the policy made."""
+        """The number of action tokens that the policy sampled."""
         return sum(len(turn.logprobs) for turn in self.turns if not turn.given)
 
+    @property
+    def shared_turns(self) -> int:
+        """The number of turns that a branch repeats from its original. They have no action tokens here."""
+        return sum(len(turn.decisions) == 0 for turn in self.turns)
+
     def for_each_decision(self, by_turn: Sequence[Any]) -> np.ndarray:
+        """Turns one value for each turn into one value for each action token."""
         return np.repeat(by_turn, [len(turn.logprobs) for turn in self.turns])
 
     def result_of(self, turn: int) -> str:
-        """The text with which the environment answered that turn."""
+        """Returns the text with which the environment answered that turn."""
         seen = self.turns[turn + 1].observation if turn + 1 < len(self.turns) else self.last_observation
         return "\n".join(message["content"] for message in seen or ())
 
     @property
     def is_text(self) -> bool:
+        """Whether the actions are a language model's messages."""
         return not self.turns or "content" in self.turns[0].action
 
     @property
     def reply(self) -> str:
-        """The text of the policy's last message. Never the prompt, and never a tool's output."""
+        """The text of the policy's last message. It is never the prompt, and never a tool's output."""
         return self.turns[-1].action["content"] if self.turns else ""
 
     @property
     def answer(self) -> str:
-        """The last reply without its reasoning and calls, which is what the built-in rewards grade."""
+        """The last reply without its reasoning and tool calls, which is what the built-in rewards grade."""
         return answer_of(self.turns[-1].action) if self.turns else ""
 
     @property
@@ -154,10 +191,11 @@ class Episode:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Group:
-    """The attempts at one draw of a task, which are compared with each other and with no others."""
+    """The episodes of one draw of a task. Their rewards are compared with each other and with no others."""
 
     episodes: tuple[Episode, ...]
 
     @property
     def has_signal(self) -> bool:
+        """Whether the rewards differ, without which a group teaches nothing."""
         return differ(episode.reward for episode in self.episodes)

@@ -1,4 +1,4 @@
-"""The one loop. Every algorithm, policy and machine runs through it."""
+"""The training loop. Every algorithm, policy and machine runs through it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,41 +11,52 @@ from sapwood.utils.stopwatch import Stopwatch
 
 @dataclass(frozen=True)
 class Stage:
+    """What one stage of a run trains on, and how."""
+
     source: Source
     objective: Objective
-    rates: Callable[[int], LearningRates | float]
+    learning_rates: Callable[[int], LearningRates | float]
 
 
 class Supervisor(Protocol):
-    """All that surrounds learning: records, evaluation, checkpoints, callbacks, and reasons to stop."""
+    """Does everything around learning: records, evaluation, checkpoints, callbacks and stopping."""
 
-    step: int  # how many are done
+    @property
+    def step(self) -> int:
+        """The number of steps that are done."""
 
-    def goes_on(self) -> bool:
-        """Evaluates and saves if that is due. False ends the stage, and raising stops the run."""
+    def should_continue(self) -> bool:
+        """Evaluates and saves if that is due. Returning False ends the stage, and raising stops the run."""
 
     def before_update(self, batch: Batch) -> None:
-        """From here until `record`, the weights belong to no step, and must not be saved."""
+        """Marks the start of an update. Until `record`, the weights are between steps and cannot be saved."""
 
-    def tell(self, what: str, **details: Any) -> None:
-        """Of something that happens within the step."""
+    def emit(self, event: str, **details: Any) -> None:
+        """Passes an event from within the step to the user's callbacks."""
 
     def record(self, batch: Batch, plan: Plan, metrics: Metrics) -> None:
-        """Counts a step as done."""
+        """Writes the step's records, and counts the step as done."""
 
 
 def run_stage(stage: Stage, learner: Learner, sampler: Sampler, supervisor: Supervisor) -> None:
-    while supervisor.goes_on():
+    while supervisor.should_continue():
         step = supervisor.step + 1
-        with Stopwatch() as idle:
+        with Stopwatch() as waiting:
             batch = stage.source.batch(step)
         supervisor.before_update(batch)
+
         with Stopwatch() as updating:
             plan = stage.objective.plan(batch.groups)
-            metrics = learner.update(stage.objective, plan.targets, stage.rates(step), supervisor.tell)
+            rates = stage.learning_rates(step)
+            metrics = learner.update(stage.objective, plan.targets, rates, supervisor.emit)
             plan = plan.with_advantages(metrics.pop("advantages", None))
+
         with Stopwatch() as sending:
-            metrics |= sampler.load(learner.weights() if metrics["optimizer_steps"] else {}, step) or {}
+            new_weights = learner.weights() if metrics["optimizer_steps"] else {}
+            metrics |= sampler.load(new_weights, step) or {}
+
         stage.source.trained(step)
-        times = {"idle": idle, "update": updating, "weights": sending}
-        supervisor.record(batch, plan, metrics | {f"seconds_{name}": t.seconds for name, t in times.items()})
+        metrics["seconds_idle"] = waiting.seconds
+        metrics["seconds_update"] = updating.seconds
+        metrics["seconds_weights"] = sending.seconds
+        supervisor.record(batch, plan, metrics)

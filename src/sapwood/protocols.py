@@ -1,4 +1,4 @@
-"""The parts that plug into the loop. The loop knows nothing else of them."""
+"""The parts that plug into the training loop. The loop knows them only through these protocols."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,29 +15,37 @@ if TYPE_CHECKING:
     from sapwood.models.base import Scores
 
 Metrics = dict[str, Any]
-Emit = Callable[..., None]  # passes an event's name and its details on to the callbacks
+Emit = Callable[..., None]  # Passes an event's name and its details on to the user's callbacks.
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The scored groups of one step."""
+
     groups: Sequence[Group]
-    discarded: Sequence[Group] = ()  # paid for and logged, but not trained on
+    discarded: Sequence[Group] = ()  # These were sampled and are logged, but are not trained on.
     metrics: Metrics = field(default_factory=dict)
 
 
 class Source(Protocol):
+    """Supplies each step's batch, by playing episodes or by reading them from the rows."""
+
     def batch(self, step: int) -> Batch:
-        """The groups for this step, counted from 1. It may already be working on later steps."""
+        """Returns the batch of a step, counted from 1. The source may already be working on later steps."""
 
     def trained(self, step: int) -> None:
-        """From now on `state` counts that step's tasks as done."""
+        """Records that the step's tasks are done, so that a resume from `state` does not draw them again."""
 
-    def state(self) -> Mapping[str, Any]: ...
+    def state(self) -> Mapping[str, Any]:
+        """Returns the JSON that a checkpoint must hold for the source to continue."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """An episode in the update. `weight` holds the whole step's denominator, so losses simply add up."""
+    """An episode that the update trains on.
+
+    `weight` includes the denominator of the whole step, so the losses of micro-batches simply add up.
+    """
 
     episode: Episode
     advantage: float
@@ -46,59 +54,83 @@ class Target:
 
 @dataclass(frozen=True)
 class Plan:
-    targets: list[Target]  # only those with something to learn from
-    advantages: Mapping[Episode, float]
-    metrics: Metrics = field(default_factory=dict)
-    merged: Sequence[Episode] = ()  # trained as part of a target's episode
+    """What an algorithm makes of a step's groups."""
 
-    def with_advantages(self, found: Sequence[float] | None) -> "Plan":
-        """Of the targets, where only the learner's critic could tell them."""
+    targets: list[Target]  # Only the episodes that have something to teach.
+    advantages: Mapping[Episode, float]  # For the episode records.
+    metrics: Metrics = field(default_factory=dict)
+    merged: Sequence[Episode] = ()  # Episodes that are trained as part of another target, as in a DPO pair.
+
+    def with_advantages(self, advantages: Sequence[float] | None) -> "Plan":
+        """Returns the plan with one advantage for each target, if the learner's critic computed them."""
+        if advantages is None:
+            return self
         episodes = [target.episode for target in self.targets]
-        return self if found is None else replace(self, advantages=dict(zip(episodes, found, strict=True)))
+        return replace(self, advantages=dict(zip(episodes, advantages, strict=True)))
 
 
 class Objective(Protocol):
-    epochs: int
-    target_kl: float | None = None  # the epochs end once the loss's `step_kl` is past it
-    needs_entropy: bool = False
-    needs_reference: bool = False
-    needs_values: bool = False
+    """What the loop and the learner need from an algorithm. `algorithms.base.Algorithm` implements it."""
+
+    @property
+    def epochs(self) -> int: ...
+
+    @property
+    def kl_limit(self) -> float | None:
+        """The value of the metric `step_kl` above which a step's remaining epochs are skipped."""
+
+    @property
+    def needs_entropy(self) -> bool: ...
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+    @property
+    def needs_critic(self) -> bool: ...
 
     def plan(self, groups: Sequence[Group]) -> Plan: ...
 
-    def credit(self, targets: Sequence[Target], values: Sequence[np.ndarray]) -> tuple[list[Target], Metrics]:
-        """With `needs_values`: the targets again, in the light of `Policy.values` for each."""
-        return list(targets), {}
+    def use_values(
+        self, targets: Sequence[Target], values: Sequence[np.ndarray]
+    ) -> tuple[list[Target], Metrics]:
+        """Returns the targets with advantages from the critic. `values` is `Policy.values` for each."""
 
-    def loss(self, targets: Sequence[Target], scores: "Scores") -> tuple["Tensor", Mapping[str, "Tensor"]]:
-        """The loss of one micro-batch, and sums over its decisions, which are logged as means.
+    def compute_loss(
+        self, targets: Sequence[Target], scores: "Scores"
+    ) -> tuple["Tensor", Mapping[str, "Tensor"]]:
+        """Returns one micro-batch's share of the step's loss, and its metrics.
 
-        One that is named `mean:NAME` is its share of a mean already.
+        A metric is a sum over the micro-batch's tokens, which the learner divides by the step's tokens. A
+        metric named `mean:NAME` is already divided, so the learner only adds it up.
         """
 
 
 @dataclass(frozen=True)
 class LearningRates:
-    """Of one step. A plain number is a `factor` alone."""
+    """The learning rates of one step."""
 
-    factor: float  # on the rate of every part
-    own: Mapping[str, float] = field(default_factory=dict)  # in place of a part's usual rate; 0 freezes it
+    factor: float  # The schedule's factor, which multiplies the rate of every parameter group.
+    own: Mapping[str, float] = field(default_factory=dict)  # Replaces a group's usual rate. 0 freezes it.
 
 
 class Learner(Protocol):
+    """Holds the weights that train and their optimizer, in this process or on a cluster."""
+
     def update(
         self,
         objective: Objective,
         targets: Sequence[Target],
         rates: LearningRates | float,
-        tell: Emit | None = None,
-    ) -> Metrics: ...
+        emit: Emit | None = None,
+        /,
+    ) -> Metrics:
+        """Trains on one step's targets. A plain number for `rates` is the schedule's factor."""
 
     def weights(self) -> Mapping[str, Any]:
-        """The trainable ones, for the sampler."""
+        """Returns the trainable weights, for the sampler."""
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        """Of each episode's decisions under today's weights, for testing a sampler."""
+        """Returns the log-probability of each episode's action tokens under the current weights."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -107,4 +139,4 @@ class Learner(Protocol):
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None: ...
 
     def memory(self) -> tuple[int, int]:
-        """The most bytes that were in use on a learner's device, and how many it has."""
+        """Returns the most bytes that have been in use on a learner's device, and the device's size."""

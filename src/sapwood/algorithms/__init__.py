@@ -1,0 +1,14 @@
+"""One file for each algorithm, with its settings, its advantages and its loss. `base` has the interface."""
+
+PROVIDES = {
+    "algorithm": {
+        "grpo": "grpo:Grpo",
+        "dapo": "dapo:Dapo",
+        "dr_grpo": "dr_grpo:DrGrpo",
+        "gspo": "gspo:Gspo",
+        "cispo": "cispo:Cispo",
+        "ppo": "ppo:Ppo",
+        "sft": "sft:Sft",
+        "dpo": "dpo:Dpo",
+    }
+}

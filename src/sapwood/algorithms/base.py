@@ -1,85 +1,160 @@
-"""The recipe's `[algorithm]` and `[critic]`."""
+"""What an algorithm is: the settings of `[algorithm]`, what it needs from a run, and what it computes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+import numpy as np
+from pydantic import PositiveInt, PrivateAttr, field_validator, model_validator
 
-from sapwood.settings import Config
+from sapwood import registry
+from sapwood.episode import EpisodeOrigin, Group, Task
+from sapwood.protocols import Metrics, Plan, Target
+from sapwood.settings import Config, Mark
 
-Share = Annotated[float, Field(ge=0, le=1)]
+if TYPE_CHECKING:  # A recipe is checked before torch is imported, which takes seconds.
+    from torch import Tensor
 
+    from sapwood.config.recipe import Recipe
+    from sapwood.models.base import Scores
 
-class Preset(NamedTuple):
-    mean_over: Literal["episode", "decisions", "longest"]
-    advantage: Literal["std", "centred"] = "std"
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-
-
-PRESETS = {
-    "grpo": Preset("episode"),
-    "dapo": Preset("decisions", clip_high=0.28),
-    "dr_grpo": Preset("longest", advantage="centred"),
-    "gspo": Preset("episode"),
-    "cispo": Preset("decisions", clip_low=1.0, clip_high=2.0),
-    "ppo": Preset("decisions"),
-}
-_ONLY_PPO = {"gamma": 0.99, "lam": 0.95, "gae_over": "tokens", "value_clip": 0.2}
-_NOT_SUPERVISED = ("advantage", "clip_low", "clip_high", "kl", "entropy", "target_kl")
-_ONLY_FOR = {**dict.fromkeys(_ONLY_PPO, "ppo"), "beta": "dpo", "min_reward": "sft"}
+DEFAULT_ALGORITHM = "grpo"
+# Format 1 of recipe.toml has these keys, set to 0, even for an algorithm that does not use them.
+_RECORDED_AS_ZERO = ("kl", "entropy", "imitation")
 
 
-class AlgorithmConfig(Config):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "ppo", "sft", "dpo"] = "grpo"
-    advantage: Literal["std", "centred", "leave_one_out", "raw", "max_abs", "rank"] | None = None
-    clip_low: float | None = Field(default=None, gt=0, le=1)
-    clip_high: PositiveFloat | None = None
-    kl: NonNegativeFloat = 0.0
-    entropy: NonNegativeFloat = 0.0
-    epochs: PositiveInt = 1
-    target_kl: PositiveFloat | None = None
-    gamma: Share | None = None
-    lam: Share | None = None
-    gae_over: Literal["tokens", "turns"] | None = None
-    value_clip: NonNegativeFloat | None = None
-    credit: Literal["episode", "turns"] | None = None
-    imitation: NonNegativeFloat = 0.0  # of a teacher's tokens
-    beta: PositiveFloat | None = None
-    min_reward: float | None = None
+@dataclass(frozen=True)
+class StageFacts:
+    """What an algorithm may need to know about the rest of the stage."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_of_ppo(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and values.get("name") == "ppo":
-            return {**_ONLY_PPO, "entropy": 0.01, "epochs": 2, **values}
-        return values
+    longest_episode: int = 1  # The most action tokens that an episode can have.
+    has_rewards: bool = True  # [rewards] scores each episode at its end. If not, only the environment pays.
+    has_branches: bool = False  # Groups hold episodes that branch off from others.
 
-    @model_validator(mode="after")
-    def _has_effect(self) -> Self:
-        idle = [
-            key for key, name in _ONLY_FOR.items() if getattr(self, key) is not None and self.name != name
-        ]
-        idle += [key for key in _NOT_SUPERVISED if getattr(self, key) and self.name not in PRESETS]
-        idle += [key for key in ("credit", "imitation") if getattr(self, key) and not self.compares_attempts]
-        if idle:
-            raise ValueError(f'`{idle[0]}` has no effect with name = "{self.name}"')
-        if self.name == "ppo" and self.advantage not in (None, "std", "centred", "raw"):
-            raise ValueError('with name = "ppo", `advantage` is "std", "centred" or "raw"')
-        if self.target_kl and self.epochs == 1:
-            raise ValueError("`target_kl` ends the epochs of a step early, so it needs `epochs` above 1")
-        return self
 
-    @property
-    def compares_attempts(self) -> bool:
-        return self.name not in ("ppo", "sft", "dpo")
+class Algorithm(Config):
+    """The base class of algorithms. A subclass's fields are its keys in `[algorithm]`.
+
+    A subclass must define `plan` and `compute_loss`. The other members have defaults that suit an algorithm
+    which samples groups of rollouts and compares their rewards.
+    """
+
+    needs_critic: ClassVar[bool] = False
+    is_supervised: ClassVar[bool] = False  # It fits given completions, so it scores them at temperature 1.
+    hub_tag: ClassVar[str] = "reinforcement-learning"  # The tag on the exported model's card.
+
+    name: Annotated[str, Mark.CODE]
+    epochs: PositiveInt = 1  # Passes of the optimizer over each step's episodes.
+
+    _stage: StageFacts = PrivateAttr(StageFacts())
+
+    def plan(self, groups: Sequence[Group]) -> Plan:
+        """Chooses the episodes of a step to train on, each with its advantage and its weight in the loss."""
+        raise NotImplementedError
+
+    def compute_loss(
+        self, targets: Sequence[Target], scores: "Scores"
+    ) -> tuple["Tensor", Mapping[str, "Tensor"]]:
+        """Returns one micro-batch's share of the step's loss, and metrics. See `protocols.Objective`."""
+        raise NotImplementedError
+
+    def use_values(
+        self, targets: Sequence[Target], values: Sequence[np.ndarray]
+    ) -> tuple[list[Target], Metrics]:
+        """Returns the targets with advantages from the critic's values. Only called with `needs_critic`."""
+        return list(targets), {}
 
     @property
     def needs_reference(self) -> bool:
-        return self.kl > 0 or self.name == "dpo"
+        """Whether `compute_loss` reads the log-probabilities of the policy with which the stage began."""
+        return False
+
+    @property
+    def needs_entropy(self) -> bool:
+        return False
+
+    @property
+    def kl_limit(self) -> float | None:
+        """The distance from the sampling policy at which a step's remaining epochs are skipped."""
+        return None
+
+    @property
+    def always_samples(self) -> bool:
+        """False if the rows themselves may hold the episodes, in which case no reward is needed."""
+        return True
+
+    @property
+    def reward_threshold(self) -> float | None:
+        """The reward that an episode must reach to be trained on, if the algorithm filters episodes."""
+        return None
+
+    @property
+    def learns_from_branches(self) -> bool:
+        return True
+
+    def episode_origin(self, tasks: Sequence[Task]) -> EpisodeOrigin:
+        """Says where this algorithm gets its episodes, given the training tasks."""
+        return EpisodeOrigin.ROLLOUTS
+
+    def check_recipe(self, recipe: "Recipe") -> None:
+        """Raises ValueError if a setting outside `[algorithm]` does not suit this algorithm."""
+
+    def check_rollouts(self, recipe: "Recipe") -> None:
+        """Raises BadInput if the recipe cannot give rollouts to learn from. Only called if it must."""
+
+    def for_stage(self, facts: StageFacts) -> Self:
+        """Returns a copy that is ready to train that stage."""
+        ready = self.model_copy()
+        ready._stage = facts
+        return ready
+
+    def for_timing(self) -> "Algorithm":
+        """Returns the algorithm with which `sapwood check` times an update on plain `Target`s."""
+        return self
+
+    def warnings(self, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
+        """Yields a kind and a message if the metrics of the latest steps show that nothing is learned."""
+        reward = recent[-1]["reward"]
+        if stayed_zero(recent, "signal") and reward is not None:
+            yield (
+                "no_signal",
+                f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
+                f"{reward:.3g} on average), so there is nothing to learn. "
+                "If that is the lowest reward, add examples to the prompt, use easier tasks or give partial "
+                "credit; if the highest, use harder tasks.",
+            )
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        find_algorithm(name)
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_algorithms_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping) or values.keys() <= cls.model_fields.keys():
+            return values
+        others = {key for name in registry.names("algorithm") for key in find_algorithm(name).model_fields}
+        foreign = [key for key in values if key in others and key not in cls.model_fields]
+        for key in foreign:
+            if values[key] is not None and not (key in _RECORDED_AS_ZERO and values[key] == 0):
+                raise ValueError(f'`{key}` has no effect with name = "{values["name"]}"')
+        return {key: value for key, value in values.items() if key not in foreign}
 
 
-class CriticConfig(Config):
-    model: str | None = None  # a head on the policy's last hidden state
-    lr: NonNegativeFloat | None = None  # optimizer.lr
-    weight_decay: NonNegativeFloat = 0.0
+def find_algorithm(name: str) -> type[Algorithm]:
+    return registry.load_subclass("algorithm", name, Algorithm)
+
+
+def read_algorithm(table: Any) -> Any:
+    """Validates a recipe's `[algorithm]` with the class that its `name` chooses."""
+    if not isinstance(table, Mapping):
+        return table
+    name = Algorithm(name=table.get("name", DEFAULT_ALGORITHM)).name
+    return find_algorithm(name).model_validate({**table, "name": name})
+
+
+def stayed_zero(recent: Sequence[Metrics], metric: str) -> bool:
+    """Whether there are several recent steps, and the metric was 0 in all of them."""
+    return len(recent) >= 2 and all(step.get(metric) == 0 for step in recent)

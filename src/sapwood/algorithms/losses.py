@@ -1,9 +1,14 @@
-"""Losses for each decision, as pure functions. `log_ratio` is the learner's against the sampler's."""
+"""Per-token terms that several algorithms use, as pure functions on tensors.
+
+`log_ratio` is a token's log-probability under the learner, less its log-probability when it was sampled.
+"""
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # With a negative advantage the usual clip has no upper bound, and one stray token would dominate.
 RATIO_CAP = 3.0
@@ -11,41 +16,42 @@ _LARGEST_LOG_RATIO = 20.0
 _KL_KNEE = 5.0
 
 
-def _ratio(log_ratio: Tensor) -> Tensor:
+def ratio(log_ratio: "Tensor") -> "Tensor":
+    """Returns the importance ratio, bounded so that it cannot overflow."""
     return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
 
 
-def clipped_loss(log_ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """PPO's surrogate, and where it was clipped."""
-    ratio = _ratio(log_ratio)
-    bounded = torch.where(advantage >= 0, ratio.clamp(max=1 + high), ratio.clamp(1 - low, RATIO_CAP))
-    return -bounded * advantage, bounded != ratio
+def clipped_loss(
+    log_ratio: "Tensor", advantage: "Tensor", low: float, high: float
+) -> tuple["Tensor", "Tensor"]:
+    """Returns PPO's clipped surrogate loss for each token, and whether the token was clipped."""
+    unclipped = ratio(log_ratio)
+    clipped = unclipped.clamp(max=1 + high).where(advantage >= 0, unclipped.clamp(1 - low, RATIO_CAP))
+    return -clipped * advantage, clipped != unclipped
 
 
-def weighted_loss(log_ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """CISPO: the clipped ratio is a fixed weight, so a clipped token still has a gradient."""
-    ratio = _ratio(log_ratio.detach())
-    weight = ratio.clamp(1 - low, 1 + high)
-    # The last factor is 1, with the gradient of the log-probability.
-    return -weight * advantage * (1 + log_ratio - log_ratio.detach()), weight != ratio
+def sequence_mean(values: "Tensor", lengths: Sequence[int]) -> "Tensor":
+    """Replaces each token's value with the mean over its episode. `lengths` are those of the episodes."""
+    import torch
+
+    sizes = torch.tensor(lengths, device=values.device)
+    episode_index = torch.repeat_interleave(sizes, output_size=len(values))
+    return (values.new_zeros(len(sizes)).index_add(0, episode_index, values) / sizes)[episode_index]
 
 
-def sequence_mean(values: Tensor, lengths: Tensor) -> Tensor:
-    """Gives each decision the mean over its own episode."""
-    owner = torch.repeat_interleave(lengths, output_size=len(values))
-    return (values.new_zeros(len(lengths)).index_add(0, owner, values) / lengths)[owner]
+def kl_estimate(logprobs: "Tensor", reference: "Tensor") -> "Tensor":
+    """Returns the k3 estimate of the KL divergence, exp(d) - d - 1, where d = reference - logprobs.
 
-
-def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """exp(d) - d - 1, which goes on as a straight line past the knee so that its gradient is bounded."""
+    Above d = 5 it continues as a straight line, so that its gradient is bounded.
+    """
     gap = reference - logprobs
     near = gap.clamp(max=_KL_KNEE)
     return near.expm1() - near + (gap - near) * math.expm1(_KL_KNEE)
 
 
-def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
-    """Half the squared error. With `clip`, moving further than that from the old value gains nothing."""
+def value_loss(values: "Tensor", old: "Tensor", returns: "Tensor", clip: float) -> "Tensor":
+    """Returns half the squared error. With `clip`, moving further than that from `old` gains nothing."""
     error = (values - returns).square()
     if clip:
-        error = torch.maximum(error, (old + (values - old).clamp(-clip, clip) - returns).square())
+        error = error.maximum((old + (values - old).clamp(-clip, clip) - returns).square())
     return error / 2

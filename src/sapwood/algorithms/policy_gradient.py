@@ -1,110 +1,149 @@
-"""Group policy optimisation: GRPO and its relatives."""
+"""The clipped policy-gradient loss, which GRPO, its variants and PPO share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
-from sapwood.algorithms import losses
-from sapwood.algorithms.advantages import group_advantages, turn_advantages
-from sapwood.algorithms.base import PRESETS, AlgorithmConfig
-from sapwood.episode import Episode, Group
-from sapwood.models.base import Scores
-from sapwood.protocols import Objective, Plan, Target
+from sapwood.algorithms import custom, losses
+from sapwood.algorithms.base import Algorithm, StageFacts
+from sapwood.protocols import Target
+from sapwood.settings import Mark
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sapwood.models.base import Scores
 
 
 @dataclass(frozen=True)
-class _ByTurn(Target):
-    turns: Sequence[float]  # the advantage of each
+class ActionTokens:
+    """The action tokens of a micro-batch, episode after episode. Each tensor has one value for each token."""
+
+    targets: Sequence[Target]
+    scores: "Scores"
+    advantages: "Tensor"
+    old_logprobs: "Tensor"  # Under the weights that sampled the token.
+    log_ratio: "Tensor"  # The current log-probability less the old one, or 0 if the token was not sampled.
+    sampled: "Tensor"  # 1 if the policy sampled the token, and 0 if it was given, as a teacher's are.
+    counted: "Tensor"  # What the token counts for in a logged mean.
 
 
-def _credit_shared_turns(
-    group: Group, turns: Mapping[Episode, list[float]], weights: Mapping[Episode, float]
-) -> None:
-    """They led to the branch as much as to its original, which alone holds their decisions."""
-    for branch in group.episodes:
-        if branch.branch_of is not None and {branch, original := group.episodes[branch.branch_of]} <= {
-            *turns
-        }:
-            for at in range(sum(not len(turn.decisions) for turn in branch.turns)):
-                turns[original][at] += turns[branch][at] * weights[branch] / weights[original]
+class PolicyGradient(Algorithm):
+    """A subclass defines `plan`, and may replace `token_advantages` or `surrogate_loss`."""
 
+    default_clip: ClassVar[tuple[float, float]] = (0.2, 0.2)  # How far the ratio may go below and above 1.
 
-class PolicyGradient(Objective):
-    def __init__(self, config: AlgorithmConfig, longest_episode: int) -> None:
-        self.config, self.preset, self.longest_episode = config, PRESETS[config.name], longest_episode
-        self.epochs, self.target_kl = config.epochs, config.target_kl
-        self.needs_entropy = config.entropy > 0
-        self.needs_reference = config.kl > 0
+    loss: Annotated[Any, Mark.CODE] = None  # The user's function, in place of `surrogate_loss`.
+    clip_low: float | None = Field(default=None, gt=0, le=1)
+    clip_high: PositiveFloat | None = None
+    kl: NonNegativeFloat = 0.0
+    entropy: NonNegativeFloat = 0.0
+    target_kl: PositiveFloat | None = None
 
-    def plan(self, groups: Sequence[Group]) -> Plan:
-        advantages: dict[Episode, float] = {}
-        by_turn: dict[Episode, list[float]] = {}
-        estimator = self.config.advantage or self.preset.advantage
-        for group in groups:
-            rewards = [episode.reward for episode in group.episodes]
-            advantages.update(zip(group.episodes, group_advantages(rewards, estimator), strict=True))
-            if self.config.credit == "turns":
-                paid = [[turn.reward for turn in episode.turns] for episode in group.episodes]
-                by_turn.update(zip(group.episodes, turn_advantages(rewards, paid, estimator), strict=True))
-        # The denominator counts every scored episode, also those that are then left out for adding nothing.
-        scored = [episode for episode in advantages if episode.reward is not None and episode.length]
-        decisions = sum(episode.length for episode in scored)
-        shared = {"decisions": decisions, "longest": len(scored) * self.longest_episode}
-        weights = {one: 1 / shared.get(self.preset.mean_over, len(scored) * one.length) for one in scored}
-        turns = {one: by_turn.get(one) or [advantages[one]] * len(one.turns) for one in scored}
-        for group in groups:
-            _credit_shared_turns(group, turns, weights)
-        targets: list[Target] = [
-            _ByTurn(one, advantages[one], weights[one], turns[one])
-            for one in scored
-            if any(turns[one]) or self.needs_entropy or self.needs_reference
-        ]
-        return Plan(targets, advantages)
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, loss: Any) -> Any:
+        if loss is not None and not custom.names_function(loss):
+            raise ValueError(f'give a function, as "file.py:function" (got {loss!r:.60})')
+        return loss
 
-    def _advantages(self, target: Target) -> np.ndarray:
-        """Of each of its decisions."""
-        if isinstance(target, _ByTurn):
-            return target.episode.for_each_decision(target.turns)
+    @model_validator(mode="after")
+    def _has_effect(self) -> Self:
+        if self.target_kl and self.epochs == 1:
+            raise ValueError("`target_kl` ends the epochs of a step early, so it needs `epochs` above 1")
+        if self.loss is not None and (self.clip_low or self.clip_high):
+            raise ValueError("`clip_low` and `clip_high` have no effect on your own `loss`; clip there")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl > 0 or (self.loss is not None and custom.reads_reference(self.loss))
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.entropy > 0
+
+    @property
+    def kl_limit(self) -> float | None:
+        return self.target_kl
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return self.clip_low or self.default_clip[0], self.clip_high or self.default_clip[1]
+
+    def for_stage(self, facts: StageFacts) -> Self:
+        ready = super().for_stage(facts)
+        return ready if self.loss is None else ready.model_copy(update={"loss": custom.load_loss(self.loss)})
+
+    def token_advantages(self, target: Target) -> np.ndarray:
+        """Returns an advantage for each action token of the target's episode."""
         return np.full(target.episode.length, target.advantage)
 
-    def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
-        episodes = [target.episode for target in targets]
-        lengths = [episode.length for episode in episodes]
-        columns = [
-            np.concatenate([self._advantages(target) for target in targets]),
-            np.repeat([target.weight for target in targets], lengths),
-            np.concatenate([turn.logprobs for episode in episodes for turn in episode.turns]),
-            np.concatenate(
-                [one.for_each_decision([not turn.given for turn in one.turns]) for one in episodes]
-            ),
-            np.repeat([one.length / max(one.sampled, 1) for one in episodes], lengths),
-        ]
-        advantage, weight, old, own, stretch = scores.logprobs.new_tensor(np.stack(columns))
-        old, counted = old if scores.old is None else scores.old, scores.weighted(own)
+    def surrogate_loss(self, tokens: ActionTokens) -> tuple["Tensor", "Tensor"]:
+        """Returns the loss of each token, and the number of tokens that were clipped."""
+        loss, clipped = losses.clipped_loss(tokens.log_ratio, tokens.advantages, *self.clip_range)
+        return tokens.scores.weighted(loss), (clipped * tokens.counted).sum()
 
-        # No sampler gave a teacher's tokens, so they have no ratio.
-        log_ratio = (scores.logprobs - old) * own
-        sums = {"capped_share": ((log_ratio.detach().exp() > losses.RATIO_CAP) * counted).sum()}
+    def given_token_loss(self, tokens: ActionTokens) -> "Tensor":
+        """Returns the loss that a token has if it was given, and so has no ratio."""
+        return tokens.advantages.new_zeros(len(tokens.advantages))
+
+    def compute_loss(
+        self, targets: Sequence[Target], scores: "Scores"
+    ) -> tuple["Tensor", Mapping[str, "Tensor"]]:
+        tokens, weights = self._gather(targets, scores)
+        is_capped = tokens.log_ratio.detach().exp() > losses.RATIO_CAP
+        sums = {"capped_share": (is_capped * tokens.counted).sum()}
         if self.epochs > 1:
-            sums["step_kl"] = (losses.kl_estimate(old, scores.logprobs.detach()) * counted).sum()
-        if by_episode := self.config.name == "gspo":
-            sizes = torch.tensor(lengths, device=old.device)
-            log_ratio = losses.sequence_mean(scores.weighted(log_ratio), sizes) * stretch
-        surrogate = losses.weighted_loss if self.config.name == "cispo" else losses.clipped_loss
-        low, high = (
-            self.config.clip_low or self.preset.clip_low,
-            self.config.clip_high or self.preset.clip_high,
-        )
-        loss, clipped = surrogate(log_ratio, advantage, low, high)
-        loss = loss if by_episode else scores.weighted(loss)
-        sums["clip_share"] = (clipped * (own if by_episode else counted)).sum()
+            moved = losses.kl_estimate(tokens.old_logprobs, scores.logprobs.detach())
+            sums["step_kl"] = (moved * tokens.counted).sum()
+
+        if self.loss is None:
+            loss, sums["clip_share"] = self.surrogate_loss(tokens)
+        else:
+            loss = scores.weighted(self._custom_loss(tokens))
         if scores.reference is not None:
             kl = scores.weighted(losses.kl_estimate(scores.logprobs, scores.reference))
-            loss, sums["kl"] = loss + self.config.kl * kl, (kl.detach() * own).sum()
+            loss = loss + self.kl * kl
+            sums["kl"] = (kl.detach() * tokens.sampled).sum()
         if scores.entropy is not None:
-            loss = loss - self.config.entropy * scores.weighted(scores.entropy)
-        imitation = -self.config.imitation * scores.logprobs * (advantage > 0)
-        return (torch.where(own > 0, loss, imitation) * weight).sum(), sums
+            loss = loss - self.entropy * scores.weighted(scores.entropy)
+        loss = loss.where(tokens.sampled > 0, self.given_token_loss(tokens))
+        return (loss * weights).sum(), sums
+
+    def _gather(self, targets: Sequence[Target], scores: "Scores") -> tuple[ActionTokens, "Tensor"]:
+        """Returns the micro-batch's tokens, and the weight of each in the step's loss."""
+        episodes = [target.episode for target in targets]
+        was_sampled = [
+            episode.for_each_decision([not turn.given for turn in episode.turns]) for episode in episodes
+        ]
+        columns = [
+            np.concatenate([self.token_advantages(target) for target in targets]),
+            np.repeat([target.weight for target in targets], [episode.length for episode in episodes]),
+            np.concatenate([turn.logprobs for episode in episodes for turn in episode.turns]),
+            np.concatenate(was_sampled),
+        ]
+        # Stacked, so that there is one copy to the device.
+        advantages, weights, old_logprobs, sampled = scores.logprobs.new_tensor(np.stack(columns))
+        if scores.old is not None:
+            old_logprobs = scores.old
+        log_ratio = (scores.logprobs - old_logprobs) * sampled
+        counted = scores.weighted(sampled)
+        return ActionTokens(targets, scores, advantages, old_logprobs, log_ratio, sampled, counted), weights
+
+    def _custom_loss(self, tokens: ActionTokens) -> "Tensor":
+        logprobs = tokens.scores.logprobs
+        lengths = [target.episode.length for target in tokens.targets]
+        episode_index = np.repeat(np.arange(len(lengths)), lengths)
+        return custom.call_loss(
+            self.loss,
+            logprobs=logprobs,
+            # A token that does not count gets a ratio of 1, so that it cannot make the loss overflow.
+            old_logprobs=tokens.old_logprobs.where(tokens.counted > 0, logprobs.detach()),
+            advantages=tokens.advantages,
+            episode_index=logprobs.new_tensor(episode_index).long(),
+            reference_logprobs=tokens.scores.reference,
+        )

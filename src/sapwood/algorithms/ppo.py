@@ -1,91 +1,121 @@
-"""PPO: the clipped policy gradient, with a critic's advantage for each decision in place of a group's."""
+"""PPO: the clipped policy gradient, with each token's advantage estimated by a critic instead of a group."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from torch import Tensor
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
 from sapwood.algorithms import losses
-from sapwood.algorithms.base import AlgorithmConfig
 from sapwood.algorithms.gae import gae
 from sapwood.algorithms.policy_gradient import PolicyGradient
 from sapwood.episode import Group
-from sapwood.models.base import Scores
 from sapwood.protocols import Metrics, Plan, Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sapwood.config.recipe import Recipe
+    from sapwood.models.base import Scores
 
 
 @dataclass(frozen=True)
-class _Credited(Target):
-    """Each array has an entry for each decision."""
+class ValuedTarget(Target):
+    """A target after the critic has seen it. Each array has an entry for each action token."""
 
     advantages: np.ndarray
     returns: np.ndarray
     values: np.ndarray
-    begins: np.ndarray  # an action: the critic is trained only there
+    begins_action: np.ndarray  # The critic is trained only at the tokens where this is true.
     value_weight: float = 0.0
 
 
 class Ppo(PolicyGradient):
-    needs_values = True
+    needs_critic = True
 
-    def __init__(self, config: AlgorithmConfig, scored_at_end: bool) -> None:
-        """With `scored_at_end`, an episode that a cap cut has had its verdict, and gets no more."""
-        super().__init__(config, longest_episode=0)
-        self.scored_at_end = scored_at_end
+    advantage: Any = None  # How a step's advantages are normalised: "std" (the default), "centred" or "raw".
+    entropy: NonNegativeFloat = 0.01
+    epochs: PositiveInt = 2
+    gamma: float = Field(0.99, ge=0, le=1)
+    lam: float = Field(0.95, ge=0, le=1)
+    gae_over: Literal["tokens", "turns"] = "tokens"
+    value_clip: NonNegativeFloat = 0.2
 
     def plan(self, groups: Sequence[Group]) -> Plan:
-        episodes = [
-            one for group in groups for one in group.episodes if one.reward is not None and one.length
-        ]
-        decisions = sum(episode.length for episode in episodes)
-        signal = float(len({episode.reward for episode in episodes}) > 1)
-        return Plan([Target(episode, 0.0, 1 / decisions) for episode in episodes], {}, {"signal": signal})
+        episodes = [episode for group in groups for episode in group.episodes]
+        scored = [episode for episode in episodes if episode.reward is not None and episode.length]
+        tokens = sum(episode.length for episode in scored)
+        signal = float(len({episode.reward for episode in scored}) > 1)
+        return Plan([Target(episode, 0.0, 1 / tokens) for episode in scored], {}, {"signal": signal})
 
-    def credit(self, targets: Sequence[Target], values: Sequence[np.ndarray]) -> tuple[list[Target], Metrics]:
-        credited = [self._credit(target, own) for target, own in zip(targets, values, strict=True)]
-        advantages = np.concatenate([one.advantages[one.begins] for one in credited])
-        returns = np.concatenate([one.returns[one.begins] for one in credited])
-        form = self.config.advantage or "std"
-        centre = 0.0 if form == "raw" else advantages.mean()
-        scale = advantages.std() + 1e-6 if form == "std" else 1.0
+    def use_values(
+        self, targets: Sequence[Target], values: Sequence[np.ndarray]
+    ) -> tuple[list[Target], Metrics]:
+        valued = [self._estimate(*pair) for pair in zip(targets, values, strict=True)]
+        advantages = np.concatenate([target.advantages[target.begins_action] for target in valued])
+        returns = np.concatenate([target.returns[target.begins_action] for target in valued])
+        centre = 0.0 if self.advantage == "raw" else advantages.mean()
+        scale = advantages.std() + 1e-6 if self.advantage in (None, "std") else 1.0
         results: list[Target] = []
-        for one in credited:
-            own = (one.advantages - centre) / scale
-            results.append(
-                replace(one, advantage=float(own.mean()), advantages=own, value_weight=1 / len(returns))
-            )
+        for target in valued:
+            scaled = (target.advantages - centre) / scale
+            mean = float(scaled.mean())
+            results.append(replace(target, advantage=mean, advantages=scaled, value_weight=1 / len(returns)))
         explained = float(1 - advantages.var() / returns.var()) if returns.var() > 1e-12 else None
         return results, {"value": float((returns - advantages).mean()), "explained_variance": explained}
 
-    def _credit(self, target: Target, estimates: np.ndarray) -> _Credited:
-        config, episode = self.config, target.episode
-        assert episode.reward is not None and config.gamma is not None and config.lam is not None
-        values, final = estimates[:-1].astype(np.float64), 0.0 if self.scored_at_end else float(estimates[-1])
-        lengths = np.array([len(turn.logprobs) for turn in episode.turns])
-        rewards = np.zeros(len(values))
-        rewards[lengths.cumsum() - 1] = [turn.reward for turn in episode.turns]
-        rewards[-1] += episode.reward - rewards.sum()
-        spans = lengths if config.gae_over == "turns" else np.ones(len(values), int)
-        starts = spans.cumsum() - spans
-        advantages = gae(np.add.reduceat(rewards, starts), values[starts], final, config.gamma, config.lam)
-        begins = np.zeros(len(values), bool)
-        begins[starts] = True
-        returns = np.repeat(advantages + values[starts], spans)
-        return _Credited(episode, 0.0, target.weight, np.repeat(advantages, spans), returns, values, begins)
+    def _estimate(self, target: Target, critic_values: np.ndarray) -> ValuedTarget:
+        """Runs GAE on one episode. `critic_values` has one more entry than the episode has tokens."""
+        episode = target.episode
+        assert episode.reward is not None
+        values = critic_values[:-1].astype(np.float64)
+        # If [rewards] scored a truncated episode, that score is final, and there is nothing to bootstrap.
+        final_value = 0.0 if self._stage.has_rewards else float(critic_values[-1])
 
-    def _advantages(self, target: Target) -> np.ndarray:
-        assert isinstance(target, _Credited)
+        turn_lengths = np.array([len(turn.logprobs) for turn in episode.turns])
+        rewards = np.zeros(len(values))
+        rewards[turn_lengths.cumsum() - 1] = [turn.reward for turn in episode.turns]
+        rewards[-1] += episode.reward - rewards.sum()
+
+        action_lengths = turn_lengths if self.gae_over == "turns" else np.ones(len(values), int)
+        starts = action_lengths.cumsum() - action_lengths
+        advantages = gae(np.add.reduceat(rewards, starts), values[starts], final_value, self.gamma, self.lam)
+        begins_action = np.zeros(len(values), bool)
+        begins_action[starts] = True
+        returns = np.repeat(advantages + values[starts], action_lengths)
+        by_token = np.repeat(advantages, action_lengths)
+        return ValuedTarget(episode, 0.0, target.weight, by_token, returns, values, begins_action)
+
+    def token_advantages(self, target: Target) -> np.ndarray:
+        assert isinstance(target, ValuedTarget)
         return target.advantages
 
-    def loss(self, targets: Sequence[Target], scores: Scores) -> tuple[Tensor, Mapping[str, Tensor]]:
+    def compute_loss(
+        self, targets: Sequence[Target], scores: "Scores"
+    ) -> tuple["Tensor", Mapping[str, "Tensor"]]:
         assert scores.values is not None
-        loss, sums = super().loss(targets, scores)
+        policy_loss, sums = super().compute_loss(targets, scores)
         columns = [
-            np.column_stack([one.values, one.returns, one.begins * one.value_weight])
-            for one in targets
-            if isinstance(one, _Credited)
+            np.column_stack([target.values, target.returns, target.begins_action * target.value_weight])
+            for target in targets
+            if isinstance(target, ValuedTarget)
         ]
-        old, returns, weight = scores.values.new_tensor(np.concatenate(columns)).T
-        error = (losses.value_loss(scores.values, old, returns, self.config.value_clip or 0) * weight).sum()
-        return loss + error, {**sums, "mean:value_loss": error.detach()}
+        old_values, returns, weights = scores.values.new_tensor(np.concatenate(columns)).T
+        value_loss = (losses.value_loss(scores.values, old_values, returns, self.value_clip) * weights).sum()
+        return policy_loss + value_loss, {**sums, "mean:value_loss": value_loss.detach()}
+
+    @property
+    def learns_from_branches(self) -> bool:
+        return False
+
+    def check_recipe(self, recipe: "Recipe") -> None:
+        if recipe.rollout.prompts * recipe.rollout.group_size < 2:
+            raise ValueError("rollout.prompts: PPO needs at least 2 episodes in a step")
+
+    @field_validator("advantage")
+    @classmethod
+    def _check_advantage(cls, value: Any) -> Any:
+        if value not in (None, "std", "centred", "raw"):
+            raise ValueError('with name = "ppo", `advantage` is "std", "centred" or "raw"')
+        return value

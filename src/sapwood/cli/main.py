@@ -35,6 +35,23 @@ def show(text: str, err: bool = False) -> None:
     typer.echo(printable(redact(text)), err=err)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        show(f"sapwood {metadata.version('sapwood')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Takes the options that come before a subcommand."""
+
+
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a model, or resume its run."""
@@ -177,9 +194,9 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 picks a free one.")] = 8000,
 ) -> None:
     """Offer an environment over OpenEnv."""
-    from sapwood.features.openenv.serving import server
+    from sapwood import registry
 
-    server.serve(env, overrides or (), port, show, lambda text: show(text, err=True))
+    registry.load("hook", "serve")(env, overrides or (), port, show, lambda text: show(text, err=True))
 
 
 @app.command()

@@ -7,9 +7,10 @@ import torch
 
 from sapwood.cluster.rollout_worker import RolloutWorker
 from sapwood.cluster.worker_config import WorkerConfig
-from sapwood.engines.local import LocalSampler
 from sapwood.learner import parameters
-from sapwood.policies.learners import build_chat, build_learner, build_rank, load_policy, read_files
+from sapwood.policies.base import make_spec
+from sapwood.policies.causal import as_language_model
+from sapwood.policies.learners import build_learner, build_sharded_learner, load_policy
 from sapwood.utils.hardware import choose_device, choose_dtype
 
 if TYPE_CHECKING:
@@ -21,30 +22,26 @@ def build(
 ) -> dict[str, Any] | None:
     recipe, rollout = order.recipe, order.recipe.rollout
     assert recipe.cluster is not None
-    files = read_files(recipe)
+    spec = as_language_model(make_spec(recipe), "[cluster]")
     if order.relay:
-        worker.station = RolloutWorker(order, build_chat(recipe, files), None, stack)
+        worker.station = RolloutWorker(order, spec.actors, None, stack)
         return None
     device, sharded = choose_device(recipe.device), learns and recipe.cluster.learners > 1
-    if sharded and not plays:  # the whole model need not fit the device
-        precision = str(choose_dtype(recipe.precision, device, files.width)).removeprefix("torch.")
-        policy = load_policy(
-            recipe.model_copy(update={"device": "cpu", "precision": precision}), files, order.start
-        )
-        torch.backends.cuda.enable_cudnn_sdp(False)  # as the policy does when it starts on a GPU
+    if sharded and not plays:  # It is loaded on the CPU, because the whole model need not fit the device.
+        precision = str(choose_dtype(recipe.precision, device, spec.files.width)).removeprefix("torch.")
+        policy = load_policy(spec.on_device("cpu", precision), order.start)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # The policy does this itself only if it starts on a GPU.
     else:
-        policy = load_policy(recipe, files, order.start)
+        policy = load_policy(spec, order.start)
     facts = policy.facts() | {"device": str(device)}
-    if plays:  # first, since it copies the model, and a sharded one cannot be copied
-        sampler = LocalSampler(policy, rollout.max_batch, overlap=learns and rollout.max_staleness > 0)
+    if plays:  # The sampler comes first, because it copies the model, and a sharded one cannot be copied.
+        sampler = spec.sampler(policy, overlap=learns and rollout.max_staleness > 0)
         stack.callback(sampler.close)
-        worker.station = RolloutWorker(order, build_chat(recipe, files), sampler, stack)
-    if learns:
-        worker.learner = (
-            build_rank(recipe, policy, device, order.start)
-            if sharded
-            else build_learner(recipe, policy, order.start)
-        )
+        worker.station = RolloutWorker(order, spec.actors, sampler, stack)
+    if sharded:
+        worker.learner = build_sharded_learner(spec, policy, device, order.start)
+    elif learns:
+        worker.learner = build_learner(spec, policy, order.start)
     return {
         "facts": facts,
         "kept": list(parameters.only("policy", parameters.kept(policy.model))),

@@ -24,6 +24,7 @@ from sapwood.errors import BadInput, RunFailed
 from sapwood.rewards.functions import FunctionReward, TrainerState
 from sapwood.rewards.scorer import Scorer, Verdicts
 from sapwood.rollout.chat import ChatSetup
+from sapwood.rollout.env_agent import EnvAgent
 from sapwood.rollout.player import Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.utils.background import BackgroundLoop
@@ -118,7 +119,14 @@ class RolloutWorker:
         tools = find_tools(recipe.tools, recipe.sandbox)
         new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
         self._notices: list[str] = []
-        self._player = Player(recipe.rollout, new_env, chat, self._sampler, ledger, self._notices.append)
+        self._player = Player(
+            recipe.rollout,
+            EnvAgent(new_env, recipe.max_turns),
+            chat,
+            self._sampler,
+            ledger,
+            self._notices.append,
+        )
         self._wait = _SHORT_WAIT_SECONDS if order.relay or recipe.rollout.max_staleness else _WAIT_SECONDS
         self._jobs: dict[int, tuple[Future[None], JobUpdate]] = {}
         self._passes = 0

@@ -19,8 +19,8 @@ from sapwood.rewards.scorer import Scorer
 
 @dataclass(frozen=True)
 class Started:
-    crew: WorkerGroup
-    briefing: WorkerSetup
+    workers: WorkerGroup
+    setup: WorkerSetup
     policy: dict[str, Any]  # what the first learner found
 
 

@@ -12,26 +12,11 @@ from sapwood.config.recipe import Recipe
 from sapwood.data.tasks import WORDING, DataConfig
 from sapwood.episode import Task
 from sapwood.errors import BadInput
-from sapwood.rewards.catalog import BUILT_IN
+from sapwood.rewards.base import Reward
+from sapwood.rewards.catalog import built_in_reward
 from sapwood.rewards.scorer import Scorer
+from sapwood.settings import LAUNCHER_ONLY, Mark
 from sapwood.utils.usercode import split_reference
-
-_SETTINGS = (
-    "policy",
-    "memory",
-    "diffusion",
-    "model",
-    "seed",
-    "precision",
-    "rollout",
-    "algorithm",
-    "optimizer",
-    "lora",
-    "update",
-    "sandbox",
-    "critic",
-    "freeze",
-)
 
 
 @dataclass(frozen=True)
@@ -53,8 +38,11 @@ class WorkerConfig:
 
     def user_code(self) -> Iterator[tuple[str, Any]]:
         """Each piece, with its place in the recipe."""
+        algorithm = self.recipe.algorithm
         yield from (("rewards", key) for table in self.rewards for key, _ in table)
         yield from (("tools", tool) for tool in self.recipe.tools)
+        yield from (("algorithm", getattr(algorithm, key)) for key in algorithm.keys_marked(Mark.CODE))
+        yield ("policy", self.recipe.policy)
         yield from (("env", self.recipe.env), ("env_options", self.recipe.env_options))
 
     def modules(self) -> list[str]:
@@ -78,11 +66,17 @@ def pack(value: Any, place: str) -> bytes:
 
 
 def for_learning(recipe: Recipe, device: str, threads: int | None, start: Path | None = None) -> WorkerConfig:
-    settings = {name: getattr(recipe, name) for name in _SETTINGS}
-    data = DataConfig(**{name: getattr(recipe.data, name) for name in WORDING})
-    return WorkerConfig(
-        Recipe.model_construct(**settings, device=device, data=data, cluster=recipe.cluster), threads, start
-    )
+    """Returns what a learner is told, which is the recipe without its settings marked LAUNCHER_ONLY."""
+    settings = {key: value for key, value in recipe if LAUNCHER_ONLY not in recipe.marks(key)}
+    algorithm = recipe.algorithm
+    code = {key: by_module(getattr(algorithm, key)) for key in algorithm.keys_marked(Mark.CODE)}
+    settings |= {
+        "policy": by_module(recipe.policy),
+        "algorithm": algorithm.model_copy(update=code),
+        "device": device,
+        "data": DataConfig(**{name: getattr(recipe.data, name) for name in WORDING}),
+    }
+    return WorkerConfig(Recipe.model_construct(**settings), threads, start)
 
 
 def for_playing(
@@ -113,5 +107,5 @@ def _travelling(table: Mapping[Any, Any], scorer: Scorer) -> list[tuple[Any, Any
     return [
         (by_module(key), (dict(entry) if isinstance(entry, Mapping) else {"weight": entry}) | {"name": name})
         for (key, entry), name in zip(table.items(), scorer.rewards, strict=True)
-        if not (isinstance(key, str) and key in BUILT_IN and "ledger" in BUILT_IN[key].takes)
+        if not (built_in_reward(key) or Reward).uses_ledger
     ]

@@ -2,90 +2,93 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tomli_w
 
-from sapwood.config.reading import PYTHON_OBJECT, Table, converted
 from sapwood.config.recipe import Recipe
 from sapwood.data.file_lists import is_file_list, may_be_source
+from sapwood.data.tasks import DataConfig
 from sapwood.envs.catalog import source_options
-from sapwood.settings import Config
+from sapwood.settings import PYTHON_OBJECT, Config, Mark
 from sapwood.utils.text import redact
+
+Table = dict[str, Any]
 
 _SECRET_KEY = re.compile(r"(^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:(api)?(key|secret|password|token|authorization))$")
 _HIDDEN = re.compile(r"^\*\*\*$|://\*\*\*@|://\S*\?\*\*\*")
+# These are kept to the letter, because `sapwood eval` reads them back and shows them to a model.
+_PROMPT_KEYS = ("prompt", "system", "user", "assistant", "rubric")
 
 
 def to_table(recipe: Recipe) -> Table:
-    """Plain values, with no secrets. What came as a Python object is only named."""
-
-    def options(env: Any) -> Callable[[Any], Any]:
-        return lambda given: converted(given, **dict.fromkeys(source_options(env), _named))
-
-    stages = [
-        converted(stage, data=_without_rows, env_options=options(stage.get("env", recipe.env)))
-        for stage in recipe.stages
-    ]
-    changes = {
-        "data": _without_rows(dict(recipe.data)),
-        "env_options": options(recipe.env)(recipe.env_options),
-    }
-    table = _plain(recipe.model_copy(update=changes | {"stages": _spelt(stages)}))
+    """Returns the recipe as plain values. Secrets are hidden, and a Python object is only named."""
+    changes = _without_rows({"data": dict(recipe.data), "env_options": recipe.env_options}, recipe.env)
+    stages = [_without_rows(stage, stage.get("env", recipe.env)) for stage in recipe.stages]
+    table = plain(recipe.model_copy(update=changes | {"stages": _spell_none(stages)}))
     if recipe.epochs:
         del table["steps"]
-    del table["accept_changes"]  # a choice for one resume, which must not be inherited
+    del table["accept_changes"]  # It is a choice for one resume, and the next must not inherit it.
     return table
 
 
-def _spelt(value: Any) -> Any:
-    """In a stage, None removes a key, and TOML has only the word for it."""
-    if isinstance(value, dict):
-        return {key: "none" if member is None else _spelt(member) for key, member in value.items()}
-    return [_spelt(member) for member in value] if isinstance(value, list) else value
+def to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(to_table(recipe), multiline_strings=True)
 
 
-def _named(source: Any) -> Any:
-    if is_file_list(source) and all(map(may_be_source, source)):
-        return [os.fspath(one) for one in source]
-    return source if isinstance(source, str | None) else PYTHON_OBJECT
+def hidden_keys(section: Any, path: str = "") -> list[str]:
+    """Returns the dotted keys of a recorded recipe from which a secret was removed when it was written."""
+    if isinstance(section, Config | Mapping):
+        members = dict(section).items()
+        return [key for name, member in members for key in hidden_keys(member, f"{path}{name}.")]
+    values = section if isinstance(section, list) else [section]
+    return [path[:-1]] if any(isinstance(value, str) and _HIDDEN.search(value) for value in values) else []
 
 
-def _without_rows(data: Table) -> Table:
-    def each(sources: Any) -> Any:
-        return {name: _named(one) for name, one in sources.items()} if isinstance(sources, dict) else sources
-
-    return converted(data, train=_named, eval=_named, extra_eval=each)
-
-
-def _plain(value: Any, key: str = "") -> Any:
+def plain(value: Any, key: str = "") -> Any:
+    """Returns a setting as TOML can hold it. `key` is its name, which may say that it is a secret."""
     if isinstance(value, Config):
         value = dict(value)
     if isinstance(value, Mapping):
-        return {
-            _plain(name): _plain(member, str(name)) for name, member in value.items() if member is not None
-        }
+        return {plain(name): plain(member, str(name)) for name, member in value.items() if member is not None}
     if isinstance(value, list | tuple):
-        return [_plain(member, key) for member in value]
+        return [plain(member, key) for member in value]
     if isinstance(value, str):
         if _SECRET_KEY.search(key):
             return "***"
-        # Prompts are kept to the letter, since evaluation reads them back.
-        return value if key in ("prompt", "system", "user", "assistant", "rubric") else redact(value)
+        return value if key in _PROMPT_KEYS else redact(value)
     if isinstance(value, bool | int | float):
         return value
     return f"{PYTHON_OBJECT} {getattr(value, '__name__', type(value).__name__)}"
 
 
-def hidden_keys(section: Any, path: str = "") -> list[str]:
-    """The keys of a recipe that was read back, whose secrets were taken out when it was written."""
-    if isinstance(section, Config | Mapping):
-        members = dict(section).items()
-        return [key for name, member in members for key in hidden_keys(member, f"{path}{name}.")]
-    values = section if isinstance(section, list) else [section]
-    return [path[:-1]] if any(isinstance(one, str) and _HIDDEN.search(one) for one in values) else []
+def _spell_none(value: Any) -> Any:
+    """Replaces None with "none". In a stage either removes a key, and TOML has only the word."""
+    if isinstance(value, dict):
+        return {key: "none" if member is None else _spell_none(member) for key, member in value.items()}
+    return [_spell_none(member) for member in value] if isinstance(value, list) else value
 
 
-def to_toml(recipe: Recipe) -> str:
-    return tomli_w.dumps(to_table(recipe), multiline_strings=True)
+def _without_rows(settings: Table, env: Any) -> Table:
+    """Returns the settings with a name in place of any rows that were given from Python."""
+    settings = dict(settings)
+    if isinstance(settings.get("data"), dict):
+        data = settings["data"] = dict(settings["data"])
+        for key, value in data.items():
+            if Mark.ROWS in DataConfig.marks(key):
+                data[key] = _name_of_rows(value)
+            elif Mark.NAMED_ROWS in DataConfig.marks(key) and isinstance(value, dict):
+                data[key] = {name: _name_of_rows(rows) for name, rows in value.items()}
+    if isinstance(options := settings.get("env_options"), dict):
+        sources = source_options(env)
+        settings["env_options"] = {
+            key: _name_of_rows(value) if key in sources else value for key, value in options.items()
+        }
+    return settings
+
+
+def _name_of_rows(source: Any) -> Any:
+    if is_file_list(source) and all(map(may_be_source, source)):
+        return [os.fspath(file) for file in source]
+    return source if isinstance(source, str | None) else PYTHON_OBJECT

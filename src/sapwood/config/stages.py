@@ -1,64 +1,87 @@
-"""How a table in `[[stages]]` overrides the rest of the recipe."""
+"""How a table of `[[stages]]` overrides the rest of the recipe."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sapwood.settings import Config
+from sapwood.algorithms.base import find_algorithm
+from sapwood.errors import BadInput
+from sapwood.settings import WHOLE_RUN, Config
 
-SECTIONS = (
-    "data",
-    "rollout",
-    "algorithm",
-    "optimizer",
-    "critic",
-    "eval",
-    "update",
-    "sandbox",
-    "teacher",
-    "memory",
-    "diffusion",
-)
-KEYS = ("name", "steps", "epochs", "rewards", "env", "env_options", "tools", "freeze", "callbacks", *SECTIONS)
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
+
+Table = dict[str, Any]
 
 
-def given(config: Config) -> dict[str, Any]:
-    """What was set, without the defaults."""
+def merge(recipe: "Recipe", stage: Mapping[str, Any]) -> Table:
+    """Returns the table of a stage's whole recipe. A section is merged key by key, and "none" removes."""
+    table = _inherited(recipe, stage)
+    for key, value in stage.items():
+        if key == "name":
+            continue
+        if recipe.section_class(key) and isinstance(value, Mapping):
+            section = table[key] = dict(table.get(key) or {})
+            for inner_key, inner_value in value.items():
+                _override(section, inner_key, inner_value)
+        else:
+            _override(table, key, value)
+    return table
+
+
+def changed_whole_run_keys(recipe: "Recipe", stage: "Recipe") -> list[str]:
+    """Returns the keys within sections that hold for the whole run, and that the stage has changed."""
+    changed = []
+    for name in sorted({*dict(recipe), *dict(stage)}):
+        if section_class := recipe.section_class(name):
+            for key in section_class.keys_marked(WHOLE_RUN):
+                default = section_class.model_fields[key].default
+                if getattr(recipe.section(name), key, default) != getattr(stage.section(name), key, default):
+                    changed.append(f"{name}.{key}")
+    return changed
+
+
+def _explicit_settings(config: Config) -> Table:
+    """Returns the settings that were given, without the defaults."""
     values = {name: getattr(config, name) for name in config.model_fields_set}
-    return {name: given(value) if isinstance(value, Config) else value for name, value in values.items()}
+    return {
+        name: _explicit_settings(value) if isinstance(value, Config) else value
+        for name, value in values.items()
+    }
 
 
-def merge(recipe: Mapping[str, Any], stage: Mapping[str, Any]) -> dict[str, Any]:
-    table = {key: value for key, value in recipe.items() if key != "stages"}
-    algorithm, own = table.get("algorithm") or {}, stage.get("algorithm")
-    name = own.get("name") if isinstance(own, Mapping) else None
-    # Settings that were chosen for one algorithm or environment do not carry over to another.
-    if name not in (None, algorithm.get("name", "grpo")):
+def _inherited(recipe: "Recipe", stage: Mapping[str, Any]) -> Table:
+    """Returns the recipe's settings, less those that make no sense beside what the stage sets."""
+    table = _explicit_settings(recipe)
+    del table["stages"]
+
+    algorithm = stage.get("algorithm")
+    name = algorithm.get("name") if isinstance(algorithm, Mapping) else None
+    if name not in (None, recipe.algorithm.name):
         table.pop("algorithm", None)
-    if (name or algorithm.get("name")) != "ppo":
+    if not _needs_critic(name or recipe.algorithm.name):
         table.pop("critic", None)
-    if (
-        isinstance(data := stage.get("data"), Mapping)
-        and "eval" in data
-        and table.get("data", {}).get("eval_fraction")
-    ):
-        table["data"] = {key: value for key, value in table["data"].items() if key != "eval_fraction"}
-    for one, other in (("steps", "epochs"), ("epochs", "steps")):
-        if stage.get(one) not in (None, "none"):
-            table.pop(other, None)
+
+    data = stage.get("data")
+    if isinstance(data, Mapping) and "eval" in data and table.get("data", {}).get("eval_fraction"):
+        del table["data"]["eval_fraction"]
+    for key, alternative in (("steps", "epochs"), ("epochs", "steps")):
+        if stage.get(key) not in (None, "none"):
+            table.pop(alternative, None)
     if "env" in stage:
         table.pop("env_options", None)
-    return _overridden(table, {key: value for key, value in stage.items() if key != "name"}, SECTIONS)
+    return table
 
 
-def _overridden(
-    table: Mapping[str, Any], changes: Mapping[str, Any], sections: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    result = dict(table)
-    for key, value in changes.items():
-        if value is None or (isinstance(value, str) and value == "none" and key != "backend"):
-            result.pop(key, None)
-        elif key in sections and isinstance(value, Mapping):
-            result[key] = _overridden(result.get(key) or {}, value)
-        else:
-            result[key] = value
-    return result
+def _needs_critic(algorithm_name: Any) -> bool:
+    try:
+        return find_algorithm(str(algorithm_name)).needs_critic
+    except BadInput:  # Validating the stage reports the name, with its place.
+        return False
+
+
+def _override(table: Table, key: str, value: Any) -> None:
+    # For sandbox.backend, "none" is a value of its own.
+    if value is None or (isinstance(value, str) and value == "none" and key != "backend"):
+        table.pop(key, None)
+    else:
+        table[key] = value

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -31,7 +31,7 @@ from sapwood.data.rows import restored_row
 from sapwood.data.templates import as_text, fields, fill
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
-from sapwood.settings import Config, nearest
+from sapwood.settings import HASHED, Config, Mark, nearest
 
 WORDING = ("prompt", "system", "examples", "chat")  # the settings that make a prompt of a row
 
@@ -42,16 +42,18 @@ class Example(Config):
 
 
 class DataConfig(Config):
-    train: Any = Field(default=None, repr=False)  # sources are Any, so that pydantic leaves Python rows alone
-    eval: Any = Field(default=None, repr=False)
-    extra_eval: dict[str, Any] = Field(default={}, repr=False)
-    eval_fraction: float = Field(default=0.1, ge=0, lt=1)
-    eval_limit: PositiveInt = 256
-    split_by: str | None = None
-    prompt: str | None = None
-    answer: str | None = None
-    system: str | None = None
-    examples: list[Example] = Field(default=[])
+    # The sources are Any, so that pydantic leaves rows from Python alone.
+    train: Annotated[Any, HASHED, Mark.ROWS] = Field(default=None, repr=False)
+    eval: Annotated[Any, HASHED, Mark.ROWS] = Field(default=None, repr=False)
+    extra_eval: Annotated[dict[str, Any], HASHED, Mark.NAMED_ROWS] = Field(default={}, repr=False)
+    # These decide which tasks there are and how they read, so the tasks' hashes show a change to them.
+    eval_fraction: Annotated[float, HASHED] = Field(default=0.1, ge=0, lt=1)
+    eval_limit: Annotated[PositiveInt, HASHED] = 256
+    split_by: Annotated[str | None, HASHED] = None
+    prompt: Annotated[str | None, HASHED] = None
+    answer: Annotated[str | None, HASHED] = None
+    system: Annotated[str | None, HASHED] = None
+    examples: Annotated[list[Example], HASHED] = Field(default=[])
     chat: bool = True
 
     @model_validator(mode="after")

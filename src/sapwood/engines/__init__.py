@@ -1,0 +1,1 @@
+"""Samplers, which turn prompts into completions: the built-in one, and clients of vLLM and SGLang."""

@@ -20,9 +20,7 @@ class Request:
     stop_strings: tuple[str, ...] = ()  # they end a reply only outside its reasoning
     reasoning_marks: Marks = THINK
     in_reasoning: bool = False  # the prompt has opened it
-    # For a memory policy: its slots, and the interactions to write to them first.
-    memory: np.ndarray | None = None
-    writes: Sequence[Sequence[int]] = ()
+    payload: Mapping[str, Any] = field(default_factory=dict)  # What a policy with its own engine adds.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +29,6 @@ class Generation:
     logprobs: np.ndarray  # after temperature
     versions: np.ndarray
     stopped: bool  # or else it reached `max_tokens`
-    memory: np.ndarray | None = None  # after the request's writes
     payload: Mapping[str, np.ndarray] = field(default_factory=dict)  # what else scoring it will need
 
 

@@ -19,7 +19,6 @@ class SequenceState:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.random = np.random.default_rng(request.seed)
-        self.memory: np.ndarray | None = None
         self.payload: dict[str, np.ndarray] = {}
         self.stopped = False
         self.met_stop_string = False  # even one inside reasoning, at which a server stops all the same
@@ -54,7 +53,7 @@ class SequenceState:
     def reply(self) -> Generation:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
         logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
-        return Generation(sampled, logprobs, versions, self.stopped, self.memory, self.payload)
+        return Generation(sampled, logprobs, versions, self.stopped, self.payload)
 
 
 def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:

@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -16,10 +16,6 @@ from sapwood.engines.decoding import SequenceState
 from sapwood.engines.model_runner import ModelRunner
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.engines.tree_engine import TreeEngine
-from sapwood.features.diffusion.engine import DiffusionEngine
-from sapwood.features.diffusion.policy import DiffusionPolicy
-from sapwood.features.memory.engine import MemoryEngine
-from sapwood.features.memory.policy import MemoryPolicy
 from sapwood.models.policy import CausalPolicy
 from sapwood.utils.background import in_main_thread
 
@@ -32,25 +28,48 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
+class Engine(Protocol):
+    """Advances the sequences that are waiting, one forward pass at a time."""
+
+    replica: ModelRunner
+    waiting: deque[SequenceState]
+
+    @property
+    def busy(self) -> bool: ...
+
+    def step(self, version: int) -> list[SequenceState]:
+        """Runs one forward pass, and returns the sequences that it finished."""
+
+    def forget(self) -> None:
+        """Drops whatever it has cached, since the weights are about to change."""
+
+
+def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
+    if policy.model.no_tree:
+        return PlainEngine(runner, max_batch)
+    cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
+    cache_tokens = int(cache_bytes / (policy.model.cache_width * policy.dtype.itemsize))
+    return TreeEngine(runner, max_batch, cache_tokens)
+
+
 class LocalSampler:
     """With `overlap` it has its own thread, its own weights and half of the cores.
 
     Otherwise it runs on the learner's thread while that waits: a second pool of threads would slow both.
     """
 
-    def __init__(self, policy: CausalPolicy, max_batch: int, overlap: bool = False) -> None:
-        replica = ModelRunner(policy.model, policy.dtype, own_weights=overlap)
-        self.engine: TreeEngine | PlainEngine | DiffusionEngine
-        if isinstance(policy, DiffusionPolicy):
-            self.engine = DiffusionEngine(replica, max_batch, policy.config)
-        elif isinstance(policy, MemoryPolicy):
-            self.engine = MemoryEngine(replica, max_batch)
-        elif policy.model.no_tree:
-            self.engine = PlainEngine(replica, max_batch)
-        else:
-            room = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
-            tokens = int(room / (policy.model.cache_width * policy.dtype.itemsize))
-            self.engine = TreeEngine(replica, max_batch, tokens)
+    def __init__(
+        self,
+        policy: CausalPolicy,
+        max_batch: int,
+        overlap: bool = False,
+        new_engine: Callable[[ModelRunner, int], Engine] | None = None,
+    ) -> None:
+        """`new_engine` makes the engine of a policy that does not decode as a causal model does."""
+        runner = ModelRunner(policy.model, policy.dtype, own_weights=overlap)
+        self.engine = (
+            new_engine(runner, max_batch) if new_engine else _causal_engine(policy, runner, max_batch)
+        )
         self.version = 0
         self.forward_passes = 0
         self._decode = policy.files.tokenizer.decode

@@ -1,0 +1,1 @@
+"""Environments and tools. `base.Env` is what a user implements."""

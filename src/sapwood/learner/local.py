@@ -64,11 +64,11 @@ class LocalLearner(BaseLearner):
         packs = self.policy.pack([target.episode for target in targets], self.ranks.size)
         own = self.ranks.share(packs)
         references = self._references([pack for pack, _ in own]) if objective.needs_reference else None
-        if objective.needs_values:
-            targets, measured = objective.credit(targets, self._values(targets, own))
+        if objective.needs_critic:
+            targets, measured = objective.use_values(targets, self._values(targets, own))
             metrics |= measured | {"advantages": [target.advantage for target in targets]}
         metrics["tokens_trained"] = sum(pack.size for pack in packs)
-        metrics["update_passes"] = len(packs) * (objective.needs_reference + objective.needs_values)
+        metrics["update_passes"] = len(packs) * (objective.needs_reference + objective.needs_critic)
         self._work = _Work(objective, targets, own, references or [None] * len(own), len(packs))
         return metrics
 
@@ -107,7 +107,7 @@ class LocalLearner(BaseLearner):
         ):  # later, the gap no longer tests the sampler
             self._check_agreement(gap)
             metrics["logprob_gap"] = None if self._is_estimate else gap
-        limit = work.objective.target_kl
+        limit = work.objective.kl_limit
         too_far = number and limit and metrics["step_kl"] > limit and math.isfinite(metrics["loss"])
         with Stopwatch() as stepping:
             changed = [] if too_far else self._step(metrics)
@@ -123,7 +123,7 @@ class LocalLearner(BaseLearner):
         for (pack, counts), reference in zip(work.packs, work.references, strict=True):
             members = [work.targets[index] for index in pack.members]
             scores = replace(self.policy.score(pack, work.objective.needs_entropy), reference=reference)
-            loss, sums = work.objective.loss(members, scores)
+            loss, sums = work.objective.compute_loss(members, scores)
             (loss * counts).backward()
             turns = [turn for target in members for turn in target.episode.turns]
             is_own = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])

@@ -1,17 +1,17 @@
 """The recipe's `[lora]`."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from sapwood.settings import Config
+from sapwood.settings import HASHED, Config, Mark
 
 
 class LoraConfig(Config):
-    rank: PositiveInt | None = None  # 8
-    alpha: PositiveFloat | None = None  # twice the rank
-    targets: list[str] | None = None  # every linear layer but the head
-    adapter: str | None = None
+    rank: PositiveInt | None = None  # None is 8.
+    alpha: PositiveFloat | None = None  # None is twice the rank.
+    targets: list[str] | None = None  # None is every linear layer but the head.
+    adapter: Annotated[str | None, HASHED, Mark.MODEL] = None  # An existing adapter to train further.
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:

@@ -1,164 +1,171 @@
-"""The kinds of policy. Each says how it is loaded, how it samples and how it takes its turns."""
+"""The default policy: a causal language model in a chat. Other language-model policies subclass its spec.
+
+Modules that import torch are imported inside the methods, so that a bad recipe is refused without waiting.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from sapwood.config.recipe import Recipe
+from sapwood.chat.template import TEMPLATE_ERRORS, Template
 from sapwood.engines.base import Sampler
-from sapwood.engines.local import LocalSampler
 from sapwood.episode import Episode
 from sapwood.errors import BadInput
-from sapwood.features.memory.actor import MemoryChatSetup
-from sapwood.features.memory.policy import written
-from sapwood.features.optimizer.actor import ControlActorFactory
-from sapwood.features.optimizer.policy import ControlPolicy
-from sapwood.features.optimizer.sampler import ControlSampler
-from sapwood.learner import parameters
-from sapwood.models.base import TrainablePolicy
-from sapwood.models.critic import check_fits
-from sapwood.models.policy import CausalPolicy
+from sapwood.policies.base import CardText, PolicySpec
 from sapwood.policies.deployment import add_chat_files
-from sapwood.policies.learners import build_chat, load_policy, read_files, restore
-from sapwood.rollout.actor import ActorFactory
+from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.demonstrations import DemonstrationEncoder
-from sapwood.trainer.inputs import StageInputs
+from sapwood.rollout.stage_data import StageData
+from sapwood.runs.hashes import hash_model, hash_value
 from sapwood.utils.seeds import keyed_seed
 
-_SHOWN_TURNS = 5
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
+    from sapwood.models.files import ModelFiles
+    from sapwood.models.policy import CausalPolicy
+
+_FULL_LEARNING_RATE = 1e-5
+_LORA_LEARNING_RATE = 2e-4
+_MAX_TOKENS = 256
 
 
-class Kind(Protocol):
-    """Making one loads no weights."""
+class CausalSpec(PolicySpec):
+    is_language_model = True
+    chat_class: ClassVar[type[ChatSetup]] = ChatSetup
 
-    recipe: Recipe  # with its defaults filled in
+    def __init__(self, recipe: "Recipe") -> None:
+        self.files = self.read_files(recipe)
+        context = recipe.rollout.context or self.files.context
+        rollout = {
+            "context": context,
+            "max_tokens": recipe.rollout.max_tokens or self.default_max_tokens(context),
+            "max_turns": recipe.max_turns,
+            "temperature": 1.0 if recipe.algorithm.is_supervised else recipe.rollout.temperature,
+        }
+        lr = recipe.optimizer.lr
+        if lr is None:
+            lr = _LORA_LEARNING_RATE if recipe.lora else _FULL_LEARNING_RATE
+        super().__init__(recipe.with_settings(rollout=rollout, optimizer={"lr": lr}))
 
-    def prepare(self, inputs: StageInputs) -> ActorFactory:
-        """Refuses tasks that the policy cannot play."""
+    def read_files(self, recipe: "Recipe") -> "ModelFiles":
+        """Reads the model's config and tokenizer, but not its weights."""
+        from sapwood.models.files import ModelFiles
 
-    def load(self, checkpoint: Path | None) -> TrainablePolicy: ...
+        assert recipe.model is not None
+        return ModelFiles.read(recipe.model)
 
-    def sampler(self, policy: Any, overlap: bool) -> Sampler: ...
+    def default_max_tokens(self, context: int) -> int:
+        return max(1, min(_MAX_TOKENS, context // 4))
 
-    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
-        """The episode as text, each piece with whether it is trained."""
+    @classmethod
+    def identity(cls, recipe: "Recipe") -> dict[str, Any]:
+        from sapwood.utils.pretrained import locate
 
-    def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
-        """Adds what the weights alone do not say, and returns the model card's lines about it."""
+        def hash_weights(name: str, key: str) -> str:
+            return hash_model(locate(name, key, weights=True))
 
-
-class Causal:
-    def __init__(self, recipe: Recipe) -> None:
-        self.files = read_files(recipe)
-        self.recipe = recipe.for_model(self.files.context)
-
-    def prepare(self, inputs: StageInputs) -> ActorFactory:
-        recipe = self.recipe
-        assert recipe.rollout.context and recipe.rollout.max_tokens
-        if recipe.rollout.context > self.files.context:
-            raise BadInput(f"rollout.context: the model's own context is only {self.files.context} tokens")
-        if recipe.rollout.max_tokens >= recipe.rollout.context:
-            raise BadInput(
-                f"rollout.max_tokens: must be below the context, of {recipe.rollout.context} tokens"
+        assert recipe.model is not None
+        identity = {"name": recipe.model, "sha256": hash_weights(recipe.model, "model")}
+        if recipe.lora and recipe.lora.adapter:
+            identity["adapter_sha256"] = hash_weights(recipe.lora.adapter, "lora.adapter")
+        critics = {stage.critic.model for stage in recipe.each_stage() if stage.critic and stage.critic.model}
+        if critics:
+            identity["critic_sha256"] = hash_value(
+                sorted(hash_weights(name, "critic.model") for name in critics)
             )
-        if recipe.critic and recipe.critic.model:
-            check_fits(recipe.critic.model, self.files, recipe.rollout.context)
-        self.chat = build_chat(recipe, self.files)
-        self.demonstrator = DemonstrationEncoder(self.chat, inputs.conversations, inputs.tools_of)
-        self._check_tasks(inputs)
-        return self.chat
+        return identity
 
-    def _check_tasks(self, inputs: StageInputs) -> None:
-        prompts = inputs.prompts()
-        if inputs.is_offline:
-            held_out = [one for tasks in inputs.tasks.held_out.values() for one in tasks]
-            self.demonstrator.check([*inputs.tasks.train, *held_out * inputs.by_likelihood])
-            prompts = [] if inputs.by_likelihood else prompts[len(inputs.tasks.train) :]
-        self.chat.check_prompts(prompts)
-        inputs.warnings += self.chat.warnings
-        if self.chat.format.has_unread_calls and (
-            self.recipe.env or any(map(inputs.tools_of, inputs.tasks.train))
-        ):
-            inputs.warnings.append(
+    def load(self) -> "CausalPolicy":
+        from sapwood.models.policy import CausalPolicy
+
+        return CausalPolicy(**self.policy_arguments())
+
+    def policy_arguments(self) -> dict[str, Any]:
+        """Returns the arguments that `CausalPolicy` and its subclasses all take."""
+        from sapwood.utils.hardware import choose_device
+
+        return {
+            "files": self.files,
+            "device": choose_device(self.recipe.device),
+            "lora": self.recipe.lora,
+            "precision": self.recipe.precision,
+            "temperature": self.recipe.rollout.temperature,
+            "pack_tokens": self.recipe.update.pack_tokens,
+            "seed": keyed_seed(self.recipe.seed, "lora"),
+        }
+
+    def exported_rollout_settings(self) -> dict[str, Any]:
+        """Returns the settings that an export must hold if Sapwood is to generate from it later."""
+        return self.recipe.rollout.model_dump(include={"context", "max_tokens", "stop", "template_options"})
+
+    def sampler(self, policy: Any, overlap: bool) -> Sampler:
+        from sapwood.engines.local import LocalSampler
+
+        return LocalSampler(policy, self.recipe.rollout.max_batch, overlap)
+
+    @cached_property
+    def actors(self) -> ChatSetup:
+        rollout = self.recipe.rollout
+        try:
+            template = Template(self.files.tokenizer, self.files.eos_ids, rollout.template_options)
+            return self.chat_class(template, rollout, self.recipe.data.chat)
+        except TEMPLATE_ERRORS as error:
+            raise BadInput(f"model: its chat template cannot be followed: {error}") from None
+
+    def demonstrations(self, data: StageData) -> DemonstrationEncoder:
+        return DemonstrationEncoder(self.actors, data.conversations, data.tools_of)
+
+    def check_tasks(self, data: StageData) -> list[str]:
+        recipe, context = self.recipe, self.recipe.rollout.context
+        assert context and recipe.rollout.max_tokens
+        if context > self.files.context:
+            raise BadInput(f"rollout.context: the model's own context is only {self.files.context} tokens")
+        if recipe.rollout.max_tokens >= context:
+            raise BadInput(f"rollout.max_tokens: must be below the context, of {context} tokens")
+        if recipe.critic and recipe.critic.model:
+            from sapwood.models.critic import check_fits
+
+            check_fits(recipe.critic.model, self.files, context)
+        return self.check_prompts(data)
+
+    def check_prompts(self, data: StageData) -> list[str]:
+        """Checks that the chat template can write each task, and that it fits. Returns any warnings."""
+        chat = self.actors
+        self.demonstrations(data).check(data.written_tasks)
+        chat.check_prompts([(task, data.tools_of(task)) for task in data.played_tasks])
+        warnings = list(chat.warnings)
+        if chat.format.has_unread_calls and (self.recipe.env or any(map(data.tools_of, data.tasks.train))):
+            warnings.append(
                 "Sapwood cannot read the tool calls that this chat template writes, so tools are explained "
                 "in tags instead. To train the model's own form, give its tokenizer a `response_template`."
             )
+        return warnings
 
-    def load(self, checkpoint: Path | None) -> CausalPolicy:
-        return load_policy(self.recipe, self.files, checkpoint)
-
-    def sampler(self, policy: CausalPolicy, overlap: bool) -> Sampler:
-        return LocalSampler(policy, self.recipe.rollout.max_batch, overlap)
-
-    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
-        """From the ids that the learner sees, not from the messages."""
-        decode, pieces = self.chat.template.decode, []
-        seen: list[int] = []
-        for turn in (turn for turn in episode.turns if turn.payload):
-            context, sampled = turn.payload["context"].tolist(), turn.decisions.tolist()
-            if context[: len(seen)] != seen:
-                pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
-                seen = []
-            pieces += [(decode(context[len(seen) :], True), False), (decode(sampled, True), True)]
-            seen = context + turn.said.tolist()
-        return pieces
-
-    def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
-        return add_chat_files(folder, build_chat(self.recipe, self.files), tools)
-
-
-class Memory(Causal):
-    chat: MemoryChatSetup
-
-    def _check_tasks(self, inputs: StageInputs) -> None:
-        for number, (task, tools) in enumerate(inputs.prompts()):
-            if tools:
-                raise BadInput(f"{task.place}: it has tools, and a memory policy calls none")
-            is_written = inputs.by_likelihood or (inputs.is_offline and number < len(inputs.tasks.train))
-            for exchanges in inputs.conversations(task) if is_written else [inputs.shown_by_env(task)]:
-                messages = [one for seen, reply in exchanges or () for one in (*seen, reply)]
-                self.chat.check(task.place, messages or task.messages)
-
-    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
-        decode, pieces = self.chat.template.decode, []
-        for turn in episode.turns:
-            pieces += [
-                (f"[written to memory: {decode(ids, True)}]\n", False) for ids in written(turn.payload)
-            ]
-            context, sampled = turn.payload["context"].tolist(), turn.decisions.tolist()
-            pieces += [(decode(context, True), False), (decode(sampled, True), True), ("\n", False)]
-        return pieces
-
-
-class Control:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe.for_control()
-
-    def prepare(self, inputs: StageInputs) -> ActorFactory:
-        return ControlActorFactory()
-
-    def load(self, checkpoint: Path | None) -> ControlPolicy:
-        recipe = self.recipe
-        start = None if recipe.model is None else Path(recipe.model)
-        policy = ControlPolicy(start, recipe.rollout.temperature, keyed_seed(recipe.seed, "control"))
-        restore(recipe, policy, checkpoint)
-        return policy
-
-    def sampler(self, policy: ControlPolicy, overlap: bool) -> Sampler:
-        weights = parameters.only("policy", dict(policy.model.named_parameters()))
-        return ControlSampler(weights, policy.temperature)
-
-    def pieces(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+    def show_episode(self, episode: Episode) -> Sequence[tuple[str, bool]]:
+        """Decodes the ids that the learner sees, and not the messages, which could hide a fault."""
+        decode = self.actors.template.decode
         pieces = []
-        for turn in episode.turns[:_SHOWN_TURNS]:
-            action = ", ".join(f"{name} {value:.3g}" for name, value in turn.action.items())
-            pieces += [(f"loss {turn.observation['loss']:.3g}: ", False), (action, True), ("\n", False)]
-        return [*pieces, (f"[{len(episode.turns)} turns in all]", False)]
+        shown: list[int] = []
+        for turn in (turn for turn in episode.turns if turn.payload):
+            context = turn.payload["context"].tolist()
+            if context[: len(shown)] != shown:
+                pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
+                shown = []
+            pieces.append((decode(context[len(shown) :], True), False))
+            pieces.append((decode(turn.decisions.tolist(), True), True))
+            shown = context + turn.said.tolist()
+        return pieces
 
     def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
-        return []
+        return add_chat_files(folder, self.actors, tools)
+
+    def card_text(self, base_name: str, adapter: bool) -> CardText:
+        return CardText(Path(base_name).name, "peft" if adapter else "transformers")
 
 
-def kind_of(recipe: Recipe) -> Kind:
-    kinds: dict[str, type[Causal | Control]] = {"control": Control, "memory": Memory}
-    return kinds.get(recipe.policy, Causal)(recipe)
+def as_language_model(spec: PolicySpec, needed_for: str) -> CausalSpec:
+    """Returns the spec, or raises BadInput if it is not that of a language model."""
+    if not isinstance(spec, CausalSpec):
+        raise BadInput(f'{needed_for} needs a language model, and policy = "{spec.recipe.policy}" is not one')
+    return spec

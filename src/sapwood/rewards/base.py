@@ -1,43 +1,90 @@
-"""What every reward looks like to the rest of Sapwood."""
+"""What every reward looks like to the rest of Sapwood.
 
-from collections.abc import Mapping, Sequence
+To add a built-in reward, subclass `Reward` and list the class in `PROVIDES` in this package's `__init__.py`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sapwood.episode import Episode, Task
+from sapwood.settings import Config
+
+if TYPE_CHECKING:
+    from sapwood.protocols import Metrics
+    from sapwood.runs.ledger import Ledger
+    from sapwood.sandbox import SandboxConfig
 
 
 @dataclass(frozen=True)
 class TurnVerdict:
-    credit: float  # the share of the episode's value that this turn earned
-    facts: Mapping[str, Any]  # for the record: `good`, `reason`, and what else decided it
+    """A reward's opinion of one turn of an episode."""
+
+    credit: float  # The part of the episode's value that this turn earned.
+    facts: Mapping[str, Any]  # For the episode's record: `good`, `reason`, and whatever else decided it.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A value of None is unscored: the fault is ours or the grader's, and `note` says what it was."""
+    """One reward's score for one episode.
+
+    A value of None leaves the episode unscored. That is for a fault of the grader, which `note` describes,
+    and never for a wrong answer.
+    """
 
     value: float | None
-    parts: Mapping[str, float | None] = field(default_factory=dict)  # logged as `<reward>/<part>`
+    parts: Mapping[str, float | None] = field(default_factory=dict)  # Logged as `<reward>/<part>`.
     note: str = ""
-    turns: Mapping[int, TurnVerdict] = field(default_factory=dict)
+    turns: Mapping[int, TurnVerdict] = field(default_factory=dict)  # By the turn's index.
+
+
+@dataclass(frozen=True)
+class RewardContext:
+    """What a reward may need from the run, besides its own options."""
+
+    sandbox: "SandboxConfig"
+    ledger: "Ledger"
+    max_turns: int
+    weight: float = 1.0
 
 
 class Reward:
+    """The base class of rewards. A subclass must define `score`."""
+
+    config_class: ClassVar[type[Config]] = Config  # Its options in the recipe.
+    needs_env: ClassVar[str | None] = None  # The built-in environment without which it cannot score.
+    uses_ledger: ClassVar[bool] = False  # It may spend money, so on a cluster it runs beside the ledger.
+
+    @classmethod
+    def build(cls, config: Any, context: RewardContext) -> Self:
+        """Makes the reward from its options. Override this to take something from `context` as well."""
+        return cls(config)  # type: ignore[call-arg]
+
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        """One verdict for each attempt of one group. Groups are scored at the same time."""
+        """Returns a verdict for each episode of one group. Several groups are scored concurrently."""
         raise NotImplementedError
 
+    def has_reference(self, task: Task) -> bool | None:
+        """Whether the row holds what this reward grades against. None if it needs no such thing."""
+        return None
+
     def check_task(self, task: Task) -> None:
-        """Raises BadInput, naming `task.place`, for a row that could never be scored. Must be quick."""
+        """Raises BadInput, naming `task.place`, for a row that could never be scored. It must be quick."""
+
+    async def prepare(self, tasks: Sequence[Task]) -> None:
+        """Makes the checks of the rows that need a helper process, before training starts."""
 
     def reference_reply(self, task: Task) -> str | None:
-        """A reply that ought to win, if the row holds one. `sapwood check` probes with it."""
+        """Returns a reply that ought to score best, if the row holds one. `sapwood check` tries it."""
         return None
 
     def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
-        """The most that scoring one attempt can charge to the ledger."""
+        """Returns the most that scoring one episode can charge to the ledger."""
         return {}
+
+    def warnings(self, recent: Sequence["Metrics"]) -> Iterator[tuple[str, str]]:
+        """Yields a kind and a message for each problem that the latest steps' metrics show."""
+        return iter(())
 
     async def close(self) -> None:
         """Ends the reward's processes and connections."""

@@ -1,115 +1,96 @@
-"""Turns the entries of a recipe's [rewards] into rewards."""
+"""Turns an entry of a recipe's `[rewards]` into a reward."""
 
-import importlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from sapwood.data.columns import is_blank
-from sapwood.episode import Task
+from sapwood import registry
 from sapwood.errors import BadInput
-from sapwood.rewards.base import Reward
+from sapwood.rewards.base import Reward, RewardContext
 from sapwood.rewards.calls import watch_signals
-from sapwood.rewards.functions import FunctionConfig, FunctionReward
+from sapwood.rewards.functions import FunctionConfig, FunctionReward, TrainerState
 from sapwood.rewards.identity import describe, describe_data
 from sapwood.settings import Config, nearest, parse
 from sapwood.utils.usercode import load_object, split_reference
 
-
-def _has_answer(task: Task) -> bool:
-    return not is_blank(task.answer)
-
-
-def _has_tests(task: Task) -> bool:
-    columns = ("tests", "test_list", "input_output", "public_test_cases", "private_test_cases")
-    return not all(is_blank(task.columns.get(name)) for name in columns)
-
-
-class BuiltIn(NamedTuple):
-    module: str
-    reward: str
-    config: str
-    takes: tuple[str, ...] = ()  # what the scorer passes to it after its config
-    can_grade: Callable[[Task], bool] | None = None  # whether a row holds what it grades against
-
-
-BUILT_IN = {
-    "math": BuiltIn("rewards.math.reward", "Math", "MathConfig", can_grade=_has_answer),
-    "exact": BuiltIn("rewards.qa", "Exact", "QAConfig", can_grade=_has_answer),
-    "f1": BuiltIn("rewards.qa", "F1", "QAConfig", can_grade=_has_answer),
-    "format": BuiltIn("rewards.shape", "Format", "FormatConfig"),
-    "length": BuiltIn("rewards.shape", "Length", "LengthConfig"),
-    "tool_syntax": BuiltIn("rewards.tool_syntax", "ToolSyntax", "ToolSyntaxConfig"),
-    "unit_tests": BuiltIn(
-        "features.unit_tests.reward", "UnitTests", "UnitTestsConfig", ("sandbox",), _has_tests
-    ),
-    "judge": BuiltIn("rewards.judge.reward", "Judge", "JudgeConfig", ("ledger", "weight")),
-    "search": BuiltIn("features.search.reward", "Search", "SearchConfig", ("ledger", "turns")),
-    "recall": BuiltIn("features.memory.recall_reward", "Recall", "RecallConfig"),
-    "grounding": BuiltIn("features.grounding.reward", "Grounding", "GroundingConfig", ("ledger",)),
-}
-_PACE_OPTIONS = {"timeout", "concurrency", "workers"}
+# These options change how fast a reward works and not its scores, so they are left out of its identity.
+_SPEED_OPTIONS = {"timeout", "concurrency", "workers"}
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightedReward:
+    """One term of an episode's total reward."""
+
     name: str
     weight: float
     reward: Reward
-    identity: Any  # all that decides its scores, as JSON
-    can_grade: Callable[[Task], bool] | None = None
+    identity: Any  # Everything that decides its scores, as JSON. A resume compares its hash.
 
 
-def build(key: Any, entry: Any, shared: Mapping[str, Any]) -> Part:
-    label = key if isinstance(key, str) else _name_of(key)
+def built_in_reward(key: Any) -> type[Reward] | None:
+    """Returns the class that a key of `[rewards]` names, or None if the key is the user's function."""
+    return registry.load("reward", key) if key in registry.names("reward") else None
+
+
+def build_reward(key: Any, entry: Any, context: RewardContext, progress: TrainerState) -> WeightedReward:
+    """Makes the reward of one entry, whose value is either a weight or a table of options."""
+    label = key if isinstance(key, str) else _function_name(key)
     place = f"rewards.{Path(label).name}"
     options = dict(entry) if isinstance(entry, Mapping) else {"weight": entry}
-    weight, name = options.pop("weight", 1.0), options.pop("name", None)
+    weight = options.pop("weight", 1.0)
+    name = options.pop("name", None)
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not math.isfinite(weight):
         raise BadInput(f"{place}: the weight must be a finite number (got {weight!r:.60})")
     if name is not None and (not isinstance(name, str) or not name.strip() or "/" in name):
         raise BadInput(f"{place}: `name` must be text without a slash (got {name!r:.60})")
 
-    if isinstance(key, str) and key in BUILT_IN:
-        known = BUILT_IN[key]
-        module = importlib.import_module(f"sapwood.{known.module}")
-        config = _options(getattr(module, known.config), options, place)
-        offered = {**shared, "weight": weight}
-        reward = getattr(module, known.reward)(config, *(offered[what] for what in known.takes))
-        identity = getattr(reward, "identity", None) or config.model_dump(mode="json", exclude=_PACE_OPTIONS)
-        return Part(name or key, float(weight), reward, [key, identity], known.can_grade)
+    if reward_class := built_in_reward(key):
+        config = _read_options(reward_class.config_class, options, place)
+        reward = reward_class.build(config, replace(context, weight=weight))
+        identity = getattr(reward, "identity", None) or config.model_dump(mode="json", exclude=_SPEED_OPTIONS)
+        return WeightedReward(name or key, float(weight), reward, [key, identity])
 
     function, source = key, None
     if isinstance(key, str):
-        if (reference := split_reference(key)) is None:
-            dotted = '. Put your own in quotes, as "file.py:function"' if "." in key or options else ""
-            raise BadInput(f"rewards: unknown reward `{key}`; {nearest(key, BUILT_IN)}{dotted}")
-        watch_signals()  # before the file can say `from signal import alarm`
-        function, label = load_object(key), reference[1]
-        if reference[0].endswith(".py"):
-            source = [label, Path(reference[0]).read_bytes().replace(b"\r\n", b"\n").hex()]
+        function, label, source = _load_function(key, has_options=bool(options))
     if not callable(function) or inspect.isclass(function):
         raise BadInput(f"{place}: a reward is a built-in name or a function (got {function!r:.60})")
     identity = getattr(function, "identity", None) or source or describe(function)
-    config = _options(FunctionConfig, options, place)
-    if config.reward_kwargs:  # only then, so that functions without them keep their fingerprints
+    config = _read_options(FunctionConfig, options, place)
+    if config.reward_kwargs:  # Only then, so that a function without them keeps its fingerprint.
         identity = [identity, describe_data(config.reward_kwargs)]
-    reward = FunctionReward(function, name or label, config, shared["progress"], identity)
-    return Part(name or label, float(weight), reward, identity)
+    reward = FunctionReward(function, name or label, config, progress, identity)
+    return WeightedReward(name or label, float(weight), reward, identity)
 
 
-def _options(kind: type[Config], options: Mapping[str, Any], place: str) -> Any:
+def _load_function(key: str, has_options: bool) -> tuple[Any, str, list[str] | None]:
+    """Returns the function that `key` names, its name, and an identity made of its file, if it has one."""
+    reference = split_reference(key)
+    if reference is None:
+        hint = nearest(key, registry.names("reward"))
+        if "." in key or has_options:  # TOML reads an unquoted file.py:function as nested keys.
+            hint += '. Put your own in quotes, as "file.py:function"'
+        raise BadInput(f"rewards: unknown reward `{key}`; {hint}")
+    watch_signals()  # This must come before the file can say `from signal import alarm`.
+    function = load_object(key)
+    file, name = reference
+    if not file.endswith(".py"):
+        return function, name, None
+    return function, name, [name, Path(file).read_bytes().replace(b"\r\n", b"\n").hex()]
+
+
+def _read_options(config_class: type[Config], options: Mapping[str, Any], place: str) -> Any:
     for key in options:
-        if key not in kind.model_fields and key not in kind.refused:
-            hint = nearest(str(key), [*kind.model_fields, "weight", "name"])
+        if key not in config_class.model_fields and key not in config_class.refused:
+            hint = nearest(str(key), [*config_class.model_fields, "weight", "name"])
             raise BadInput(f"{place}: unknown key `{key}`; {hint}")
-    return parse(kind, options, place)
+    return parse(config_class, options, place)
 
 
-def _name_of(function: Any) -> str:
-    function = getattr(function, "func", function)  # a partial
+def _function_name(function: Any) -> str:
+    function = getattr(function, "func", function)  # It may be a functools.partial.
     name = getattr(function, "__name__", type(function).__name__)
     return "function" if name == "<lambda>" else name

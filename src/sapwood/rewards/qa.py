@@ -54,12 +54,16 @@ class QAConfig(Config):
 
 class Exact(Reward):
     name = "exact"
+    config_class = QAConfig
 
     def __init__(self, config: QAConfig) -> None:
         pass
 
     def compare(self, guess: str, gold: str) -> float:
         return float(normalise(guess) == normalise(gold))
+
+    def has_reference(self, task: Task) -> bool:
+        return not is_blank(task.answer)
 
     def check_task(self, task: Task) -> None:
         if is_blank(task.answer):

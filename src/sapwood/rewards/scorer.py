@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood.episode import Episode, Stop, Task
 from sapwood.errors import BadInput, BudgetReached, RunFailed
-from sapwood.rewards.base import Verdict
-from sapwood.rewards.catalog import Part, build
+from sapwood.rewards.base import RewardContext, Verdict
+from sapwood.rewards.catalog import WeightedReward, build_reward
 from sapwood.rewards.functions import FunctionReward, TrainerState
 from sapwood.rewards.verdicts import Abstention, FailedVerdict
 from sapwood.runs.ledger import Ledger
@@ -70,10 +70,10 @@ class Scorer:
     ) -> None:
         """`turns` is the most that an episode can have."""
         self.progress = TrainerState()
-        shared = {"sandbox": sandbox, "ledger": ledger, "progress": self.progress, "turns": turns}
-        self._parts: dict[str, Part] = {}
+        context = RewardContext(sandbox, ledger, turns)
+        self._parts: dict[str, WeightedReward] = {}
         for key, entry in rewards.items():
-            part = build(key, entry, shared)
+            part = build_reward(key, entry, context, self.progress)
             if part.name in self._parts:
                 if isinstance(key, str) or (isinstance(entry, Mapping) and "name" in entry):
                     raise BadInput(f"rewards: two rewards are called `{part.name}`; give one another `name`")
@@ -83,11 +83,11 @@ class Scorer:
         self.weights = {name: part.weight for name, part in self._parts.items()}
         self._health = {name: _Health() for name in self._parts}
 
-    def _applies(self, part: Part, task: Task) -> bool:
+    def _applies(self, part: WeightedReward, task: Task) -> bool:
         """A row with tests and no answer is left to `unit_tests`, and the other way round."""
-        if part.can_grade is None or part.can_grade(task):
+        if part.reward.has_reference(task) is not False:
             return True
-        return not any(other.can_grade and other.can_grade(task) for other in self._parts.values())
+        return not any(reward.has_reference(task) for reward in self.rewards.values())
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         """Give it the tasks of all sets together: a reward that applies to none of them is refused."""
@@ -101,8 +101,7 @@ class Scorer:
     async def prepare(self, tasks: Sequence[Task]) -> None:
         """The checks that need a helper process."""
         for part in self._parts.values():
-            if prepare := getattr(part.reward, "prepare", None):
-                await prepare([task for task in tasks if self._applies(part, task)])
+            await part.reward.prepare([task for task in tasks if self._applies(part, task)])
 
     def worst_cost(self, task: Task, reply_tokens: int) -> dict[str, float]:
         total: Counter[str] = Counter()
@@ -147,7 +146,7 @@ class Scorer:
             for episode in episodes
         ]
 
-    async def _ask(self, part: Part, episodes: Sequence[Episode]) -> list[Verdict]:
+    async def _ask(self, part: WeightedReward, episodes: Sequence[Episode]) -> list[Verdict]:
         health, call = self._health[part.name], object()
         health.running.add(call)
         try:
@@ -177,7 +176,7 @@ class Scorer:
         return verdicts
 
 
-def _total(episode: Episode, verdicts: Sequence[tuple[Part, Verdict]]) -> Episode:
+def _total(episode: Episode, verdicts: Sequence[tuple[WeightedReward, Verdict]]) -> Episode:
     taken = {part.name for part, _ in verdicts}
     parts = {f"env/{name}" if name in taken else name: _finite(paid) for name, paid in episode.parts.items()}
     notes = {name: "the environment gave no finite reward" for name, paid in parts.items() if paid is None}

@@ -30,6 +30,8 @@ class FormatConfig(Config):
 
 
 class Format(Reward):
+    config_class = FormatConfig
+
     def __init__(self, config: FormatConfig) -> None:
         self._tags = config.tags
         self._pattern = config.pattern and re.compile(
@@ -77,6 +79,8 @@ class LengthConfig(Config):
 
 class Length(Reward):
     """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens`."""
+
+    config_class = LengthConfig
 
     def __init__(self, config: LengthConfig) -> None:
         self._free, self._span = config.free_tokens, config.max_tokens - config.free_tokens

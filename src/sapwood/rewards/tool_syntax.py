@@ -14,6 +14,8 @@ class ToolSyntaxConfig(Config):
 class ToolSyntax(Reward):
     """An episode with no call gets 0. Otherwise never calling would be the surest way to be paid."""
 
+    config_class = ToolSyntaxConfig
+
     def __init__(self, config: ToolSyntaxConfig) -> None:
         pass
 

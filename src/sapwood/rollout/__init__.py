@@ -1,0 +1,1 @@
+"""Plays episodes: it draws tasks, lets an agent call the model, and collects scored groups."""

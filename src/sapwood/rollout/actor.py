@@ -1,36 +1,49 @@
-"""The policy's side of one episode."""
+"""The policy's side of a conversation: it asks the sampler for a reply to each observation."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from sapwood.chat.calls import Schemas
 from sapwood.episode import Stop, Task, Turn
 
-Ask = Callable[[Any], Awaitable[Any]]  # gives one request to the sampler, and waits for its reply
+Ask = Callable[[Any], Awaitable[Any]]  # Gives one request to the sampler, and waits for its result.
+
+
+@dataclass(frozen=True)
+class ConversationOptions:
+    """What an agent tells the policy when it opens a conversation."""
+
+    tools: Schemas = ()
+    stop_strings: tuple[str, ...] = ()
 
 
 class Actor(Protocol):
+    """One conversation with the policy. It keeps the history, so it is given only what is new."""
+
     async def act(self, observation: Any) -> tuple[Turn | None, Stop | None]:
-        """The turn, unless there was no room for one, and a reason if the episode must end with it."""
+        """Returns the next turn, or None if there is no room for one, and the reason if it is the last."""
 
     def look(self, observation: Any) -> np.ndarray | None:
-        """The state that a further turn would begin in, as the policy's critic reads it."""
+        """Returns the state in which a further turn would begin, for a critic. It samples nothing."""
 
 
 @runtime_checkable
 class ScriptedActor(Protocol):
+    """An actor that can also take a turn that is given to it, for demonstrations and branches."""
+
     def follow(
         self, observation: Any, lead: Turn | str, kept: Sequence[int]
     ) -> tuple[Turn | None, Stop | None]:
-        """As `act`, but it repeats another episode's turn, or says a given text that begins with `kept`."""
+        """Acts by repeating another episode's turn, or by saying a text whose first tokens are `kept`."""
 
     def decisions_within(self, turn: Turn, opening: str) -> list[int]:
-        """Those of the turn that wrote the opening of its reply."""
+        """Returns the tokens of the turn that spell `opening`, the beginning of its reply."""
 
 
 class ActorFactory(Protocol):
-    decisions_per_turn: int  # at most
+    decisions_per_turn: int  # The most action tokens that one turn can have.
 
-    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Actor:
-        """For an environment that has just been reset."""
+    def new(self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool) -> Actor: ...

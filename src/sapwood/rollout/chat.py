@@ -14,7 +14,7 @@ from sapwood.chat.writing import Writer
 from sapwood.engines.base import Generation, Request
 from sapwood.episode import Message, Stop, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.rollout.actor import Ask
+from sapwood.rollout.actor import Ask, ConversationOptions
 from sapwood.rollout.config import RolloutConfig
 from sapwood.utils.seeds import keyed_seed
 
@@ -39,9 +39,11 @@ class ChatSetup:
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> "Conversation":
         return Conversation(self, tools, ask, seed, temperature)
 
-    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> "Conversation":
-        conversation = self._begin(env.tools, ask, seed, 0.0 if greedy else self.config.temperature)
-        conversation.stop_strings += env.stop_strings
+    def new(
+        self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool
+    ) -> "Conversation":
+        conversation = self._begin(options.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+        conversation.stop_strings += options.stop_strings
         return conversation
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:

@@ -1,34 +1,61 @@
-"""From tasks to scored groups: sampled attempts, played demonstrations, and a teacher's branches."""
+"""Turns tasks into scored groups: sampled rollouts, played demonstrations, and any branches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from sapwood.data.demonstrations import scripted_replies
-from sapwood.episode import Group, GuidedTask, Task
-from sapwood.features.search.branches import refine
-from sapwood.features.search.teacher import Teacher
+from sapwood.episode import Episode, Group, GuidedTask, Task
+from sapwood.protocols import Metrics
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.player import GroupPlayer, Timers
+
+
+class Brancher(Protocol):
+    """Adds episodes that begin as a sampled episode did and then go another way, as a teacher's do."""
+
+    async def add_branches(
+        self, groups: Sequence[Group], player: GroupPlayer, scorer: Scorer, timers: Timers
+    ) -> list[Group]: ...
+
+    def metrics(self, groups: Sequence[Group]) -> Metrics:
+        """Returns what a step's line of metrics says about its branches."""
+
+    def first_failure(self, episodes: Sequence[Episode]) -> str | None:
+        """Returns a sentence for `sapwood check` if it failed on any of these episodes."""
+
+    def warnings(self, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
+        """Yields a kind and a message for each problem that the latest steps' metrics show."""
+
+    async def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class GroupCollector:
     player: GroupPlayer
     scorer: Scorer
-    attempts: int
-    teacher: Teacher | None = None
-    follows_scripts: bool = False  # a row with a `demonstration` is played once, with those replies
+    group_size: int
+    brancher: Brancher | None = None
+    follows_scripts: bool = False  # A row with a `demonstration` is played once, with those replies.
 
-    async def groups(self, tasks: Sequence[Task], times: Timers) -> list[Group]:
+    async def groups(self, tasks: Sequence[Task], timers: Timers) -> list[Group]:
+        """Returns a scored group for each task, in order."""
         scripts = [scripted_replies(task) if self.follows_scripts else [] for task in tasks]
         pairs = list(zip(tasks, scripts, strict=True))
-        shown = iter(await self._play([GuidedTask.of(task, own) for task, own in pairs if own], 1, times))
-        sampled = iter(await self._play([task for task, own in pairs if not own], self.attempts, times))
+        guided = [GuidedTask.of(task, script) for task, script in pairs if script]
+        free = [task for task, script in pairs if not script]
+        scripted = iter(await self._play(guided, 1, timers))
+        sampled = iter(await self._play(free, self.group_size, timers))
         groups = [
-            Group((replace(next(shown).episodes[0], task=task),)) if own else next(sampled)
-            for task, own in pairs
+            Group((replace(next(scripted).episodes[0], task=task),)) if script else next(sampled)
+            for task, script in pairs
         ]
-        return await refine(groups, self.teacher, self.player, self.scorer, times) if self.teacher else groups
+        if self.brancher is None:
+            return groups
+        return await self.brancher.add_branches(groups, self.player, self.scorer, timers)
 
-    async def _play(self, tasks: Sequence[Task], attempts: int, times: Timers) -> list[Group]:
-        return await self.player.play(tasks, attempts, self.scorer, times) if tasks else []
+    def metrics(self, groups: Sequence[Group]) -> Metrics:
+        return self.brancher.metrics(groups) if self.brancher else {}
+
+    async def _play(self, tasks: Sequence[Task], group_size: int, timers: Timers) -> list[Group]:
+        return await self.player.play(tasks, group_size, self.scorer, timers) if tasks else []

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import Protocol
 
 from sapwood.episode import Episode, Stop
 from sapwood.protocols import Metrics
@@ -13,46 +14,29 @@ _MANY_FAILED_CALLS = 0.25
 _NUMBER = re.compile(r"\d+")
 
 
+class Watcher(Protocol):
+    """A part of the run, such as its algorithm or a reward, that knows signs of trouble of its own."""
+
+    def warnings(self, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]: ...
+
+
 def _mean(steps: Sequence[Metrics], key: str) -> float | None:
     values = [step[key] for step in steps if step.get(key) is not None]
     return fmean(values) if values else None
 
 
-def step_warnings(first: Sequence[Metrics], recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
-    """From the run's first few steps and its latest few. Each warning comes with its kind."""
+def step_warnings(
+    first: Sequence[Metrics], recent: Sequence[Metrics], parts: Sequence[Watcher] = ()
+) -> Iterator[tuple[str, str]]:
+    """Yields a kind and a message for each problem that the stage's first and latest steps show."""
     last = recent[-1]
     if last["unscored"]:
         yield (
             "unscored",
             f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
         )
-    if failures := last.get("teacher_failures"):
-        yield "teacher", f"The teacher failed {failures} times in this step. The episodes' notes say why."
-    if len(recent) >= 2 and all(step.get("pairs") == 0 for step in recent):
-        yield (
-            "no_pairs",
-            f"For {len(recent)} steps DPO has had no pair whose rewards differ, so it learns nothing.",
-        )
-    elif len(recent) >= 2 and all(step.get("kept") == 0 for step in recent):
-        yield (
-            "none_kept",
-            f"For {len(recent)} steps no episode has reached algorithm.min_reward, so nothing is learned. "
-            "Lower it, or give the rows a `demonstration`.",
-        )
-    elif len(recent) >= 2 and all(step["signal"] == 0 for step in recent) and last["reward"] is not None:
-        yield (
-            "no_signal",
-            f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
-            f"{last['reward']:.3g} on average), so there is nothing to learn. "
-            "If that is the lowest reward, add examples to the prompt, use easier tasks or give partial "
-            "credit; if the highest, use harder tasks.",
-        )
-    if len(recent) >= WINDOW and all(step.get("parts", {}).get("search/recall") == 0 for step in recent):
-        yield (
-            "no_recall",
-            f"For {len(recent)} steps no search has found a passage of `gold_ids`. Either "
-            "the agent does not search, or the retriever names its passages differently.",
-        )
+    for part in parts:
+        yield from part.warnings(recent)
     cut = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
     if cut > (episodes := sum(step["episodes"] for step in recent)) / 2:
         yield (

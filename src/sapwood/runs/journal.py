@@ -56,9 +56,9 @@ class Journal:
         self.evals = folder.lines("evals.jsonl")
         self._warned = {line["kind"]: line["step"] for line in folder.lines("warnings.jsonl")}
 
-    def begin_stage(self, stage: int, steps: int) -> None:
+    def begin_stage(self, stage: int, steps: int, watchers: Sequence[health.Watcher] = ()) -> None:
         """`steps` is where the whole run is now planned to end. Health is judged within a stage."""
-        self._stage, self._steps = stage, steps
+        self._stage, self._steps, self._watchers = stage, steps, watchers
         self._first: list[Metrics] = []
         self._tools: dict[str, Any] = {}
         self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
@@ -98,7 +98,7 @@ class Journal:
             step,
             (
                 (kind, f"{message} The first: {why_unscored(groups)}" if kind == "unscored" else message)
-                for kind, message in health.step_warnings(self._first, self.recent)
+                for kind, message in health.step_warnings(self._first, self.recent, self._watchers)
             ),
         )
         self._watch_tools(step, groups)

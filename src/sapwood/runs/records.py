@@ -9,32 +9,28 @@ from typing import Any
 from sapwood.episode import Episode, Group
 from sapwood.protocols import Batch, Metrics, Plan
 
-_Z = 1.959964
-_FIRST_T = (12.706, 4.303, 3.182, 2.776)
-_T_SERIES = (2.3723, 2.8225, 2.5559, 1.5895)
+_Z = 1.959964  # The normal quantile for a 95% interval.
 
 
 def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """95% for the mean: Wilson's where every value is 0 or 1, or else Student's."""
+    """Returns a 95% interval for the mean: Wilson's if every value is 0 or 1, and otherwise Student's."""
     count = len(values)
-    if count and set(values) <= {0, 1}:
-        share, shrink = fmean(values), 1 + _Z**2 / count
-        centre = (share + _Z**2 / (2 * count)) / shrink
-        half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
-        return max(0.0, centre - half), min(1.0, centre + half)
-    return student_interval(values)
+    if not count or not set(values) <= {0, 1}:
+        return student_interval(values)
+    share = fmean(values)
+    shrink = 1 + _Z**2 / count
+    centre = (share + _Z**2 / (2 * count)) / shrink
+    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
+    return max(0.0, centre - half), min(1.0, centre + half)
 
 
 def student_interval(values: Sequence[float]) -> tuple[float | None, float | None]:
-    if (freedom := len(values) - 1) < 1:
+    """Returns Student's 95% interval for the mean, which needs at least two values."""
+    if len(values) < 2:
         return None, None
-    # Past the first few, a series in 1/freedom gives the quantile to three digits.
-    t = (
-        _FIRST_T[freedom - 1]
-        if freedom < 5
-        else _Z + sum(term / freedom**power for power, term in enumerate(_T_SERIES, 1))
-    )
-    half = t * stdev(values) / math.sqrt(len(values))
+    from scipy.special import stdtrit  # Only here, so that commands which need no interval start sooner.
+
+    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
     return fmean(values) - half, fmean(values) + half
 
 
@@ -58,19 +54,6 @@ def _outcomes(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-def _branches(groups: Sequence[Group]) -> Metrics:
-    pairs = [
-        (one.reward, group.episodes[one.branch_of].reward)
-        for group in groups
-        for one in group.episodes
-        if one.branch_of is not None
-    ]
-    gains = [new - old for new, old in pairs if new is not None and old is not None]
-    failures = sum("teacher" in one.notes for group in groups for one in group.episodes)
-    found = {"branches": len(pairs), "branch_gain": fmean(gains) if gains else None}
-    return found | {"teacher_failures": failures} if pairs or failures else {}
-
-
 def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
     """Over all attempts and no branches, so that neither refilling nor a teacher flatters the reward."""
     groups = [*batch.groups, *batch.discarded]
@@ -92,7 +75,6 @@ def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
         "entropy": surprise / decisions if decisions else None,
         "tokens_sampled": sum(episode.sampled for episode in everything),
         "staleness": step - 1 - int(min(versions, default=step - 1)),
-        **_branches(groups),
         **batch.metrics,
     }
 

@@ -16,59 +16,71 @@ from sapwood.utils.usercode import load_object
 
 @dataclass(frozen=True)
 class Event:
-    path: Path  # the run folder
-    stage: int  # counted from 0
-    step: int  # the one under way, or else the last that was done
-    stop_stage: Callable[[], None] = field(repr=False)
-    epoch: int | None = None  # counted from 0
+    """What each method of a `Callback` is given. Its `metrics` and `episode` are copies."""
+
+    path: Path  # The run folder.
+    stage: int  # Counted from 0.
+    step: int  # The step that is under way, or else the last that was done.
+    stop_stage: Callable[[], None] = field(repr=False)  # Call it to end the stage after this step.
+    epoch: int | None = None  # The pass over the step's episodes, counted from 0.
     metrics: Mapping[str, Any] = field(default_factory=dict)
     episode: Mapping[str, Any] | None = None
 
 
 class Callback:
-    """Override any of these. Inheriting is optional. They are called in order, on the loop's thread."""
+    """Watches a run. Define any of these methods; inheriting is optional. They run on the loop's thread.
+
+    Example:
+        class StopWhenSolved(sapwood.Callback):
+            def on_evaluation(self, event):
+                if event.metrics["mean"] > 0.95:
+                    event.stop_stage()
+
+        sapwood.train("quickstart", callbacks=[StopWhenSolved()], eval={"every": 10})
+    """
 
     def on_stage_start(self, event: Event) -> None:
-        """Also when a run resumes inside the stage."""
+        """Called when a stage begins, and also when a run resumes inside the stage."""
 
     def on_step_start(self, event: Event) -> None:
-        """Before the loop waits for the step's episodes."""
+        """Called before the loop waits for the step's episodes."""
 
     def on_episode(self, event: Event) -> None:
-        """For each `episode` of the step, before the update."""
+        """Called for each `episode` of the step, before the update."""
 
     def on_reward(self, event: Event) -> None:
-        """For each `episode` that was scored, with its `reward` and `parts` as `metrics`."""
+        """Called for each `episode` that was scored, with its `reward` and `parts` as `metrics`."""
 
     def on_epoch_start(self, event: Event) -> None:
-        """Before each pass of the update over the step's episodes."""
+        """Called before each pass of the update over the step's episodes."""
 
     def on_policy_update(self, event: Event) -> None:
-        """After an optimizer step that changed the policy."""
+        """Called after an optimizer step that changed the policy."""
 
     def on_critic_update(self, event: Event) -> None:
-        """After an optimizer step that changed the critic."""
+        """Called after an optimizer step that changed the critic."""
 
     def on_epoch_end(self, event: Event) -> None:
-        """With that pass's `metrics`."""
+        """Called after each pass of the update, with its `metrics`."""
 
     def on_step_end(self, event: Event) -> None:
-        """With the step's line of metrics.jsonl as `metrics`."""
+        """Called after each step, with its line of metrics.jsonl as `metrics`."""
 
     def on_evaluation(self, event: Event) -> None:
-        """For each held-out set, with its line of evals.jsonl as `metrics`."""
+        """Called for each held-out set, with its line of evals.jsonl as `metrics`."""
 
     def on_stage_end(self, event: Event) -> None:
-        """With the stage's entry in the summary as `metrics`."""
+        """Called when a stage ends, with its entry in the summary as `metrics`."""
 
     def on_train_end(self, event: Event) -> None:
-        """After the export, with the summary as `metrics`."""
+        """Called after the export, with the summary as `metrics`."""
 
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def load_callback(entry: Any) -> Any:
+    """Returns the object for an entry of `callbacks`. Raises BadInput if a method could never be called."""
     callback = load_object(entry) if isinstance(entry, str) else entry
     name = getattr(callback, "__name__", type(callback).__name__)
     try:
@@ -91,7 +103,7 @@ def load_callback(entry: Any) -> Any:
 
 
 class CallbackList:
-    """One stage's callbacks."""
+    """Passes events on to one stage's callbacks, and remembers whether one has asked the stage to stop."""
 
     def __init__(self, callbacks: Sequence[Any], path: Path, stage: int) -> None:
         self._path, self._stage, self.wants_stop = path, stage, False
@@ -104,16 +116,16 @@ class CallbackList:
             for hook in _HOOKS
         }
 
-    def hears(self, what: str) -> bool:
-        return bool(self._hooks[f"on_{what}"])
+    def listens_to(self, event: str) -> bool:
+        return bool(self._hooks[f"on_{event}"])
 
     def _stop(self) -> None:
         self.wants_stop = True
 
-    def tell(self, what: str, step: int, **details: Any) -> None:
-        for hook in self._hooks[f"on_{what}"]:
-            try:  # with copies, so that no callback can change the run's records
+    def emit(self, event: str, step: int, **details: Any) -> None:
+        for hook in self._hooks[f"on_{event}"]:
+            try:  # The details are copied, so that no callback can change the run's records.
                 hook(Event(self._path, self._stage, step, self._stop, **copy.deepcopy(details)))
             except Exception as error:
                 trace = redact("".join(traceback.format_exception(error, limit=-4)))
-                raise RunFailed(f"a callback failed in on_{what}, at step {step}:\n{trace}") from error
+                raise RunFailed(f"a callback failed in on_{event}, at step {step}:\n{trace}") from error

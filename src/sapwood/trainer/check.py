@@ -1,173 +1,165 @@
-"""`sapwood check`: everything that can go wrong before step 1, each finding with what to do about it."""
+"""`sapwood check`: tries a recipe without training it, and says what would go wrong and what to do."""
 
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sapwood.config.recipe import Recipe
-from sapwood.episode import Episode, Group, Task
+from sapwood.episode import Episode, Group, Stop, Task
 from sapwood.errors import BudgetReached, RunFailed
+from sapwood.policies.causal import as_language_model
 from sapwood.protocols import Target
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import Timers
 from sapwood.runs.health import tool_warnings
 from sapwood.runs.journal import why_unscored
-from sapwood.runs.terminal import Terminal, duration
-from sapwood.trainer import provenance
-from sapwood.trainer.evaluation import worst_cost
+from sapwood.runs.terminal import Terminal
+from sapwood.trainer.estimates import TrialTimes, estimate_costs
 from sapwood.trainer.findings import Finding
-from sapwood.trainer.inputs import StageInputs, naming_stage
+from sapwood.trainer.inputs import naming_stage
+from sapwood.trainer.manifest import upgraded
 from sapwood.trainer.probes import probe_rewards
+from sapwood.trainer.resume import FolderState, check_changes
 from sapwood.trainer.stages import Stages
-from sapwood.trainer.trainer import check_folder
+from sapwood.trainer.trainer import check_output
 from sapwood.utils.ties import differ, reaches
 
 if TYPE_CHECKING:
     from sapwood.trainer.runtime import StageRuntime
 
-_GROUPS = 8
+_TRIAL_GROUPS = 8
+_FEW_HELD_OUT = 30
 
 
 def check_recipe(recipe: Recipe) -> Iterator[Finding]:
-    """Bad input raises, as in training. Nothing is written."""
+    """Yields what it finds as it goes. Bad input raises, as it does in training. Nothing is written."""
     with ExitStack() as stack:
-        folder = check_folder(recipe)
+        folder = check_output(recipe)
         stages = Stages(recipe, Terminal(), stack)
-        if (earlier := folder.look()) and (lines := folder.lines("metrics.jsonl")):
-            provenance.check_resume(earlier, stages.manifest(), stages.recipe, lines[-1]["stage"])
+        if (manifest := folder.look()) and (steps := folder.lines("metrics.jsonl")):
+            found = FolderState(folder.path, upgraded(manifest, folder.path))
+            check_changes(found, stages.plan(), steps[-1]["stage"])
             yield Finding("ok", f"{folder.path} holds this run already, so `train` will resume it.")
-        for number, (inputs, machine) in enumerate(zip(stages.inputs, stages.machines, strict=True)):
+        for number, runtime in enumerate(stages.runtimes):
             if recipe.stages:
-                yield Finding(
-                    "ok", f"Stage {recipe.stage_names[number] or number}, tried on the starting weights:"
-                )
+                name = recipe.stage_names[number] or number
+                yield Finding("ok", f"Stage {name}, tried on the starting weights:")
             with naming_stage(recipe, number):
-                for finding in _check_stage(inputs, machine):
+                for finding in _check_stage(runtime):
                     # Earlier stages are often there to give this one its signal.
-                    softened = number and finding.level == "problem" and finding.text.startswith("Signal")
-                    yield Finding("warning", finding.text) if softened else finding
-            machine.close()
+                    is_excused = number and finding.level == "problem" and finding.text.startswith("Signal")
+                    yield replace(finding, level="warning") if is_excused else finding
+            runtime.close()
 
 
-def _check_stage(inputs: StageInputs, machine: "StageRuntime") -> Iterator[Finding]:
-    held_out = sum(map(len, inputs.tasks.held_out.values()))
-    yield Finding(
-        "ok",
-        f"Data: {len(inputs.tasks.train):,} tasks and {held_out:,} held out; every row is valid and fits.",
-    )
+def _check_stage(runtime: "StageRuntime") -> Iterator[Finding]:
+    inputs = runtime.inputs
+    train, held_out = len(inputs.tasks.train), len(inputs.data.held_out_tasks)
+    yield Finding("ok", f"Data: {train:,} tasks and {held_out:,} held out; every row is valid and fits.")
     yield from (Finding("warning", warning) for warning in inputs.warnings)
-    if held_out < 30:
+    if held_out < _FEW_HELD_OUT:
         yield Finding(
             "warning",
-            "With under 30 held-out tasks, few gains can be told from noise. Give more as data.eval.",
+            f"With under {_FEW_HELD_OUT} held-out tasks, few gains can be told from noise. "
+            "Give more as data.eval.",
         )
     order = TaskOrder(inputs.tasks.train, inputs.recipe.seed)
-    tasks = [order.task(draw) for draw in range(_GROUPS)]
+    tasks = [order.task(draw) for draw in range(_TRIAL_GROUPS)]
+    is_offline = inputs.data.origin.is_offline
     try:
-        # With an environment, a reward may need the one that was played.
-        if inputs.recipe.env is None and not inputs.is_offline:
-            yield from probe_rewards(inputs, tasks, partial(_encode, machine))
-        machine.start()
-        yield from (Finding("warning", notice) for notice in machine.notices)
-        yield from (_supervised_trial if inputs.is_offline else _trial)(inputs, machine, tasks)
+        # With an environment, a reward may need the one that was played, so it cannot be probed.
+        if inputs.recipe.env is None and not is_offline and runtime.spec.is_language_model:
+            template = as_language_model(runtime.spec, "a probe").actors.template
+            yield from probe_rewards(inputs, tasks, lambda text: template.encode(template.protect(text)))
+        runtime.start()
+        yield from (Finding("warning", notice) for notice in runtime.notices)
+        yield from _offline_trial(runtime, tasks) if is_offline else _rollout_trial(runtime, tasks)
     except BudgetReached as cap:
-        yield Finding("problem", f"Even a trial of {_GROUPS} groups does not fit {cap}. Raise the cap.")
+        yield Finding("problem", f"Even a trial of {_TRIAL_GROUPS} groups does not fit {cap}. Raise the cap.")
     except RunFailed as error:
         yield Finding("problem", f"The run would fail: {error}")
 
 
-def _supervised_trial(
-    inputs: StageInputs, machine: "StageRuntime", tasks: Sequence[Task]
-) -> Iterator[Finding]:
-    groups = [machine.language.demonstrator.group(task) for task in tasks]
-    yield Finding(
-        "ok", "A demonstration. Only what is «marked» is trained:", machine.kind.pieces(groups[0].episodes[0])
-    )
+def _offline_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[Finding]:
+    """Shows one demonstration, and times an update on all of them."""
+    groups = list(map(runtime.demonstrations.group, tasks))
+    shown = runtime.spec.show_episode(groups[0].episodes[0])
+    yield Finding("ok", "A demonstration. Only what is «marked» is trained:", shown)
     started = time.perf_counter()
-    machine.learner.update(machine.objective, machine.objective.plan(groups).targets, 1.0)
+    runtime.learner.update(runtime.algorithm, runtime.algorithm.plan(groups).targets, 1.0)
     seconds = (time.perf_counter() - started) / len(tasks)
-    yield from _estimates(inputs, machine, seconds * machine.recipe.rollout.prompts, seconds, 0)
+    times = TrialTimes(len(tasks), step=seconds * runtime.recipe.rollout.prompts, group=seconds)
+    yield from estimate_costs(runtime, times, episode_tokens=0)
 
 
-def _encode(machine: "StageRuntime", text: str) -> list[int]:
-    template = machine.language.chat.template
-    return template.encode(template.protect(text))
-
-
-def _trial(inputs: StageInputs, machine: "StageRuntime", tasks: Sequence[Task]) -> Iterator[Finding]:
-    rollout = machine.recipe.rollout
+def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[Finding]:
+    """Plays a group of each task, reports what it sees in them, and times an update."""
+    inputs, prompts = runtime.inputs, runtime.recipe.rollout.prompts
     started = time.perf_counter()
-    groups = inputs.background.run(machine.collector.groups(tasks, Timers()))
-    sampling = (time.perf_counter() - started) / len(tasks)
-    scored = [episode for group in groups for episode in group.episodes if episode.reward is not None]
+    groups = inputs.background.run(runtime.collector.groups(tasks, Timers()))
+    sampling_seconds = (time.perf_counter() - started) / len(tasks)
     played = [episode for group in groups for episode in group.episodes]
-    if failed := [episode for episode in played if "teacher" in episode.notes]:
-        yield Finding(
-            "problem", f"The teacher failed at {failed[0].task.place}: {failed[0].notes['teacher']}"
-        )
+    scored = [episode for episode in played if episode.reward is not None]
+
+    if inputs.brancher and (failure := inputs.brancher.first_failure(played)):
+        yield Finding("problem", failure)
     if len(scored) < len(played):
-        level: Any = "warning" if scored else "problem"
-        yield Finding(
-            level,
-            f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}",
-        )
+        text = f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}"
+        yield Finding("warning" if scored else "problem", text)
+    yield from _tool_findings(runtime, played)
+    for name, count in Counter(name for episode in played for name in episode.missing_rewards).items():
+        yield Finding("warning", f"Reward `{name}` gave no number for {count} of {len(played)} episodes.")
+    if not scored:
+        return
+    best = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
+    heading = f"An episode with reward {best.reward:.3g}. Only what is «marked» is trained:"
+    yield Finding("ok", heading, runtime.spec.show_episode(best))
+    yield from _signal_findings(runtime, groups, scored)
+
+    # The update is timed as if every group had signal. Its step is thrown away.
+    one_step = [episode for group in groups[:prompts] for episode in group.episodes if episode in scored]
+    timed = one_step or scored
+    targets = [
+        Target(episode, (-1.0) ** index, 1 / episode.length / len(timed))
+        for index, episode in enumerate(timed)
+    ]
+    started = time.perf_counter()
+    metrics = runtime.learner.update(runtime.algorithm.for_timing(), targets, 1.0)
+    update_seconds = (time.perf_counter() - started) / len(timed) * len(played) / len(groups)
+    if (gap := metrics["logprob_gap"]) is not None:
+        yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
+    times = TrialTimes(len(tasks), step=(sampling_seconds + update_seconds) * prompts, group=sampling_seconds)
+    yield from estimate_costs(runtime, times, fmean(episode.sampled for episode in scored))
+
+
+def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:
     if calls := sum(episode.tool_calls for episode in played):
         failures = sum(len(episode.failed_calls) for episode in played)
-        syntax = machine.language.chat.format.syntax
+        syntax = as_language_model(runtime.spec, "a tool").actors.format.syntax
         form = syntax.name if syntax else "read by the tokenizer"
         yield Finding("ok", f"Tools: {failures} of {calls} calls failed. Their form is: {form}.")
     elif any(episode.tools for episode in played):
         yield Finding("warning", "No episode called a tool. Ask for it in the prompt, or add an example.")
     yield from (Finding("warning", text) for _, text in tool_warnings(played))
-    for name, count in Counter(name for episode in played for name in episode.missing_rewards).items():
-        yield Finding("warning", f"Reward `{name}` gave no number for {count} of {len(played)} episodes.")
-    if not scored:
+
+
+def _signal_findings(
+    runtime: "StageRuntime", groups: Sequence[Group], scored: Sequence[Episode]
+) -> Iterator[Finding]:
+    """Says whether the algorithm would have anything to learn from these episodes."""
+    if (threshold := runtime.algorithm.reward_threshold) is not None:
+        kept = sum(reaches(episode.reward, threshold) for episode in scored)
+        text = f"Signal: {kept} of {len(scored)} episodes reach algorithm.min_reward."
+        yield (
+            Finding("ok", text) if kept else Finding("problem", f"{text} Lower it, or add a `demonstration`.")
+        )
         return
-    example = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
-    yield Finding(
-        "ok",
-        f"An episode with reward {example.reward:.3g}. Only what is «marked» is trained:",
-        machine.kind.pieces(example),
-    )
-    # With a critic, an attempt is compared with all others.
-    compared = groups if machine.recipe.algorithm.name != "ppo" else [Group(tuple(scored))] * len(groups)
-    if (least := machine.recipe.algorithm.min_reward) is None:
-        yield from _signal(compared, scored)
-        yield from _silent_rewards(compared, inputs.scorer.rewards)
-    else:
-        yield _screening(scored, least)
-
-    # Timed as if every group had signal. The step that it takes is thrown away.
-    some = [
-        episode for group in groups[: rollout.prompts] for episode in group.episodes if episode in scored
-    ] or scored
-    targets = [
-        Target(episode, (-1.0) ** index, 1 / episode.length / len(some)) for index, episode in enumerate(some)
-    ]
-    started = time.perf_counter()
-    from sapwood.algorithms.sft import Supervised  # imports torch
-
-    is_dpo = machine.recipe.algorithm.name == "dpo"  # whose targets are pairs
-    update = machine.learner.update(Supervised(1) if is_dpo else machine.objective, targets, 1.0)
-    updating = (time.perf_counter() - started) * len(played) / len(groups) / len(some)
-    if (gap := update["logprob_gap"]) is not None:
-        yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
-    yield from _estimates(
-        inputs, machine, (sampling + updating) * rollout.prompts, sampling, fmean(e.sampled for e in scored)
-    )
-
-
-def _screening(scored: Sequence[Episode], least: float) -> Finding:
-    kept = sum(reaches(episode.reward, least) for episode in scored)
-    text = f"Signal: {kept} of {len(scored)} episodes reach algorithm.min_reward."
-    return Finding("ok", text) if kept else Finding("problem", f"{text} Lower it, or add a `demonstration`.")
-
-
-def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Finding]:
+    if runtime.algorithm.needs_critic:  # Then an episode is compared with all others, and not with its group.
+        groups = [Group(tuple(scored))] * len(groups)
     useful = sum(group.has_signal for group in groups)
     mean = fmean(episode.reward or 0 for episode in scored)
     text = (
@@ -179,52 +171,23 @@ def _signal(groups: Sequence[Group], scored: Sequence[Episode]) -> Iterator[Find
         "rollout.group_size."
     )
     yield Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
-    if (cut := fmean(episode.stop in ("length", "context") for episode in scored)) > 0.5:
+    cut_off = fmean(episode.stop in (Stop.LENGTH, Stop.CONTEXT) for episode in scored)
+    if cut_off > 0.5:
         yield Finding(
-            "warning", f"{cut:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
+            "warning", f"{cut_off:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
         )
+    if useful:
+        yield from _rewards_without_signal(groups, runtime.inputs.scorer.rewards)
 
 
-def _silent_rewards(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:
+def _rewards_without_signal(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:
     """A length penalty gives most groups a signal, and would hide that the task itself gives none."""
-    for name in names if any(group.has_signal for group in groups) else ():
-        values = [[episode.parts.get(name) for episode in group.episodes] for group in groups]
-        if any(value is not None for own in values for value in own) and not any(map(differ, values)):
+    for name in names:
+        by_group = [[episode.parts.get(name) for episode in group.episodes] for group in groups]
+        applies = any(value is not None for values in by_group for value in values)
+        if applies and not any(map(differ, by_group)):
             yield Finding(
                 "warning",
                 f"None of that signal is from `{name}`, which scored the attempts of each group alike. "
                 "If it is the reward that matters, add examples to the prompt, or use easier tasks.",
-            )
-
-
-def _estimates(
-    inputs: StageInputs, machine: "StageRuntime", step_seconds: float, group_seconds: float, length: float
-) -> Iterator[Finding]:
-    recipe, device = machine.recipe, machine.facts["device"]
-    held_out = sum(map(len, inputs.tasks.held_out.values()))
-    evaluations = 2 + (recipe.steps // recipe.eval.every if recipe.eval.every else 0)
-    total = recipe.steps * step_seconds + evaluations * held_out * group_seconds / 2
-    yield Finding(
-        "ok",
-        f"Time: about {step_seconds:.2g} s a step, and {duration(total)} in all, "
-        "if replies keep their length.",
-    )
-    peak, room = machine.learner.memory()
-    text = f"Memory: a trial step peaked at {peak / 1e9:.1f} GB of {room / 1e9:.0f} GB on {device}."
-    advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
-    yield Finding("ok", text) if peak < 0.8 * room else Finding("warning", text + advice)
-    episodes = recipe.steps * recipe.rollout.prompts * recipe.rollout.group_size + evaluations * held_out
-    needs = {"sampled_tokens": episodes * length, "minutes": total / 60}
-    last = worst_cost(inputs, machine.player.longest_episode)
-    for unit, cap in inputs.ledger.caps.items():
-        trial = inputs.ledger.account.spent[unit] / (_GROUPS * recipe.rollout.group_size)
-        if 2 * last.get(unit, 0) > cap:
-            yield Finding(
-                "problem", f"budget.{unit} cannot cover two evaluations. Raise it, or lower data.eval_limit."
-            )
-        elif (need := needs.get(unit, trial * episodes)) > cap:
-            yield Finding(
-                "warning",
-                f"The run needs about {need:.3g} {unit}, so the cap of {cap:g} will end it early. "
-                "Raise it, or lower `steps`.",
             )

@@ -1,4 +1,4 @@
-"""Held-out evaluation: one greedy attempt at each task."""
+"""Evaluates a held-out set, with one greedy rollout of each task or by the likelihood of its replies."""
 
 import time
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sapwood.episode import Episode, Group
+from sapwood.episode import Episode, Group, Task
 from sapwood.errors import RunFailed
 from sapwood.protocols import Metrics
 from sapwood.rollout.player import Timers
@@ -21,40 +21,49 @@ if TYPE_CHECKING:
     from sapwood.trainer.runtime import StageRuntime
 
 
-def _by_likelihood(episode: Episode, own: np.ndarray, rejected: np.ndarray | None = None) -> Episode:
-    if rejected is None:
-        return replace(episode, reward=float(own.mean()), parts={"logprob": float(own.mean())})
-    sums = {"chosen": float(own.sum()), "rejected": float(rejected.sum())}
-    return replace(episode, reward=sums["chosen"] - sums["rejected"], parts=sums)
-
-
 def evaluate(
-    inputs: StageInputs, machine: "StageRuntime", name: str, check: Callable[[], None] = lambda: None
+    runtime: "StageRuntime", name: str, check_stop: Callable[[], None] = lambda: None
 ) -> tuple[list[Group], Metrics]:
-    started = time.perf_counter()
-    # Not keyed by the run's seed or the step, so that every evaluation poses the same problems.
+    """Returns a group of one episode for each task of the set `name`, and the set's score."""
+    inputs, started = runtime.inputs, time.perf_counter()
+    # The seeds depend on neither the run's seed nor the step, so every evaluation poses the same problems.
     tasks = [
         replace(task, seed=keyed_seed("eval", name, index))
         for index, task in enumerate(inputs.tasks.held_out[name])
     ]
-    if inputs.by_likelihood:
-        written = [machine.language.demonstrator.group(task).episodes for task in tasks]
-        found = iter(machine.logprobs([episode for own in written for episode in own]))
-        groups = [Group((_by_likelihood(own[0], *(next(found) for _ in own)),)) for own in written]
+    if inputs.data.by_likelihood:
+        groups = _score_by_likelihood(runtime, tasks)
     else:
-        playing = machine.player.play(tasks, 1, inputs.eval_scorer, Timers(), greedy=True)
-        groups = inputs.background.run(playing, check)
+        playing = runtime.player.play(tasks, 1, inputs.eval_scorer, Timers(), greedy=True)
+        groups = inputs.background.run(playing, check_stop)
     score = eval_metrics([group.episodes[0] for group in groups])
     if score["mean"] is None:
         raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
     return groups, score | {"basis": inputs.basis(name), "seconds": time.perf_counter() - started}
 
 
+def _score_by_likelihood(runtime: "StageRuntime", tasks: list[Task]) -> list[Group]:
+    written = [group.episodes for group in map(runtime.demonstrations.group, tasks)]
+    logprobs = iter(runtime.logprobs([episode for episodes in written for episode in episodes]))
+    return [Group((_with_score(episodes[0], [next(logprobs) for _ in episodes]),)) for episodes in written]
+
+
+def _with_score(episode: Episode, logprobs: list[np.ndarray]) -> Episode:
+    """Scores a demonstration by its mean log-probability, and a pair by the chosen reply's lead."""
+    if len(logprobs) == 1:
+        mean = float(logprobs[0].mean())
+        return replace(episode, reward=mean, parts={"logprob": mean})
+    chosen, rejected = (float(side.sum()) for side in logprobs)
+    return replace(episode, reward=chosen - rejected, parts={"chosen": chosen, "rejected": rejected})
+
+
 def worst_cost(inputs: StageInputs, longest_episode: int) -> dict[str, float]:
-    """Of evaluating every held-out set once."""
-    cost: Counter[str] = Counter()
-    for tasks in () if inputs.by_likelihood else inputs.tasks.held_out.values():
-        cost["sampled_tokens"] += len(tasks) * longest_episode
-        for task in tasks if set(inputs.ledger.caps) - {"sampled_tokens", "minutes"} else ():
+    """Returns the most that evaluating every held-out set once can charge to the ledger."""
+    tasks = [] if inputs.data.by_likelihood else inputs.data.held_out_tasks
+    if not tasks:
+        return {}
+    cost = Counter({"sampled_tokens": len(tasks) * longest_episode})
+    if set(inputs.ledger.caps) - {"sampled_tokens", "minutes"}:  # Only then is a judge's cost of interest.
+        for task in tasks:
             cost.update(inputs.eval_scorer.worst_cost(task, longest_episode))
     return dict(cost)

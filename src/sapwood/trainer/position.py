@@ -3,71 +3,40 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sapwood.config.recipe import EvalConfig
-from sapwood.errors import BadInput
+from sapwood.config.sections import EvalConfig
 from sapwood.protocols import Metrics
-from sapwood.runs.checkpoints import Checkpoints
-from sapwood.runs.folder import RunFolder
 
 
-@dataclass
+@dataclass(frozen=True)
 class StagePosition:
-    ends: list[Metrics]  # the lines of stages.jsonl, for the stages before this one
+    ends: Sequence[Metrics] = ()  # The lines of stages.jsonl for the stages before this one.
 
     @property
     def stage(self) -> int:
+        """The number of the current stage, counted from 0."""
         return len(self.ends)
 
     @property
     def start(self) -> int:
-        """How many steps were done before this stage."""
+        """How many steps were done before the current stage."""
         return self.ends[-1]["step"] if self.ends else 0
 
     @classmethod
-    def read(cls, folder: RunFolder, step: int, planned: Sequence[int]) -> "StagePosition":
-        """The last stage, and one whose `steps` were raised just as it ended, are entered again."""
-        progress = cls([line for line in folder.lines("stages.jsonl") if line["step"] <= step])
-        if progress.stage > len(planned) or (progress.stage == len(planned) and progress.start < step):
-            raise BadInput(f"stages: {folder.path} has gone beyond the recipe's last; set another `out`")
-        if progress.ends and progress.start == step:
-            again = cls(progress.ends[:-1])
-            raised = progress.ends[-1]["stopped_by"] == "steps" and again.start + planned[again.stage] > step
-            can_begin = again.start in (0, *Checkpoints(folder.path).steps())
-            if (raised and can_begin) or progress.stage == len(planned):
-                progress = again
-        for stage, end in enumerate(progress.ends):
-            done = end["step"] - cls(progress.ends[:stage]).start
-            if end["stopped_by"] == "steps" and done != planned[stage]:
-                raise BadInput(
-                    f"stages.{stage}.steps: that stage of {folder.path} is over, after {done} steps. "
-                    f"Leave it at that, and raise stages.{len(planned) - 1}.steps, or set another `out`"
-                )
-        if progress.start + planned[progress.stage] < step:
-            key = f"stages.{progress.stage}.steps" if len(planned) > 1 else "steps"
-            raise BadInput(
-                f"{key}: {folder.path} has already done {step - progress.start}; "
-                "raise `steps`, or set another `out`"
-            )
-        return progress
-
-
-def making(folder: RunFolder, step: int) -> StagePosition:
-    """Where the run was when it made that step."""
-    return StagePosition([line for line in folder.lines("stages.jsonl") if line["step"] < step])
+    def during(cls, step: int, stage_ends: Sequence[Metrics]) -> "StagePosition":
+        """Returns where the run was while it made that step. `stage_ends` is the whole of stages.jsonl."""
+        return cls([end for end in stage_ends if end["step"] < step])
 
 
 def early_stop(config: EvalConfig, scores: Sequence[Metrics], start: int) -> str | None:
-    """From a stage's scores on the main held-out set. One that only a cap brought on is left out."""
-    means = [
-        score["mean"] for score in scores if config.every and (score["step"] - start) % config.every == 0
-    ]
+    """Returns "threshold" or "plateau" if a stage's scores on the main held-out set say that it is over."""
+    if not config.every:
+        return None
+    # An evaluation that was made only because a budget stopped the run does not count.
+    means = [score["mean"] for score in scores if (score["step"] - start) % config.every == 0]
     if config.stop_at is not None and means and means[-1] >= config.stop_at:
         return "threshold"
-    patience = config.patience
-    if (
-        patience
-        and len(means) > patience
-        and max(means[-patience:]) <= max(means[:-patience]) + config.min_gain
-    ):
-        return "plateau"
+    if config.patience and len(means) > config.patience:
+        earlier, latest = means[: -config.patience], means[-config.patience :]
+        if max(latest) <= max(earlier) + config.min_gain:
+            return "plateau"
     return None

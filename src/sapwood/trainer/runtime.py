@@ -1,4 +1,4 @@
-"""Puts together the parts that need the model, in this process or on a cluster."""
+"""Puts together the parts of a stage that need the model, in this process or on a cluster."""
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from sapwood.algorithms.base import Algorithm, StageFacts
 from sapwood.cluster.connection import connected
 from sapwood.config.recipe import Recipe
 from sapwood.engines.base import Sampler
-from sapwood.episode import Episode
+from sapwood.episode import Episode, EpisodeOrigin
 from sapwood.errors import BadInput
-from sapwood.features.memory.carry_over import MemoryCarryOver
 from sapwood.learner import parameters
 from sapwood.models.base import TrainablePolicy, episode_logprobs
-from sapwood.policies.causal import Causal, kind_of
-from sapwood.policies.learners import build_learner, build_objective
+from sapwood.policies.base import make_spec
+from sapwood.policies.causal import as_language_model
+from sapwood.policies.learners import build_learner, load_policy
 from sapwood.protocols import Learner, LearningRates, Source
 from sapwood.rollout.collector import GroupCollector
-from sapwood.rollout.demonstrations import DemonstrationSource
+from sapwood.rollout.demonstrations import DemonstrationEncoder, DemonstrationSource
+from sapwood.rollout.env_agent import EnvAgent
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.player import GroupPlayer, Player
 from sapwood.rollout.source import RolloutSource
@@ -30,141 +32,153 @@ from sapwood.trainer.inputs import StageInputs
 
 
 class StageRuntime:
-    """Making one reads the tokenizer and checks every prompt. The weights load only in `start`."""
+    """A stage's learner, sampler and player.
 
+    Making one reads the tokenizer and checks every prompt. The weights load only in `start`.
+    """
+
+    algorithm: Algorithm
     learner: Learner
     sampler: Sampler
     player: GroupPlayer
     logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
 
     def __init__(self, inputs: StageInputs, terminal: Terminal, stack: ExitStack) -> None:
-        self._inputs, self._terminal = inputs, terminal
+        self.inputs, self._terminal = inputs, terminal
         self._stack = stack.enter_context(ExitStack())
-        self.kind = kind_of(inputs.recipe)
-        self.recipe = recipe = self.kind.recipe
-        self._actors = self.kind.prepare(inputs)
+        self.spec = make_spec(inputs.recipe)
+        self.recipe = recipe = self.spec.recipe
+        needs_language_model = {
+            "[cluster]": recipe.cluster,
+            "[engine]": recipe.engine,
+            "training on the rows' own replies": inputs.data.origin.is_offline,
+        }
+        for use in (use for use, is_used in needs_language_model.items() if is_used):
+            as_language_model(self.spec, use)
+        inputs.warnings += self.spec.check_tasks(inputs.data)
         assert recipe.rollout.max_turns
-        self._longest_episode = recipe.rollout.max_turns * self._actors.decisions_per_turn
-        self.objective = build_objective(recipe, self._longest_episode)
-        self._passes = 0
-        self.notices: list[str] = []
-        self.facts: dict[str, object] = {}
+        self._max_turns = recipe.rollout.max_turns
+        self._longest_episode = self._max_turns * self.spec.actors.decisions_per_turn
+        self._passes_when_closed = 0
+        self.notices: list[str] = []  # Warnings from loading the model.
+        self.facts: dict[str, Any] = {}  # The device, the precision and the numbers of weights.
 
-    @property
-    def language(self) -> Causal:
-        """For what a recipe allows only with a language model."""
-        assert isinstance(self.kind, Causal)
-        return self.kind
+    def prepare_algorithm(self) -> None:
+        """Sets `algorithm`, and tries any loss or advantage of the user's. Evaluation does without this."""
+        facts = StageFacts(self._longest_episode, bool(self.recipe.rewards), self.recipe.has_branches)
+        self.algorithm = self.recipe.algorithm.for_stage(facts)
 
     def start(self, checkpoint: Path | None = None) -> None:
-        """For training, from the checkpoint with which the stage before ended."""
+        """Loads the model for training, from the checkpoint with which the previous stage ended."""
         if self.recipe.cluster is not None:
             self._start_cluster(checkpoint)
         else:
             self._start_here(checkpoint)
         self.logprobs = self.learner.logprobs
 
+    def start_sampling(self, checkpoint: Path | None) -> None:
+        """Loads the model for evaluation alone, in this process and with no learner."""
+        policy = self._load(checkpoint)
+        self._play_with(self.spec.sampler(policy, overlap=False))
+        self.logprobs = partial(episode_logprobs, policy)
+
     def check_freeze(self, stage: Recipe) -> None:
-        """That of a later stage, once this one has started."""
-        matched = parameters.matching(self._weight_names, stage.freeze)
-        critic_trains = stage.algorithm.name == "ppo" and "critic" not in stage.freeze
-        if ("policy" in stage.freeze or len(matched) == len(self._weight_names)) and not critic_trains:
+        """Checks any stage's `freeze` against the names of the weights, which are known once started."""
+        frozen = parameters.matching(self._weight_names, stage.freeze)
+        policy_is_frozen = "policy" in stage.freeze or len(frozen) == len(self._weight_names)
+        critic_trains = stage.algorithm.needs_critic and "critic" not in stage.freeze
+        if policy_is_frozen and not critic_trains:
             raise BadInput(parameters.ALL_FROZEN)
 
     def close(self) -> None:
         """Frees the device for the next stage."""
-        self._passes = self.forward_passes
+        self._passes_when_closed = self.forward_passes
         self._stack.close()
         for part in ("learner", "sampler", "player", "logprobs"):
             vars(self).pop(part, None)
-        gc.collect()  # the sampler and the model refer to each other
+        gc.collect()  # The sampler and the model refer to each other.
 
     @property
     def forward_passes(self) -> int:
-        return self.sampler.forward_passes if hasattr(self, "sampler") else self._passes
+        """The number of forward passes that sampling has made in this stage."""
+        return self.sampler.forward_passes if hasattr(self, "sampler") else self._passes_when_closed
 
-    def source(
-        self, seed: int, state: Mapping[str, Any] | None, last_step: int, check: Callable[[], None]
-    ) -> Source:
-        inputs, rollout = self._inputs, self.recipe.rollout
-        order = TaskOrder(inputs.tasks.train, seed, state)
-        if inputs.is_offline:
-            return DemonstrationSource(self.language.demonstrator, order, rollout.prompts)
-        inheritance, start = None, last_step - self.recipe.steps
-        if (memory := self.recipe.memory) and memory.inherits:
-            inheritance = MemoryCarryOver(memory, lambda step: inputs.epoch_of(step - start), state)
-        return RolloutSource(rollout, order, self.collector, inputs.background, last_step, check, inheritance)
-
-    def rates(self, step: int) -> LearningRates:
-        """Of a step that is counted within the stage."""
-        recipe = self.recipe
-        own = recipe.memory.own_rates(self._inputs.epoch_of(step)) if recipe.memory else {}
-        return LearningRates(recipe.optimizer.rate_factor(step, recipe.steps), own)
+    @property
+    def demonstrations(self) -> DemonstrationEncoder:
+        return as_language_model(self.spec, "a demonstration").demonstrations(self.inputs.data)
 
     @property
     def collector(self) -> GroupCollector:
-        inputs, screens = self._inputs, self.recipe.algorithm.min_reward is not None
-        return GroupCollector(
-            self.player, inputs.scorer, self.recipe.rollout.group_size, inputs.teacher, screens
+        inputs = self.inputs
+        follows_scripts = inputs.data.origin is EpisodeOrigin.SCRIPTS
+        group_size = self.recipe.rollout.group_size
+        return GroupCollector(self.player, inputs.scorer, group_size, inputs.brancher, follows_scripts)
+
+    def source(
+        self, seed: int, state: Mapping[str, Any] | None, start: int, check_stop: Callable[[], None]
+    ) -> Source:
+        """Returns the source of batches for a stage that began after step `start`, from a saved `state`."""
+        inputs, rollout = self.inputs, self.recipe.rollout
+        order = TaskOrder(inputs.tasks.train, seed, state)
+        if inputs.data.origin.is_offline:
+            return DemonstrationSource(self.demonstrations, order, rollout.prompts)
+        carry_over = self.spec.carry_over(lambda step: inputs.data.epoch_of(step - start), state)
+        last_step = start + self.recipe.steps
+        return RolloutSource(
+            rollout, order, self.collector, inputs.background, last_step, check_stop, carry_over
         )
+
+    def learning_rates(self, step: int) -> LearningRates:
+        """Returns the learning rates of a step that is counted from 1 within the stage."""
+        factor = self.recipe.optimizer.rate_factor(step, self.recipe.steps)
+        return LearningRates(factor, self.spec.learning_rates(self.inputs.data.epoch_of(step)))
 
     def _start_here(self, checkpoint: Path | None) -> None:
         recipe, policy = self.recipe, self._load(checkpoint)
         if recipe.engine is None:
-            self._play_with(self.kind.sampler(policy, recipe.rollout.max_staleness > 0))
-        self.learner = build_learner(recipe, policy, checkpoint)
+            self._play_with(self.spec.sampler(policy, overlap=recipe.rollout.max_staleness > 0))
+        self.learner = build_learner(self.spec, policy, checkpoint)
         if recipe.engine is not None:
-            self._play_with(self._connect(policy.gap_tolerance))
+            self._play_with(self._connect_to_server(policy.gap_tolerance))
 
     def _start_cluster(self, checkpoint: Path | None) -> None:
-        recipe, inputs, warn = self.recipe, self._inputs, self._terminal.warn
+        recipe, inputs, warn = self.recipe, self.inputs, self._terminal.warn
         assert recipe.cluster is not None
-        self._check_cluster()
+        _check_cluster(recipe)
         self._stack.enter_context(connected(recipe.cluster.address))
 
-        from sapwood.cluster.learner import ClusterLearner  # only now, since Ray is an extra
+        from sapwood.cluster.learner import ClusterLearner  # Only now, since Ray is an extra.
         from sapwood.cluster.player import ClusterPlayer
         from sapwood.cluster.samplers import ClusterSamplers
         from sapwood.cluster.start import start
 
         scorers = [inputs.scorer, inputs.eval_scorer]
-        started = start(recipe, scorers, [task for task, _ in inputs.prompts()], self._stack, checkpoint)
-        crew, policy = started.crew, started.policy
+        started = start(recipe, scorers, inputs.data.all_tasks, self._stack, checkpoint)
+        workers, policy = started.workers, started.policy
         counts = {"learners": recipe.cluster.learners, "samplers": recipe.cluster.samplers or 0}
-        self._describe(policy["facts"] | counts, policy["no_tree"])
+        self._note_facts(policy["facts"] | counts, policy["no_tree"])
         self._weight_names = policy["kept"]
-        self.learner = learner = ClusterLearner(crew, policy["names"])
-        server = None if recipe.engine is None else self._connect(policy["gap_tolerance"])
+        self.learner = learner = ClusterLearner(workers, policy["names"])
+        server = None if recipe.engine is None else self._connect_to_server(policy["gap_tolerance"])
         if server is not None:
             self._play_with(server)
-        if crew.players:
-            self.sampler = samplers = ClusterSamplers(
-                crew, started.briefing, learner, server, recipe.cluster.sampler_restarts, warn
-            )
+        if workers.players:
+            restarts = recipe.cluster.sampler_restarts
+            self.sampler = samplers = ClusterSamplers(workers, started.setup, learner, server, restarts, warn)
             self._stack.callback(samplers.close)
             self._stack.callback(inputs.background.cancel_all)
-            self.player = ClusterPlayer(crew, samplers, scorers, inputs.ledger, self._longest_episode, warn)
-
-    def _check_cluster(self) -> None:
-        recipe = self.recipe
-        assert recipe.cluster is not None
-        if recipe.device not in ("auto", "cpu", "cuda"):
-            raise BadInput(
-                f'device: with [cluster] it is "auto", "cpu" or "cuda" (got `{recipe.device}`). Ray deals '
-                "out the GPUs; CUDA_VISIBLE_DEVICES says which it may use"
+            self.player = ClusterPlayer(
+                workers, samplers, scorers, inputs.ledger, self._longest_episode, warn
             )
-        players = recipe.cluster.samplers or (0 if recipe.engine else recipe.cluster.learners)
-        if recipe.rollout.max_envs < players:
-            raise BadInput(f"rollout.max_envs: must be at least {players}, one for each of the samplers")
 
-    def _connect(self, gap_tolerance: float) -> Sampler:
+    def _connect_to_server(self, gap_tolerance: float) -> Sampler:
         from sapwood.engines.servers.sampler import ServerSampler
 
         recipe = self.recipe
         assert recipe.engine is not None and recipe.out is not None
         return ServerSampler(
             recipe.engine,
-            self.language.files,
+            as_language_model(self.spec, "[engine]").files,
             self.learner,
             Path(recipe.out),
             recipe.rollout.temperature,
@@ -172,31 +186,38 @@ class StageRuntime:
             recipe.rollout.context,
         )
 
-    def start_sampling(self, checkpoint: Path | None) -> None:
-        """For evaluation alone."""
-        policy = self._load(checkpoint)
-        self._play_with(self.kind.sampler(policy, False))
-        self.logprobs = partial(episode_logprobs, policy)
-
-    def _load(self, checkpoint: Path | None = None) -> TrainablePolicy:
-        policy = self.kind.load(checkpoint)
-        self._describe(policy.facts(), policy.no_tree)
+    def _load(self, checkpoint: Path | None) -> TrainablePolicy:
+        policy = load_policy(self.spec, checkpoint)
+        self._note_facts(policy.facts(), policy.no_tree)
         self._weight_names = list(parameters.kept(policy.model))
         return policy
 
-    def _describe(self, facts: dict[str, object], no_tree: str | None) -> None:
+    def _note_facts(self, facts: dict[str, Any], why_no_tree: str | None) -> None:
         self.facts = facts
-        if no_tree:
+        if why_no_tree:
             self.notices.append(
-                f"The prefix tree cannot serve this model, because {no_tree}. Plain batches are used: "
+                f"The prefix tree cannot serve this model, because {why_no_tree}. Plain batches are used: "
                 "the results are the same, but shared prompts are computed again for each attempt."
             )
 
     def _play_with(self, sampler: Sampler) -> None:
-        inputs = self._inputs
+        inputs = self.inputs
         self._stack.callback(sampler.close)
         self._stack.callback(inputs.background.cancel_all)
         self.sampler = sampler
+        agent = EnvAgent(inputs.new_env, self._max_turns)
         self.player = Player(
-            self.recipe.rollout, inputs.new_env, self._actors, sampler, inputs.ledger, self._terminal.warn
+            self.recipe.rollout, agent, self.spec.actors, sampler, inputs.ledger, self._terminal.warn
         )
+
+
+def _check_cluster(recipe: Recipe) -> None:
+    assert recipe.cluster is not None
+    if recipe.device not in ("auto", "cpu", "cuda"):
+        raise BadInput(
+            f'device: with [cluster] it is "auto", "cpu" or "cuda" (got `{recipe.device}`). Ray deals '
+            "out the GPUs; CUDA_VISIBLE_DEVICES says which it may use"
+        )
+    players = recipe.cluster.samplers or (0 if recipe.engine else recipe.cluster.learners)
+    if recipe.rollout.max_envs < players:
+        raise BadInput(f"rollout.max_envs: must be at least {players}, one for each of the samplers")

@@ -1,36 +1,49 @@
-"""All of a recipe's stages, read and checked before any weights load."""
+"""Reads and checks all of a recipe's stages before any weights load."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from sapwood.config.recipe import Recipe
 from sapwood.runs.terminal import Terminal
-from sapwood.trainer import provenance
 from sapwood.trainer.callbacks import load_callback
 from sapwood.trainer.inputs import naming_stage, read_inputs
+from sapwood.trainer.manifest import new_manifest
+from sapwood.trainer.resume import RunPlan
 
 
 class Stages:
+    """Each stage's inputs, callbacks and runtime, in lists by the stage's number."""
+
     def __init__(self, recipe: Recipe, terminal: Terminal, stack: ExitStack) -> None:
         self.inputs = read_inputs(recipe, stack)
-        self.steps = [inputs.recipe.steps for inputs in self.inputs]
-        self._made: dict[Any, Any] = {}  # one that several stages name is made once, and keeps its state
+        self._callbacks: dict[Any, Any] = {}
         self.callbacks = [list(map(self._callback, inputs.recipe.callbacks)) for inputs in self.inputs]
-        self.all_callbacks = list(self._made.values())
+        self.all_callbacks = list(self._callbacks.values())
 
-        from sapwood.trainer.runtime import StageRuntime  # only now, since torch takes seconds to import
+        from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
 
-        self.machines: list[StageRuntime] = []
+        self.runtimes: list[StageRuntime] = []
         for number, inputs in enumerate(self.inputs):
             with naming_stage(recipe, number):
-                self.machines.append(StageRuntime(inputs, terminal, stack))
-        # Defaults that depend on a stage's other settings cannot be written above the stages.
-        self.recipe = recipe if recipe.stages else self.machines[0].recipe
+                runtime = StageRuntime(inputs, terminal, stack)
+                runtime.prepare_algorithm()
+            self.runtimes.append(runtime)
+        # A default that depends on a stage's other settings cannot be recorded above the stages.
+        self.recipe = recipe if recipe.stages else self.runtimes[0].recipe
 
     def _callback(self, entry: Any) -> Any:
-        if (key := entry if isinstance(entry, str) else id(entry)) not in self._made:
-            self._made[key] = load_callback(entry)
-        return self._made[key]
+        """Makes each callback once, so that one which several stages name keeps its state."""
+        key = entry if isinstance(entry, str) else id(entry)
+        if key not in self._callbacks:
+            self._callbacks[key] = load_callback(entry)
+        return self._callbacks[key]
 
-    def manifest(self) -> dict[str, Any]:
-        return provenance.new_manifest(self.inputs, self.recipe)
+    def plan(self) -> RunPlan:
+        """Returns what the recipe asks for. This hashes the model's files."""
+        return RunPlan(
+            manifest=new_manifest(self.inputs, self.recipe),
+            stage_steps=[inputs.recipe.steps for inputs in self.inputs],
+            last_eval=self.inputs[-1].recipe.eval,
+            accept_changes=self.recipe.accept_changes,
+            has_stages=bool(self.recipe.stages),
+        )

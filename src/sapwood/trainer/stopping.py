@@ -1,4 +1,4 @@
-"""Reasons to stop that come from outside the loop: signals, and the clock."""
+"""Stops a run for a reason that comes from outside the loop: a signal, or the time limit."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from sapwood.runs.ledger import Ledger
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _RECORD_SECONDS = 5.0
-_REPEAT_SECONDS = 1.0  # `make` and `timeout` pass one Ctrl-C on twice
+_REPEAT_SECONDS = 1.0  # `make` and `timeout` pass one Ctrl-C on twice, within this time.
 
 
 class Signals:
@@ -51,13 +51,14 @@ class Clock:
         self._ledger, self._recorded = ledger, started
         self.seconds_to_finish = 0.0
 
-    def unrecorded(self) -> dict[str, float]:
+    def take_unrecorded(self) -> dict[str, float]:
+        """Returns the time since the last call, which the caller must charge to the ledger."""
         now = time.monotonic()
         minutes, self._recorded = (now - self._recorded) / 60, now
         return {"minutes": minutes}
 
     def check(self) -> None:
         if time.monotonic() - self._recorded > _RECORD_SECONDS:
-            self._ledger.spend("time", self.unrecorded())
+            self._ledger.spend("time", self.take_unrecorded())
         if (time.monotonic() - self._recorded + self.seconds_to_finish) / 60 > self._ledger.room("minutes"):
             raise BudgetReached(f"budget.minutes = {self._ledger.caps['minutes']:g} is nearly used up")

@@ -1,4 +1,4 @@
-"""`sapwood verify`: whether a run's files, and what it was made from, still agree with its manifest."""
+"""`sapwood verify`: checks that a run's files, and what it was made from, still agree with its manifest."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sapwood.config.reading import PYTHON_OBJECT, read_recipe
+from sapwood import registry
+from sapwood.config.reading import read_recipe
 from sapwood.config.record import to_table
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.checkpoints import Checkpoints
@@ -14,22 +15,27 @@ from sapwood.runs.files import read_json
 from sapwood.runs.folder import RunFolder, is_live, read_manifest
 from sapwood.runs.hashes import additions, differences
 from sapwood.runs.ledger import Account
-from sapwood.trainer import provenance
+from sapwood.settings import PYTHON_OBJECT
+from sapwood.trainer.changes import find_changes
 from sapwood.trainer.env_identity import env_identity
-from sapwood.trainer.inputs import StageRewards, read_tasks
+from sapwood.trainer.guarded_settings import guarded_settings
+from sapwood.trainer.inputs import StageRewards
+from sapwood.trainer.manifest import by_stage, model_identity, upgraded
 from sapwood.trainer.summary import first_and_last
+from sapwood.trainer.task_sets import read_tasks
 
 
 class Verified(NamedTuple):
     subject: str
-    problems: list[str] | None  # None where it cannot be checked
+    problems: list[str] | None  # None if it cannot be checked.
 
 
 def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
+    """Returns the problems with each part of the run. It loads no weights, and writes nothing."""
     manifest = read_manifest(run)
     if is_live(run):
         raise BadInput(f"{run}: is still being trained; verify it when it has stopped")
-    checks = _Checks(run, manifest, overrides)
+    checks = _Checks(run, upgraded(manifest, run), overrides)
     subjects: dict[str, Callable[[], list[str] | None]] = {
         "recipe": checks.settings,
         "model": checks.model,
@@ -52,20 +58,24 @@ def verify_run(run: Path, overrides: Sequence[str] = ()) -> list[Verified]:
     return results
 
 
-def _without_key(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
-    """The judge's secrets are no part of its identity, and whoever verifies a run may not have them."""
-    for name in ("search", "grounding"):  # which may have a judge of their own
-        if rewards and isinstance(rewards.get(name), dict):
-            rewards = rewards | {name: _without_key(rewards[name])}
-    if not rewards or not isinstance(rewards.get("judge"), dict):
+def _without_secrets(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
+    """Returns the rewards with no judge's key, which is no part of its identity and may not be at hand."""
+    if not rewards:
         return rewards
-    judge = rewards["judge"] | {"key_env": None}
-    if isinstance(judge.get("url"), str):
-        judge["url"] = judge["url"].replace("***", "hidden")
-    return rewards | {"judge": judge}
+    cleaned = dict(rewards)
+    for name, options in rewards.items():
+        if name == "judge" and isinstance(options, dict):
+            cleaned[name] = options | {"key_env": None}
+            if isinstance(options.get("url"), str):
+                cleaned[name]["url"] = options["url"].replace("***", "hidden")
+        elif name in registry.names("reward") and isinstance(options, dict):
+            cleaned[name] = _without_secrets(options)  # It may have a judge of its own.
+    return cleaned
 
 
 class _Checks:
+    """Each public method returns a list of problems, or None if the run's folder lacks what it needs."""
+
     def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
         self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
         self.recipe = read_recipe(run / "recipe.toml", overrides)
@@ -73,65 +83,56 @@ class _Checks:
         self.tables = [to_table(stage) for stage in self.stages]
 
     def _changed(self, now: dict[str, Any]) -> list[str]:
-        found = provenance.changes(self.manifest, now)
-        return [f"{kind}: {text}" if "settings" in now else text for kind, text in found.items()]
+        changes = find_changes(self.manifest, now)
+        return [f"{kind}: {text}" if "settings" in now else text for kind, text in changes.items()]
 
-    def _from_python(self, *keys: str) -> bool:
+    def _came_from_python(self, *keys: str) -> bool:
         return any(PYTHON_OBJECT in str(table.get(key)) for table in self.tables for key in keys)
 
-    def settings(self) -> list[str]:
-        return self._changed({"settings": provenance.settings(self.recipe)})
+    def settings(self) -> list[str] | None:
+        settings = guarded_settings(self.recipe)
+        return None if PYTHON_OBJECT in str(settings) else self._changed({"settings": settings})
 
     def model(self) -> list[str]:
-        return self._changed({"model": provenance.model_identity(self.recipe)})
+        return self._changed({"model": model_identity(self.recipe)})
 
     def data(self) -> list[str] | None:
-        return (
-            None
-            if self._from_python("data")
-            else self._changed(
-                {"data": provenance.by_stage([read_tasks(one).fingerprint for one in self.stages])}
-            )
-        )
+        if self._came_from_python("data"):
+            return None
+        return self._changed({"data": by_stage([read_tasks(stage).fingerprint for stage in self.stages])})
 
     def rewards(self) -> list[str] | None:
-        if self._from_python("rewards", "eval"):
+        if self._came_from_python("rewards", "eval"):
             return None
-        found = []
+        fingerprints = []
         for stage in self.stages:
-            held_out = stage.eval.model_copy(update={"rewards": _without_key(stage.eval.rewards)})
-            recipe = stage.model_copy(update={"rewards": _without_key(stage.rewards), "eval": held_out})
+            recipe = stage.with_settings(eval={"rewards": _without_secrets(stage.eval.rewards)})
+            recipe = recipe.model_copy(update={"rewards": _without_secrets(stage.rewards)})
             with ExitStack() as stack:
-                found.append(StageRewards(recipe, stack).fingerprint())
-        return self._changed({"rewards": provenance.by_stage(found)})
+                fingerprints.append(StageRewards(recipe, stack).fingerprint())
+        return self._changed({"rewards": by_stage(fingerprints)})
 
     def env(self) -> list[str] | None:
-        return (
-            None
-            if self._from_python("env", "env_options", "tools", "teacher")
-            else self._changed({"env": provenance.by_stage([env_identity(one) for one in self.stages])})
-        )
+        if self._came_from_python("env", "env_options", "tools", *registry.names("section")):
+            return None
+        return self._changed({"env": by_stage([env_identity(stage) for stage in self.stages])})
 
     def records(self) -> list[str]:
         summary, metrics = read_json(self.run / "summary.json"), self.folder.lines("metrics.jsonl")
         problems = []
         if summary["status"] == "running":
             problems.append("the run was killed before it ended; the same command resumes it")
-        elif [line["step"] for line in metrics] != list(range(1, summary["steps"] + 1)):
-            problems.append(f"metrics.jsonl does not hold steps 1 to {summary['steps']}, once each")
-        evals = [line for line in self.folder.lines("evals.jsonl") if line["set"] == "held_out"]
-        for when, score in zip(("before", "after"), first_and_last(evals, 0, summary["steps"]), strict=True):
-            if summary["status"] != "running" and summary["eval"][when] != (score and score["mean"]):
-                problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
+        else:
+            if [line["step"] for line in metrics] != list(range(1, summary["steps"] + 1)):
+                problems.append(f"metrics.jsonl does not hold steps 1 to {summary['steps']}, once each")
+            evals = [line for line in self.folder.lines("evals.jsonl") if line["set"] == "held_out"]
+            first, last = first_and_last(evals, 0, summary["steps"])
+            for when, score in (("before", first), ("after", last)):
+                if summary["eval"][when] != (score["mean"] if score else None):
+                    problems.append(f"eval.{when} in summary.json is not the score in evals.jsonl")
         for line in metrics:
-            records = self.folder.lines(name := f"episodes/train-{line['step']:06d}.jsonl")
-            episodes = [record for record in records if "branch_of" not in record]
-            rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
-            if len(episodes) != line["episodes"] or (
-                rewards
-                and line["reward"] is not None
-                and not math.isclose(math.fsum(rewards) / len(rewards), line["reward"])
-            ):
+            name = f"episodes/train-{line['step']:06d}.jsonl"
+            if not _episodes_agree(self.folder.lines(name), line):
                 problems.append(f"{name} does not agree with step {line['step']} of metrics.jsonl")
         return problems
 
@@ -164,3 +165,14 @@ class _Checks:
         folder, expected = self.run / "model", self.manifest["export"]
         added = [f"{name} was added" for name in additions(folder, expected)]
         return [f"model/{problem}" for problem in differences(folder, expected) + added]
+
+
+def _episodes_agree(records: Sequence[dict[str, Any]], step_metrics: dict[str, Any]) -> bool:
+    """Whether a step's episode records have the number and the mean reward that its metrics state."""
+    episodes = [record for record in records if "branch_of" not in record]
+    rewards = [episode["reward"] for episode in episodes if episode["reward"] is not None]
+    if len(episodes) != step_metrics["episodes"]:
+        return False
+    if not rewards or step_metrics["reward"] is None:
+        return True
+    return math.isclose(math.fsum(rewards) / len(rewards), step_metrics["reward"])

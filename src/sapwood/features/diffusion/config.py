@@ -1,12 +1,16 @@
 """The recipe's `[diffusion]`, and the schedule by which a reply is filled in."""
 
-from typing import Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import PositiveInt, model_validator
 
+from sapwood.config.sections import FeatureSection
 from sapwood.errors import BadInput
-from sapwood.settings import Config
+from sapwood.settings import WHOLE_RUN
+
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
 
 USUAL_LENGTH = 64
 
@@ -27,19 +31,23 @@ class Schedule(NamedTuple):
         return slice(start, start + self.block)
 
 
-class DiffusionConfig(Config):
+class DiffusionConfig(FeatureSection):
     steps: PositiveInt | None = None  # one for every two tokens
     block: PositiveInt | None = None  # the whole reply
     order: Literal["random", "confidence"] = "random"
     likelihood: Literal["exact", "one_pass"] = "exact"
     scored_steps: PositiveInt | None = None  # all
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, WHOLE_RUN] = False
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
         if self.scored_steps and self.likelihood != "exact":
             raise ValueError('`scored_steps` has no effect with likelihood = "one_pass"; set it to none')
         return self
+
+    def check_recipe(self, recipe: "Recipe") -> None:
+        if recipe.policy != "diffusion":
+            raise ValueError('[diffusion] needs policy = "diffusion"')
 
     def schedule(self, length: int) -> Schedule:
         block, reply = self.block or length, f"a reply of rollout.max_tokens = {length}"

@@ -1,1 +1,3 @@
-"""The reward for staying with the evidence."""
+"""A reward for text that states its evidence and claims nothing else."""
+
+PROVIDES = {"reward": {"grounding": "reward:Grounding"}}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, Self
 
 import regex
 from pydantic import Field
@@ -25,11 +25,11 @@ from sapwood.features.grounding.words import (
     unhumped,
     words_of,
 )
-from sapwood.rewards.base import Reward, Verdict
+from sapwood.rewards.base import Reward, RewardContext, Verdict
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers
 from sapwood.runs.ledger import Ledger
-from sapwood.settings import Config
+from sapwood.settings import Config, Mark
 from sapwood.utils.background import gather, in_main_thread
 
 MOST_WORDS = 2000
@@ -49,7 +49,7 @@ class GroundingConfig(Config):
     reference: float = Field(0.2, ge=0, le=1)
     capitals: bool = True
     negations: list[str] | None = None
-    entailment: str | None = None
+    entailment: Annotated[str | None, Mark.MODEL] = None
     judge: FaithfulnessConfig | None = None
 
 
@@ -71,6 +71,13 @@ def _references(task: Task) -> list[str]:
 
 
 class Grounding(Reward):
+    config_class = GroundingConfig
+    uses_ledger = True
+
+    @classmethod
+    def build(cls, config: Any, context: RewardContext) -> Self:
+        return cls(config, context.ledger)
+
     def __init__(self, config: GroundingConfig, ledger: Ledger) -> None:
         self._config, self._entails = config, None
         self._negations = NEGATIONS if config.negations is None else frozenset(map(fold, config.negations))

@@ -12,9 +12,9 @@ from sapwood.chat.template import TEMPLATE_ERRORS, Template
 from sapwood.engines.base import Generation, Request
 from sapwood.episode import Message, Stop, Task, Turn
 from sapwood.errors import BadInput
+from sapwood.features.memory.config import BLANK
 from sapwood.features.memory.interactions import Interaction, from_messages, system_of
-from sapwood.features.memory.replay import BLANK
-from sapwood.rollout.actor import Ask
+from sapwood.rollout.actor import Ask, ConversationOptions
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.config import RolloutConfig
 from sapwood.utils.seeds import keyed_seed
@@ -55,17 +55,21 @@ class MemoryChatSetup(ChatSetup):
         temperature: float,
         seed: int,
         stop_strings: Sequence[str] = (),
-        **memory: Any,
+        *,
+        memory: np.ndarray,
+        writes: Sequence[Sequence[int]] = (),
     ) -> Request:
+        """Returns a request that first writes `writes` to `memory`, and then reads that while it samples."""
         room = min(self.decisions_per_turn, self.context - len(prompt))
-        return replace(self.request(prompt, room, temperature, seed, stop_strings), **memory)
+        request = self.request(prompt, room, temperature, seed, stop_strings)
+        return replace(request, payload={"memory": memory, "writes": writes})
 
-    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> Any:
-        if env.tools:
+    def new(self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool) -> Any:
+        if options.tools:
             raise BadInput(f"{task.place}: it has tools, and a memory policy calls none")
         memory = task.memory if isinstance(task, TaskWithMemory) else BLANK
         return MemoryActor(
-            self, memory, ask, seed, 0.0 if greedy else self.config.temperature, env.stop_strings
+            self, memory, ask, seed, 0.0 if greedy else self.config.temperature, options.stop_strings
         )
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
@@ -140,14 +144,18 @@ class MemoryActor:
         assert self._ask is not None
         if max(len(payload["context"]) + 1, *map(len, self._unsent), 0) > window.context:
             return None, Stop.CONTEXT
-        seed, memory = keyed_seed(self._seed, self._turns), {"memory": self._memory, "writes": self._unsent}
+        seed = keyed_seed(self._seed, self._turns)
         reply: Generation = await self._ask(
             window.request_with_memory(
-                payload["context"], self._temperature, seed, self._stop_strings, **memory
+                payload["context"],
+                self._temperature,
+                seed,
+                self._stop_strings,
+                memory=self._memory,
+                writes=self._unsent,
             )
         )
-        assert reply.memory is not None
-        self._memory, self._unsent, self._said = reply.memory, [], window.said(reply)
+        self._memory, self._unsent, self._said = reply.payload["read"], [], window.said(reply)
         action = window.reader.read(reply.tokens.tolist(), payload["context"].tolist(), ())
         turn = Turn(
             observation,
@@ -155,7 +163,7 @@ class MemoryActor:
             reply.tokens,
             reply.logprobs,
             reply.versions,
-            payload | {"read": reply.memory},
+            payload | {"read": self._memory},
         )
         return turn, None if reply.stopped else Stop.LENGTH
 

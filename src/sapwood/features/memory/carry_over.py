@@ -8,8 +8,7 @@ import numpy as np
 
 from sapwood.episode import Group, Task
 from sapwood.features.memory.actor import TaskWithMemory
-from sapwood.features.memory.config import MemoryConfig
-from sapwood.features.memory.replay import BLANK
+from sapwood.features.memory.config import BLANK, MemoryConfig
 from sapwood.utils.seeds import keyed_seed
 
 

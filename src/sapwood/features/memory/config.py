@@ -1,21 +1,27 @@
 """The recipe's `[memory]`, and which weights its schedule trains in an epoch."""
 
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
+import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from sapwood.settings import Config, nearest
+from sapwood.config.sections import FeatureSection
+from sapwood.settings import WHOLE_RUN, nearest
 
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
+
+BLANK = np.zeros(0, np.float32)  # An empty array stands for a memory that nothing was written to.
 SHAPE_KEYS = ("slots", "width", "reads")
 # The parts that each phase holds still. The first of them is the one that a phase's own rate trains.
 _HELD = {"update": ("read", "model"), "fetch": ("write", "model"), "joint": ("model",), "all": ()}
 
 
-class MemoryConfig(Config):
-    slots: PositiveInt | None = None
-    width: Annotated[int, Field(gt=0, multiple_of=4)] | None = None
-    reads: PositiveInt | None = None
+class MemoryConfig(FeatureSection):
+    slots: Annotated[PositiveInt | None, WHOLE_RUN] = None
+    width: Annotated[int | None, WHOLE_RUN] = Field(default=None, gt=0, multiple_of=4)
+    reads: Annotated[PositiveInt | None, WHOLE_RUN] = None
     lr: NonNegativeFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
     unfreeze: dict[str, NonNegativeInt | tuple[NonNegativeInt, PositiveFloat]] = Field(default={})
@@ -40,6 +46,10 @@ class MemoryConfig(Config):
         if self.reset_from and not self.inherits:
             raise ValueError("`reset_from` has no effect unless `reset_probability` is below 1")
         return self
+
+    def check_recipe(self, recipe: "Recipe") -> None:
+        if recipe.policy != "memory":
+            raise ValueError('[memory] needs policy = "memory"')
 
     @property
     def inherits(self) -> bool:

@@ -11,13 +11,19 @@ from sapwood.features.memory.replay import Replay
 
 
 class MemoryEngine(PlainEngine):
+    """A request's payload has its `memory` and its `writes`. The result's has the memory that was `read`."""
+
     def _around_model(self) -> AbstractContextManager[None]:
         network: Any = self.replica.network
-        if new := [draft for draft in (*self._batch, *self.waiting) if draft.memory is None]:
-            for start in range(0, len(new), self.max_batch):
-                replay, some = Replay(), new[start : start + self.max_batch]
-                states = [replay.write(replay.start(one.request.memory), one.request.writes) for one in some]
-                for draft, memory in zip(some, network.remember(replay, states).cpu().numpy(), strict=True):
-                    draft.memory = memory.copy()
-        memories = np.array([draft.memory for draft in self._batch])
+        new = [sequence for sequence in (*self._batch, *self.waiting) if "read" not in sequence.payload]
+        for start in range(0, len(new), self.max_batch):
+            sequences, replay = new[start : start + self.max_batch], Replay()
+            payloads = [sequence.request.payload for sequence in sequences]
+            states = [
+                replay.write(replay.start(payload["memory"]), payload["writes"]) for payload in payloads
+            ]
+            written = network.remember(replay, states).cpu().numpy()
+            for sequence, memory in zip(sequences, written, strict=True):
+                sequence.payload["read"] = memory.copy()
+        memories = np.array([sequence.payload["read"] for sequence in self._batch])
         return network.reading(torch.as_tensor(memories, device=self.replica.device))

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from sapwood.episode import Episode
 from sapwood.errors import BadInput, RunFailed
+from sapwood.features.memory.config import BLANK
 from sapwood.features.memory.files import SETTINGS, fill_slots, read_settings, write_slots
-from sapwood.features.memory.replay import BLANK, Replay, State, padded
+from sapwood.features.memory.replay import Replay, State, padded
 from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import MicroBatch
 from sapwood.models.files import ModelFiles

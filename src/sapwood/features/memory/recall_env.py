@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
@@ -12,6 +12,9 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.features.memory.interactions import Interaction, of_record, system_of
 from sapwood.settings import Config, parse
+
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
 
 
 class RecallOptions(Config):
@@ -76,6 +79,23 @@ class RecallEnv(BuiltInEnv):
 
     def identity(self) -> dict[str, Any]:
         return {}
+
+    @classmethod
+    def check_recipe(cls, recipe: "Recipe") -> None:
+        if recipe.env_options.get("teacher_forcing") and recipe.policy != "memory":
+            raise ValueError('`teacher_forcing` needs policy = "memory"')
+        if recipe.data.examples:
+            raise ValueError('data.examples: with env = "recall" they would be taken for part of each record')
+
+    @classmethod
+    def check_rewards(cls, recipe: "Recipe", is_offline: bool) -> None:
+        if not recipe.rewards:
+            raise BadInput('[rewards] is empty, and env = "recall" pays nothing itself: add recall = 1.0')
+        for name in ("exact", "f1", "math"):
+            if name in recipe.rewards or name in (recipe.eval.rewards or {}):
+                raise BadInput(
+                    f"the reward `{name}` would grade against a record's first answer; use `recall`"
+                )
 
     def maker(self, chat: bool) -> Callable[[], Any]:
         return partial(RecallEpisode, self._options)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -15,7 +15,7 @@ from sapwood.episode import Episode, Task
 from sapwood.features.memory.interactions import of_record
 from sapwood.rewards.base import Reward, TurnVerdict, Verdict
 from sapwood.rewards.qa import normalise, token_f1
-from sapwood.settings import Config
+from sapwood.settings import Config, Mark
 from sapwood.utils.background import in_main_thread
 
 Similarity = Callable[[str, Sequence[str]], float]  # of a reply, to the mean of some texts
@@ -25,7 +25,7 @@ class RecallConfig(Config):
     measure: Literal["exact", "f1", "bleu"] = "f1"
     fact: float = Field(0.0, ge=0, le=1)
     earlier: float = Field(0.0, ge=0, le=1)
-    embedding: str | None = None
+    embedding: Annotated[str | None, Mark.MODEL] = None
     cosine: float | None = Field(None, gt=0, le=1)  # 0.5
 
     @model_validator(mode="after")
@@ -66,6 +66,9 @@ def _texts(episode: Episode) -> tuple[list[str], list[str], list[str]]:
 
 
 class Recall(Reward):
+    config_class = RecallConfig
+    needs_env = "recall"
+
     def __init__(self, config: RecallConfig) -> None:
         self._config, self._embed = config, None
         self.identity = config.model_dump()

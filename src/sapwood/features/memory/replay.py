@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from sapwood.features.memory.slots import Slots
 
-BLANK = np.zeros(0, np.float32)
-
 
 class State(NamedTuple):
     writes: int  # since its start

@@ -1,1 +1,3 @@
-"""OpenEnv: training against a served environment, and `sapwood serve`."""
+"""OpenEnv in both directions: training against a server's environment, and `sapwood serve`."""
+
+PROVIDES = {"hook": {"remote_env": "remote:RemoteEnvs", "serve": "serving.server:serve"}}

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
-Schema = Mapping[str, Any]
+from sapwood.envs.schemas import Schema, fields
 
-ACT = "act"
 _MCP_FIELDS = {"type", "tool_name", "arguments"}
 _MCP_TITLES = ("Action", "ListToolsAction")  # with these too, the package takes calls to tools
 
@@ -17,19 +16,6 @@ class ActionStyle(Enum):
     MCP = auto()
     TEXT = auto()
     CALL = auto()
-
-
-def fields(schema: Schema) -> dict[str, dict[str, Any]]:
-    """With each enum or model written out in its field."""
-    definitions = schema.get("$defs", {})
-
-    def resolved(field: Schema) -> dict[str, Any]:
-        choices = [one for one in field.get("anyOf", ()) if one.get("type") != "null"]
-        field = {**field, **choices[0]} if len(choices) == 1 else field
-        whole = {**definitions.get(field.get("$ref", "").rpartition("/")[2], {}), **field}
-        return {key: value for key, value in whole.items() if key not in ("$ref", "title")}
-
-    return {name: resolved(field) for name, field in schema.get("properties", {}).items()}
 
 
 def without_metadata(schema: Schema) -> Schema:
@@ -46,24 +32,6 @@ def form_of(schema: Schema) -> ActionStyle:
         return ActionStyle.MCP
     is_text = [field.get("type") == "string" and not {"enum", "const"} & set(field) for field in own.values()]
     return ActionStyle.TEXT if is_text == [True] else ActionStyle.CALL
-
-
-def tool(name: str, description: str, parameters: Schema) -> dict[str, Any]:
-    properties = {}
-    for key, field in fields(parameters).items():
-        # Calls written as tags show only descriptions, and some chat templates need one and a type.
-        choices = f"One of: {', '.join(map(str, field['enum']))}." if "enum" in field else ""
-        about = f"{field.get('description', '')} {choices}".strip()
-        properties[key] = {"type": field.get("anyOf", [{}])[0].get("type", "string")} | field
-        properties[key]["description"] = about
-    if len(properties) == 1:
-        description = f"{description} {about}"
-    kept = {key: parameters[key] for key in ("required", "$defs") if key in parameters}
-    function = {"name": name, "description": " ".join(description.split())}
-    return {
-        "type": "function",
-        "function": function | {"parameters": {"type": "object", "properties": properties, **kept}},
-    }
 
 
 def observation_text(observation: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sapwood.chat.reasoning import answer_of
 from sapwood.envs.base import Step
 from sapwood.envs.chat import ChatEnv
+from sapwood.envs.schemas import ACT, Schema, tool_schema
 from sapwood.envs.tools import Tool
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
@@ -34,8 +35,8 @@ class RemoteEnvs:
         server = ServerClient(address, timeout)
         self.room = server.room
         self._new = partial(ChatEnv, partial(RemoteEnv, server, schema, options), tools, timeout)
-        if actions.form_of(schema) is ActionStyle.CALL and any(tool.name == actions.ACT for tool in tools):
-            raise BadInput(f"tools: `{actions.ACT}` is the name of the server's action, so rename your tool")
+        if actions.form_of(schema) is ActionStyle.CALL and any(tool.name == ACT for tool in tools):
+            raise BadInput(f"tools: `{ACT}` is the name of the server's action, so rename your tool")
 
     def __call__(self) -> ChatEnv:
         return self._new()
@@ -48,7 +49,7 @@ def _has_deadline(method: Callable[..., Any]) -> Any:
 
 
 class RemoteEnv:
-    def __init__(self, server: "ServerClient", schema: actions.Schema, options: Mapping[str, Any]) -> None:
+    def __init__(self, server: "ServerClient", schema: Schema, options: Mapping[str, Any]) -> None:
         self._server, self._schema, self._options = server, schema, options
         self._form = actions.form_of(schema)
         self._session: ClientSession | None = None
@@ -70,11 +71,11 @@ class RemoteEnv:
             if not listed.get("tools"):
                 raise RuntimeError(f"the server lists no tools: {listed!r:.200}")
             self.tools = [
-                actions.tool(one["name"], one["description"], one["input_schema"]) for one in listed["tools"]
+                tool_schema(one["name"], one["description"], one["input_schema"]) for one in listed["tools"]
             ]
         elif self._form is ActionStyle.CALL:
             about = self._schema.get("description", "Takes an action.")
-            self.tools = [actions.tool(actions.ACT, about, self._schema)]
+            self.tools = [tool_schema(ACT, about, self._schema)]
         parts = (task.messages[-1]["content"], actions.observation_text(first.observation))
         return "\n\n".join(filter(None, parts))
 
@@ -95,7 +96,7 @@ class RemoteEnv:
         if not calls and self._form is ActionStyle.MCP:
             return Step(done=True)  # as with a recipe's own tools, a reply that calls none is the answer
         if not calls:
-            return Step(f"Error: act by calling the tool `{actions.ACT}`.")
+            return Step(f"Error: act by calling the tool `{ACT}`.")
         results, reward = [], 0.0
         for call in calls:
             step = await self._call(call)

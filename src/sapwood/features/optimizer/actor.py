@@ -10,7 +10,7 @@ import numpy as np
 from sapwood.episode import Task, Turn
 from sapwood.features.optimizer.controls import OUTPUTS, Controls
 from sapwood.features.optimizer.sampler import ControlAction, ControlRequest
-from sapwood.rollout.actor import Ask
+from sapwood.rollout.actor import Ask, ConversationOptions
 
 
 def _noise(seed: int) -> Iterator[np.ndarray]:
@@ -42,5 +42,7 @@ class ControlActor:
 class ControlActorFactory:
     decisions_per_turn = 1
 
-    def new(self, task: Task, env: Any, ask: Ask, seed: int, greedy: bool) -> ControlActor:
+    def new(
+        self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool
+    ) -> ControlActor:
         return ControlActor(ask, repeat(np.zeros(OUTPUTS, np.float32)) if greedy else _noise(seed))

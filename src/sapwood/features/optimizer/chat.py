@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from sapwood.envs.base import Report, ReportingEnv, Step
+from sapwood.envs.schemas import ACT, tool_schema
 from sapwood.episode import Message, Task
-from sapwood.features.openenv.actions import ACT, tool
 from sapwood.features.optimizer.schemas import Action
 from sapwood.features.optimizer.tasks import MAX_STEPS
 
 if TYPE_CHECKING:
     from sapwood.features.optimizer.env import OptimizerEnv
 
-_TOOL = tool(ACT, Action.__doc__ or "", Action.model_json_schema())
+_TOOL = tool_schema(ACT, Action.__doc__ or "", Action.model_json_schema())
 _MISTAKE = -2.0  # below an ordinary step's reward, or a model could gain by never acting
 
 

@@ -69,6 +69,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
 
     Action = schemas.Action
     Observation = schemas.Observation
+    source_options = ("text",)
 
     def __init__(self, type: str = "sinusoid", text: str | None = None, shaped: bool = False) -> None:
         """`type` is for tasks that name none. `text` is a file for the language tasks."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -14,8 +14,12 @@ from sapwood.errors import BadInput
 from sapwood.features.search import protocol
 from sapwood.features.search.corpus import Corpus
 from sapwood.features.search.retriever import Retriever, Service
+from sapwood.rewards.code_hash import hash_code
 from sapwood.settings import Config, parse
 from sapwood.utils.usercode import load_object
+
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
 
 
 class SearchOptions(Config):
@@ -38,13 +42,22 @@ class SearchOptions(Config):
 class SearchEnv(BuiltInEnv):
     """Answer a question by searching: write <search>a query</search>, then <answer>the answer</answer>."""
 
+    source_options = ("corpus", "retriever")
+
     def __init__(self, **options: Any) -> None:
         self._options = parse(SearchOptions, options, "env_options")
         self._corpus = None if self._options.corpus is None else Corpus(self._options.corpus)
         self._known_ids: Callable[[], set[str]] | None = None
 
     def identity(self) -> dict[str, Any]:
+        if self._options.retriever is not None:
+            return {"retriever": hash_code(self._options.retriever)}
         return {"corpus": self._corpus.digest} if self._corpus else {}
+
+    @classmethod
+    def check_rewards(cls, recipe: "Recipe", is_offline: bool) -> None:
+        if not recipe.rewards and not is_offline:
+            raise BadInput('[rewards] is empty, and env = "search" pays nothing itself: add search = 1.0')
 
     def maker(self, chat: bool) -> Callable[[], Any]:
         options = self._options

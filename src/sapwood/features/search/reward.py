@@ -1,8 +1,8 @@
 """The reward of a search agent: for its answer, and for each query that was novel and useful."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -10,10 +10,12 @@ from sapwood.data.columns import MISSING, gold_ids, is_blank, lookup
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.features.search.protocol import read_move
-from sapwood.rewards.base import Reward, TurnVerdict, Verdict
+from sapwood.protocols import Metrics
+from sapwood.rewards.base import Reward, RewardContext, TurnVerdict, Verdict
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers, normalise, token_f1
 from sapwood.rewards.replies import no_answer
+from sapwood.runs.health import WINDOW
 from sapwood.runs.ledger import Ledger
 from sapwood.settings import Config, nearest
 from sapwood.utils.background import gather
@@ -69,6 +71,14 @@ def _trace(episode: Episode) -> Mapping[str, Any] | None:
 
 
 class Search(Reward):
+    config_class = SearchConfig
+    needs_env = "search"
+    uses_ledger = True
+
+    @classmethod
+    def build(cls, config: Any, context: RewardContext) -> Self:
+        return cls(config, context.ledger, context.max_turns)
+
     def __init__(self, config: SearchConfig, ledger: Ledger, turns: int) -> None:
         self._config, self._most_rounds = config, turns
         self.judge = Judge(config.judge, ledger) if config.judge else None
@@ -91,6 +101,14 @@ class Search(Reward):
     def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
         once = self.judge.worst_cost(task, reply_tokens) if self.judge else {}
         return {unit: amount * self._most_rounds for unit, amount in once.items()}
+
+    def warnings(self, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
+        if len(recent) >= WINDOW and all(step.get("parts", {}).get("search/recall") == 0 for step in recent):
+            yield (
+                "no_recall",
+                f"For {len(recent)} steps no search has found a passage of `gold_ids`. Either "
+                "the agent does not search, or the retriever names its passages differently.",
+            )
 
     async def close(self) -> None:
         if self.judge:

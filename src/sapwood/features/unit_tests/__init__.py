@@ -1,1 +1,3 @@
-"""Scores code by tests that it never sees."""
+"""A reward that runs the model's code in the sandbox, against tests that the code cannot see."""
+
+PROVIDES = {"reward": {"unit_tests": "reward:UnitTests"}}

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, Self
 
 from pydantic import Field
 
+from sapwood.data.columns import is_blank
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.features.unit_tests.columns import CallTest
@@ -13,13 +15,14 @@ from sapwood.features.unit_tests.grade import Grade, grade
 from sapwood.features.unit_tests.imports import usual_imports
 from sapwood.features.unit_tests.reply import find_code
 from sapwood.features.unit_tests.suite import Suite, read_suite
-from sapwood.rewards.base import Reward, Verdict
+from sapwood.rewards.base import Reward, RewardContext, Verdict
 from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
 from sapwood.settings import Config
 from sapwood.utils.text import printable
 
 _FREE_LINES = 100  # a solution this short is never marked down, whatever the reference does
 _LINES_WITHOUT_REFERENCE = 1000
+_TEST_COLUMNS = ("tests", "test_list", "input_output", "public_test_cases", "private_test_cases")
 _ENVELOPE_BYTES, _TAG_BYTES = 64, 8
 
 
@@ -37,10 +40,19 @@ def _largest_message(call: CallTest) -> int:
 
 
 class UnitTests(Reward):
+    config_class = UnitTestsConfig
+
+    @classmethod
+    def build(cls, config: Any, context: RewardContext) -> Self:
+        return cls(config, context.sandbox)
+
     def __init__(self, config: UnitTestsConfig, sandbox: SandboxConfig) -> None:
         self._config = config
         self._sandbox = Sandbox(**sandbox.model_dump())
         self._allowances: dict[Suite, int] = {}
+
+    def has_reference(self, task: Task) -> bool:
+        return not all(is_blank(task.columns.get(name)) for name in _TEST_COLUMNS)
 
     def check_task(self, task: Task) -> None:
         suite, limit = read_suite(task), self._sandbox.config.output_bytes

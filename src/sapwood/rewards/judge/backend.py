@@ -5,14 +5,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 import httpx
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from sapwood.episode import Message
 from sapwood.runs.hashes import hash_model, hash_value
-from sapwood.settings import Config
+from sapwood.settings import Config, Mark
 
 # Room for what a server's chat template adds: role markers, a date, a default preamble.
 _TEMPLATE_TOKENS = 256
@@ -34,7 +34,7 @@ class ClientConfig(Config):
         ("key", "api_key"), "put the key in an environment variable, and name that in `key_env`"
     )
 
-    model: str = Field(min_length=1)
+    model: Annotated[str, Mark.MODEL] = Field(min_length=1)
     url: str | None = Field(None, repr=False)
     key_env: str | None = None
     max_tokens: PositiveInt = 512

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, PositiveInt
 
 from sapwood.chat.reasoning import REASONING_FIELDS, answer_of
 from sapwood.episode import Episode, Message, Task
-from sapwood.rewards.base import Reward, Verdict
+from sapwood.rewards.base import Reward, RewardContext, Verdict
 from sapwood.rewards.judge import prompt
 from sapwood.rewards.judge.backend import (
     ClientConfig,
@@ -49,6 +49,13 @@ def _transcript(episode: Episode) -> list[Message]:
 
 
 class Judge(Reward):
+    config_class = JudgeConfig
+    uses_ledger = True
+
+    @classmethod
+    def build(cls, config: Any, context: RewardContext) -> Self:
+        return cls(config, context.ledger, context.weight)
+
     def __init__(self, config: JudgeConfig, ledger: Ledger, weight: float = 1.0) -> None:
         self._config = config
         self._worst = 1.0 if weight < 0 else 0.0  # under a negative weight, a high score is the penalty

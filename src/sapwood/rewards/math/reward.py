@@ -113,11 +113,16 @@ def _unreadable(task: Task) -> str:
 
 
 class Math(Reward):
+    config_class = MathConfig
+
     def __init__(self, config: MathConfig) -> None:
         # Run as a file, so that the worker imports nothing of Sapwood.
         command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(os.getpid())]
         self._workers = WorkerPool(command, config.workers, config.timeout)
         self._size = config.workers
+
+    def has_reference(self, task: Task) -> bool:
+        return not is_blank(task.answer)
 
     def check_task(self, task: Task) -> None:
         if is_blank(task.answer):

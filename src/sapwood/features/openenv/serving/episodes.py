@@ -1,19 +1,22 @@
 """One served episode. A `ValueError` from here is the client's mistake, and changes nothing."""
 
+import asyncio
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sapwood.chat.calls import broken_call, make_call
+from sapwood.chat.calls import Schemas, broken_call, make_call
 from sapwood.chat.reading import calls_in_text
-from sapwood.envs.base import ReportingEnv
 from sapwood.envs.chat import ChatEnv
-from sapwood.episode import Episode, Message, Stop, Task, Turn
+from sapwood.episode import Message, Task, Turn
 from sapwood.rewards.scorer import Scorer
+from sapwood.rollout.actor import ConversationOptions
+from sapwood.rollout.agent import Agent, EpisodeModel
+from sapwood.utils.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -90,52 +93,80 @@ def _read_call(call: _Call) -> dict[str, Any]:
     return make_call(name, call.function.arguments) if call.error is None else broken_call(call.error, name)
 
 
-class ChatEpisode:
-    """Its rewards add up to what the same replies would get in training."""
+class _ClientActor:
+    """Stands where the policy does in training. Its turns are the replies that the client sends."""
 
-    def __init__(self, new_env: Callable[[], ChatEnv], scorer: Scorer, max_turns: int) -> None:
-        self._env, self._scorer, self._max_turns = new_env(), scorer, max_turns
-        self._turns: list[Turn] = []
-        self._paid: dict[str, float] = {}
-        self.close = self._env.close
+    def __init__(self) -> None:
+        self.tools: Schemas = ()
+        self.observations: asyncio.Queue[list[Message]] = asyncio.Queue()
+        self.replies: asyncio.Queue[Message] = asyncio.Queue()
+
+    def open(self, options: ConversationOptions) -> Self:
+        self.tools = options.tools
+        return self
+
+    async def act(self, observation: list[Message]) -> tuple[Turn, None]:
+        self.observations.put_nowait(observation)
+        return Turn(observation, await self.replies.get()), None
+
+    def look(self, observation: Any) -> None:
+        return None
+
+
+class ChatEpisode:
+    """An episode of messages. The agent of training plays it, so its rewards add up to those of training."""
+
+    def __init__(self, agent: Agent, scorer: Scorer) -> None:
+        self._agent, self._scorer = agent, scorer
+        self._client = _ClientActor()
 
     async def begin(self, task: Task) -> Answer:
-        self._task, self._unseen = task, await self._env.reset(task)
-        return Answer({"messages": self._unseen, "tools": self._env.tools})
+        self._model = EpisodeModel(task, self._client.open, Stopwatch())
+        self._playing = asyncio.create_task(self._agent.play(task, self._model))
+        return Answer({"messages": await self._next_observation(), "tools": self._client.tools})
 
     async def act(self, reply: Reply) -> Answer:
         message: Message = {"role": "assistant", "content": reply.content}
         if reply.tool_calls is not None:
             calls = [_read_call(call) for call in reply.tool_calls]
         else:
-            calls = calls_in_text(reply.content, self._env.tools)
+            calls = calls_in_text(reply.content, self._client.tools)
+        paid_before = sum(self._model.rewards.values())
+        self._client.replies.put_nowait(message | {"tool_calls": calls} if calls else message)
         try:
-            return await self._take_turn(message | {"tool_calls": calls} if calls else message)
-        except ValueError as error:  # an environment of messages refuses nothing, so this is its own fault
+            observation = await self._next_observation()
+            if observation is None:
+                return await self._last_answer(paid_before)
+        except ValueError as error:  # An environment of messages refuses no reply, so this is its own fault.
             raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        return Answer({"messages": observation, "tools": self._client.tools}, self._model.turns[-1].reward)
 
-    async def _take_turn(self, message: Message) -> Answer:
-        before = sum(self._paid.values())
-        step = await self._env.step(message)
-        self._turns.append(Turn(self._unseen, message, reward=self._pay(step.reward)))
-        self._unseen = step.observation
-        fields = {"messages": self._unseen or [], "tools": self._env.tools}
-        if not step.done and len(self._turns) < self._max_turns:
-            return Answer(fields, self._turns[-1].reward)
-        last = self._turns.pop()
-        turns = (*self._turns, replace(last, reward=last.reward + self._pay(await self._env.outcome())))
-        stop = Stop.STOP if step.done else Stop.MAX_TURNS
-        episode = Episode(self._task, turns, stop, self._unseen, parts=self._paid, env=self._env.inner)
-        episode = replace(episode, tools=self._env.tools, failed_calls=self._env.failed_calls)
-        if isinstance(self._env.inner, ReportingEnv):
-            episode = replace(episode, **vars(await self._env.inner.report()))
-        (scored,) = await self._scorer.score([episode])
-        if scored.reward is None:
-            raise RuntimeError(f"the episode could not be scored: {'; '.join(scored.notes.values())}")
-        return Answer(fields, scored.reward - before, True, {"stop": stop.value, "parts": dict(scored.parts)})
+    async def close(self) -> None:
+        self._playing.cancel()
+        await asyncio.wait([self._playing])  # The agent closes the environment as it ends.
+        self._raise_failure("close")
 
-    def _pay(self, reward: Any) -> float:
-        parts = _parts(reward)
-        for name, value in parts.items():
-            self._paid[name] = self._paid.get(name, 0.0) + value
-        return sum(parts.values(), 0.0)
+    async def _next_observation(self) -> list[Message] | None:
+        """Waits until the agent wants a reply. Returns None if the episode has ended instead."""
+        observation = asyncio.create_task(self._client.observations.get())
+        try:
+            await asyncio.wait([observation, self._playing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            observation.cancel()
+        if not self._playing.done():
+            return observation.result()
+        self._playing.result()  # This raises if the agent did.
+        self._raise_failure("error")
+        return None
+
+    async def _last_answer(self, paid_before: float) -> Answer:
+        (episode,) = await self._scorer.score([self._playing.result()])
+        if episode.reward is None:
+            raise RuntimeError(f"the episode could not be scored: {'; '.join(episode.notes.values())}")
+        fields = {"messages": episode.last_observation or [], "tools": self._client.tools}
+        metadata = {"stop": episode.stop.value, "parts": dict(episode.parts)}
+        return Answer(fields, episode.reward - paid_before, True, metadata)
+
+    def _raise_failure(self, name: str) -> None:
+        if failure := self._model.failures.get(name):
+            raise failure.error or RuntimeError(str(failure))

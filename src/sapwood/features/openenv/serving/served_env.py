@@ -10,25 +10,28 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from sapwood import registry
 from sapwood.config.reading import read_last_stage, read_recipe
 from sapwood.config.recipe import Recipe
 from sapwood.data.tasks import to_task
-from sapwood.envs.catalog import BUILT_IN, env_maker, find_env, find_tools
+from sapwood.envs.catalog import built_in_class, check_options, env_maker, find_env, find_tools
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.features.openenv.serving.episodes import ChatEpisode, Messages, Reply, TypedEpisode
 from sapwood.recipes import bundled
+from sapwood.rollout.env_agent import EnvAgent
 from sapwood.settings import nearest
-from sapwood.trainer.inputs import StageRewards, read_tasks
+from sapwood.trainer.inputs import StageRewards
+from sapwood.trainer.task_sets import read_tasks
 from sapwood.utils.text import is_url
 from sapwood.utils.usercode import split_reference
 
 
 def _find_recipe(name: str, overrides: Sequence[str]) -> Recipe:
-    if split_reference(name) or (name in BUILT_IN and hasattr(find_env(name), "Action")):
+    if split_reference(name) or hasattr(built_in_class(name), "Action"):
         return read_recipe(None, overrides, env=name)
     if name not in bundled() and not Path(name).is_file():
-        hint = nearest(name, {*BUILT_IN, *bundled()})
+        hint = nearest(name, {*registry.names("env"), *bundled()})
         raise BadInput(f"{name}: not a built-in environment, a file.py:Class or a recipe; {hint}")
     if name.endswith(".py"):
         raise BadInput(f"{name}: name the class too, as {name}:Class")
@@ -58,10 +61,7 @@ class ServedEnv:
         self.new_episode: partial[Any]
         if self.is_typed:
             factory = partial(kind, **recipe.env_options)
-            try:
-                inspect.signature(kind).bind(**recipe.env_options)
-            except TypeError as error:
-                raise BadInput(f"env_options: do not fit {self.name}: {error}") from None
+            check_options(kind, recipe.env_options)
             self.new_episode = partial(TypedEpisode, factory, (), recipe.rollout.timeout)
             self.background.run(self.new_episode().try_options())
             return
@@ -71,7 +71,7 @@ class ServedEnv:
             rewards.check_tasks(rewards.scorer, [task for some in self._sets.values() for task in some])
         tools = find_tools(recipe.tools, recipe.sandbox)
         new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
-        self.new_episode = partial(ChatEpisode, new_env, rewards.scorer, recipe.max_turns)
+        self.new_episode = partial(ChatEpisode, EnvAgent(new_env, recipe.max_turns), rewards.scorer)
 
     def task(self, seed: int, arguments: Mapping[str, Any]) -> Task:
         """A row of the recipe's data. Where it has none, the arguments of `reset` are the row."""

@@ -1,0 +1,56 @@
+"""Estimates a stage's time, memory and spending from the trial that `sapwood check` has made."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sapwood.runs.terminal import duration
+from sapwood.trainer.evaluation import worst_cost
+from sapwood.trainer.findings import Finding
+
+if TYPE_CHECKING:
+    from sapwood.trainer.runtime import StageRuntime
+
+
+@dataclass(frozen=True)
+class TrialTimes:
+    groups: int  # How many groups the trial had.
+    step: float  # The seconds that a whole step would take.
+    group: float  # The seconds that one group took to sample.
+
+
+def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: float) -> Iterator[Finding]:
+    """`episode_tokens` is the mean number of tokens that an episode of the trial sampled."""
+    recipe, ledger = runtime.recipe, runtime.inputs.ledger
+    evaluations = 2 + (recipe.steps // recipe.eval.every if recipe.eval.every else 0)
+    eval_episodes = evaluations * len(runtime.inputs.data.held_out_tasks)
+    # A held-out task has a single rollout, which takes about half as long as a group.
+    seconds = recipe.steps * times.step + eval_episodes * times.group / 2
+    yield Finding(
+        "ok",
+        f"Time: about {times.step:.2g} s a step, and {duration(seconds)} in all, "
+        "if replies keep their length.",
+    )
+
+    device = runtime.facts["device"]
+    peak, size = runtime.learner.memory()
+    text = f"Memory: a trial step peaked at {peak / 1e9:.1f} GB of {size / 1e9:.0f} GB on {device}."
+    advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
+    yield Finding("ok", text) if peak < 0.8 * size else Finding("warning", text + advice)
+
+    episodes = recipe.steps * recipe.rollout.prompts * recipe.rollout.group_size + eval_episodes
+    known_needs = {"sampled_tokens": episodes * episode_tokens, "minutes": seconds / 60}
+    one_evaluation = worst_cost(runtime.inputs, runtime.player.longest_episode)
+    for unit, cap in ledger.caps.items():
+        per_episode = ledger.account.spent[unit] / (times.groups * recipe.rollout.group_size)
+        need = known_needs.get(unit, per_episode * episodes)
+        if 2 * one_evaluation.get(unit, 0) > cap:
+            yield Finding(
+                "problem", f"budget.{unit} cannot cover two evaluations. Raise it, or lower data.eval_limit."
+            )
+        elif need > cap:
+            yield Finding(
+                "warning",
+                f"The run needs about {need:.3g} {unit}, so the cap of {cap:g} will end it early. "
+                "Raise it, or lower `steps`.",
+            )
