@@ -1,6 +1,7 @@
-"""What identifies a task in a run's manifest and in the held-out split: its row, taken literally.
+"""Identifies tasks by a literal reading of their rows, for a run's manifest and for the held-out split.
 
-Manifests on disk hold these hashes, so the rules here must not follow the readers as those learn more forms.
+Manifests on disk hold hashes of this reading. It therefore repeats a little of the other readers on purpose,
+and must stay as it is when they learn new formats.
 """
 
 import hashlib
@@ -11,7 +12,8 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from sapwood.data.columns import ANSWERS, MISSING, PROMPTS, SIDES, first_of, is_blank, lookup
-from sapwood.data.evidence import COLUMNS, as_prompt, read_evidence
+from sapwood.data.evidence import COLUMNS as EVIDENCE_COLUMNS
+from sapwood.data.evidence import as_prompt, read_evidence
 from sapwood.data.messages import ROLES
 from sapwood.data.prompts import wrap
 from sapwood.data.templates import fields, fill
@@ -20,7 +22,7 @@ from sapwood.errors import BadInput
 
 
 class Wording(NamedTuple):
-    """The recipe's part in making a task of a row."""
+    """The settings of `[data]` that decide how a row becomes a task."""
 
     prompt: str | None
     answer: str | None
@@ -30,8 +32,12 @@ class Wording(NamedTuple):
 
 
 def as_written(task: Task, row: Mapping[str, Any], wording: Wording) -> Task:
-    """The task with nothing decoded, renamed or joined. A row that has no such reading is its own task."""
-    if (prompt := _prompt(task.place, row, wording.prompt)) is None:
+    """Returns the task as its row literally spells it, with no column decoded, renamed or joined.
+
+    `task` itself is returned if the literal reading is the same, or if the row has no literal reading.
+    """
+    prompt = _literal_prompt(task.place, row, wording.prompt)
+    if prompt is None:
         if wording.need_prompt:
             return task
         prompt = ""
@@ -39,58 +45,83 @@ def as_written(task: Task, row: Mapping[str, Any], wording: Wording) -> Task:
         return task
     answer = lookup(row, wording.answer) if wording.answer else first_of(row, ANSWERS)[1]
     if isinstance(prompt, list):
-        if not (prompt := _messages(prompt)):
+        prompt = _literal_messages(prompt)
+        if not prompt:
             return task
         if prompt[-1]["role"] == "assistant":
             reply = prompt.pop()["content"]
-            answer = reply if is_blank(answer) else answer
+            if is_blank(answer):
+                answer = reply
     if wording.system is not None or wording.shots:
         prompt = wrap(prompt, wording.system, wording.shots, task.place)
-    answer = task.answer if answer is MISSING else answer
-    is_plain = isinstance(prompt, list) and all(len(message) == 2 for message in prompt)
-    if is_plain and task.columns is row and answer is task.answer and prompt == task.prompt:
+    if answer is MISSING:
+        answer = task.answer
+    # Messages with further keys can compare equal and still hash differently, since key order counts.
+    has_plain_messages = isinstance(prompt, list) and all(len(message) == 2 for message in prompt)
+    if has_plain_messages and task.columns is row and answer is task.answer and prompt == task.prompt:
         return task
     return Task(task.place, prompt, answer, row)
 
 
-def _prompt(place: str, row: Mapping[str, Any], template: str | None) -> str | list[Any] | None:
+def _literal_prompt(place: str, row: Mapping[str, Any], template: str | None) -> str | list[Any] | None:
+    """Returns the row's prompt as text or as an unchecked list, or None if it has no usable one."""
     try:
-        if template is not None:
-            value = fill(template, row, place) if fields(template) else lookup(row, template)
-            if fields(template) and all(is_blank(lookup(row, path)) for path in fields(template)):
+        if template is None:
+            value = _default_prompt(place, row)
+        elif fields(template):
+            value = fill(template, row, place)
+            if all(is_blank(lookup(row, path)) for path in fields(template)):
                 return None
-        elif (value := first_of(row, PROMPTS)[1]) is None:
-            value = _shared_messages(row)
-            if not value and any(lookup(row, name) is not MISSING for name in COLUMNS):
-                value = as_prompt(read_evidence(place, row))
+        else:
+            value = lookup(row, template)
     except BadInput:
         return None
     if is_blank(value) or isinstance(value, bool):
         return None
-    return value if isinstance(value, str | list) else str(value) if isinstance(value, int | float) else None
+    if isinstance(value, int | float):
+        return str(value)
+    return value if isinstance(value, str | list) else None
+
+
+def _default_prompt(place: str, row: Mapping[str, Any]) -> Any:
+    """Returns the usual prompt column, or else the shared start of a preference pair, or the evidence."""
+    value = first_of(row, PROMPTS)[1]
+    if value is not None:
+        return value
+    shared = _shared_messages(row)
+    if not shared and any(lookup(row, name) is not MISSING for name in EVIDENCE_COLUMNS):
+        return as_prompt(read_evidence(place, row))
+    return shared
 
 
 def _shared_messages(row: Mapping[str, Any]) -> list[Any]:
+    """Returns the messages with which both `chosen` and `rejected` begin, without trailing replies."""
     chosen, rejected = (lookup(row, side) for side in SIDES)
-    if not isinstance(chosen, list) or not isinstance(rejected, list) or not _messages(chosen + rejected):
+    if not isinstance(chosen, list) or not isinstance(rejected, list):
+        return []
+    if not _literal_messages(chosen + rejected):
         return []
     try:
-        alike = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
-    except ValueError:  # they hold arrays
+        matches = [left == right for left, right in zip(chosen[:-1], rejected[:-1], strict=False)]
+    except ValueError:  # Messages that hold arrays cannot be compared.
         return []
-    shared = chosen[: [*alike, False].index(False)]
+    shared_count = matches.index(False) if False in matches else len(matches)
+    shared = chosen[:shared_count]
     while shared and lookup(shared[-1], "role") == "assistant":
         shared.pop()
-    return [] if shared and lookup(shared[0], "role") == "assistant" else shared
+    if shared and lookup(shared[0], "role") == "assistant":
+        return []
+    return shared
 
 
-def _messages(values: list[Any]) -> list[Message]:
-    """Empty unless each has a standard `role`, and text as its `content`."""
+def _literal_messages(values: list[Any]) -> list[Message]:
+    """Returns the values as messages, or an empty list unless each has a standard role and text content."""
     messages = []
     for value in values:
         if not isinstance(value, dict | Mapping):
             return []
-        role, content = str(lookup(value, "role")).strip().lower(), lookup(value, "content")
+        role = str(lookup(value, "role")).strip().lower()
+        content = lookup(value, "content")
         if isinstance(content, list):
             texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
             content = "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
@@ -98,13 +129,13 @@ def _messages(values: list[Any]) -> list[Message]:
             content = ""
         if role not in ROLES or not isinstance(content, str):
             return []
-        others = {key: one for key, one in value.items() if str(key).lower() not in ("role", "content")}
-        messages.append({"role": role, "content": content, **others})
+        extras = {key: item for key, item in value.items() if str(key).lower() not in ("role", "content")}
+        messages.append({"role": role, "content": content, **extras})
     return messages
 
 
-def _plain(value: Any) -> Any:
-    """Stands in for what JSON cannot hold, with nothing that changes between processes."""
+def _json_stand_in(value: Any) -> Any:
+    """Returns a stand-in for a value that JSON cannot hold. It is the same in every process."""
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
     if isinstance(value, bytes | Decimal | date | time):
@@ -115,7 +146,8 @@ def _plain(value: Any) -> Any:
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
-    encode = json.JSONEncoder(default=_plain, skipkeys=True).encode
+    """Returns a SHA-256 hash of the tasks' prompts, answers and columns, in order."""
+    encode = json.JSONEncoder(default=_json_stand_in, skipkeys=True).encode
     digest = hashlib.sha256()
     for task in tasks:
         answer = repr(task.answer) if isinstance(task.answer, float) else task.answer

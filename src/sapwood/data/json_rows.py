@@ -7,8 +7,8 @@ from typing import Any
 
 from sapwood.errors import BadInput
 
-_START = re.compile(r"\S")
-_WRAPPERS = ("data", "rows", "tasks", "records", "items", "examples", "questions")
+_NON_SPACE = re.compile(r"\S")
+_ROW_LIST_KEYS = ("data", "rows", "tasks", "records", "items", "examples", "questions")
 
 
 class SpeltFloat(float):
@@ -21,15 +21,16 @@ class SpeltFloat(float):
         return self.spelling
 
 
-def _number(text: str) -> float:
-    if repr(value := float(text)) == text:
+def _parse_float(text: str) -> float:
+    value = float(text)
+    if repr(value) == text:
         return value
     spelt = SpeltFloat(value)
     spelt.spelling = text
     return spelt
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         names = [name for name, _ in pairs]
@@ -37,35 +38,46 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_dict_without_duplicates)
 
 
-def explain(error: ValueError | RecursionError) -> str:
+def explain_json_error(error: ValueError | RecursionError) -> str:
+    """Words an error of DECODER for a message to the user."""
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
 def json_rows(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """The content decides the layout, because `.json` files often hold lines and `.jsonl` files lists."""
-    line, counted, end = 1, 0, 0
-    while found := _START.search(text, end):
-        first, start = end == 0, found.start()
-        line += text.count("\n", counted, start)
-        counted = start
+    """Yields each row of the file called `name`, with its place, such as "train.jsonl line 3".
+
+    The content decides whether the file is one list of rows or one row a line, because `.json` files often
+    hold lines and `.jsonl` files lists.
+    """
+    line = 1
+    start = end = 0  # These bound the value that was read last.
+    while next_value := _NON_SPACE.search(text, end):
+        is_first = end == 0
+        line += text.count("\n", start, next_value.start())
+        start = next_value.start()
         try:
             value, end = DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{name} line {line}: not valid JSON: {explain(error)}") from None
-        if first and not _START.search(text, end) and (rows := _listed_rows(value, name)) is not None:
-            yield from ((f"{name} row {number}", row) for number, row in enumerate(rows, 1))
-        else:
+            raise BadInput(f"{name} line {line}: not valid JSON: {explain_json_error(error)}") from None
+        is_whole_file = is_first and not _NON_SPACE.search(text, end)
+        rows = _rows_in_document(value, name) if is_whole_file else None
+        if rows is None:
             yield f"{name} line {line}", value
+        else:
+            for number, row in enumerate(rows, 1):
+                yield f"{name} row {number}", row
 
 
-def _listed_rows(document: Any, name: str) -> list[Any] | None:
+def _rows_in_document(document: Any, name: str) -> list[Any] | None:
+    """Returns the rows of a list, or of an object such as {"data": [...]}. Returns None for a single row."""
     if isinstance(document, dict) and name.lower().removesuffix(".gz").endswith(".json"):
-        for key in _WRAPPERS:
-            if isinstance(rows := document.get(key), list) and all(isinstance(row, dict) for row in rows):
+        for key in _ROW_LIST_KEYS:
+            rows = document.get(key)
+            if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
                 return rows
     return document if isinstance(document, list) else None

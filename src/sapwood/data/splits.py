@@ -15,7 +15,7 @@ from sapwood.settings import nearest
 
 T = TypeVar("T")
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def _hash(text: str) -> bytes:
@@ -23,23 +23,27 @@ def _hash(text: str) -> bytes:
 
 
 def _prompt_key(task: Task) -> bytes:
-    """The same for prompts that differ only in spacing, letter case or the system message."""
+    """Returns a hash of the prompt that ignores spacing, letter case and the system message."""
     text = own_prompt(task)
     if not isinstance(text, str):
-        asked = [message for message in text if message["role"] != "system"] or text
-        text = " ".join(message["content"] for message in asked)
-    if isinstance(later := lookup(task.columns, "interactions"), list):  # many conversations begin alike
-        text += str(later)
+        messages = [message for message in text if message["role"] != "system"] or text
+        text = " ".join(message["content"] for message in messages)
+    later_turns = lookup(task.columns, "interactions")
+    if isinstance(later_turns, list):  # Many conversations begin alike, so the later turns count too.
+        text += str(later_turns)
     return _hash(" ".join(text.casefold().split()))
 
 
-def _whole_key(task: Task) -> bytes:
-    """Also tells apart the same words after different histories."""
+def _prompt_and_history_key(task: Task) -> bytes:
+    """Returns a hash of the prompt together with the row's `history` column."""
     history = lookup(task.columns, "history")
-    return _prompt_key(task) + (_hash(str(history)) if isinstance(history, list) and history else b"")
+    if isinstance(history, list) and history:
+        return _prompt_key(task) + _hash(str(history))
+    return _prompt_key(task)
 
 
 def _value_key(task: Task, column: str) -> bytes:
+    """Returns a hash of the task's value in the `data.split_by` column."""
     value = lookup(task.columns, column)
     if is_blank(value):
         hint = f"; {nearest(column, map(str, task.columns))}" if value is MISSING else ""
@@ -47,55 +51,73 @@ def _value_key(task: Task, column: str) -> bytes:
     return _hash(f"\0{as_text(value)}")
 
 
-def _families(tasks: Sequence[Task], keys: list[bytes], split_by: str | None) -> list[bytes]:
-    """A key for each task. Tasks that are linked by prompts or by `split_by` values share theirs."""
+def _cluster_keys(tasks: Sequence[Task], prompt_keys: list[bytes], split_by: str | None) -> list[bytes]:
+    """Returns the key of each task's cluster, which must stay on one side of the split.
+
+    Tasks are in one cluster if a chain of equal prompts or equal `split_by` values links them.
+    """
     if split_by is None:
-        return keys
-    parents: dict[bytes, bytes] = {}
+        return prompt_keys
+    parents: dict[bytes, bytes] = {}  # This is a union-find forest of the `split_by` values.
 
     def root(key: bytes) -> bytes:
         while (parent := parents.get(key, key)) != key:
-            parents[key] = key = parents.get(parent, parent)
+            grandparent = parents.get(parent, parent)
+            parents[key] = grandparent
+            key = grandparent
         return key
 
-    values = [_value_key(task, split_by) for task in tasks]
-    first_value: dict[bytes, bytes] = {}
-    for key, value in zip(keys, values, strict=True):
-        low, high = sorted((root(first_value.setdefault(key, value)), root(value)))
+    value_keys = [_value_key(task, split_by) for task in tasks]
+    first_value_keys: dict[bytes, bytes] = {}
+    for prompt_key, value_key in zip(prompt_keys, value_keys, strict=True):
+        first_value_key = first_value_keys.setdefault(prompt_key, value_key)
+        low, high = sorted((root(first_value_key), root(value_key)))
         parents[high] = low
-    return [root(value) for value in values]
+    return [root(value_key) for value_key in value_keys]
 
 
 def hold_out(
     tasks: Sequence[Task], written: Sequence[Task], fraction: float, limit: int, split_by: str | None
 ) -> list[bool]:
-    """Whether each task is held out. `written` are the same tasks as their rows spell them."""
+    """Returns, for each task, whether it belongs to the held-out set.
+
+    About `fraction` of the tasks are chosen, up to about `limit`, by the hash of their content and not by
+    their order. `written` holds the same tasks as `identity.as_written` reads them.
+    """
     target = min(limit, max(1, round(fraction * len(tasks))))
     keys = [_prompt_key(task) for task in written]
-    if len(set(keys)) < 2:  # as when all rows share one instruction
-        pairs = zip(keys, tasks, written, strict=True)
-        keys = [key if task is spelt else _whole_key(task) for key, task, spelt in pairs]
-    families = _families(tasks, keys, split_by)
-    sizes = Counter(families)
+    if len(set(keys)) < 2:
+        # All rows share one instruction, so only the columns that were added to it can tell them apart.
+        keys = [
+            key if task is written_task else _prompt_and_history_key(task)
+            for key, task, written_task in zip(keys, tasks, written, strict=True)
+        ]
+    cluster_keys = _cluster_keys(tasks, keys, split_by)
+    sizes = Counter(cluster_keys)
     if len(sizes) < 2:
         shared = f"one prompt or value of `{split_by}`" if split_by else "one prompt"
         raise BadInput(
             f"data.train: nothing can be held out, because all its tasks ({len(tasks)}) share {shared}. "
             "Add tasks, give data.eval, or set data.eval_fraction = 0"
         )
-    # A family far larger than the target would take its tasks from training for nothing.
-    fitting = [key for key, size in sizes.items() if size <= 2 * target]
-    fitting = fitting or [min(sizes, key=lambda key: (sizes[key], key))]
-    chosen, count = set(), 0
-    for key in heapq.nsmallest(min(target, len(sizes) - 1), fitting):
-        if count < target:
+    # A cluster far larger than the target would take its tasks from training for nothing.
+    candidates = [key for key, size in sizes.items() if size <= 2 * target]
+    if not candidates:
+        candidates = [min(sizes, key=lambda key: (sizes[key], key))]
+    chosen = set()
+    held_out_count = 0
+    for key in heapq.nsmallest(min(target, len(sizes) - 1), candidates):
+        if held_out_count < target:
             chosen.add(key)
-            count += sizes[key]
-    return [key in chosen for key in families]
+            held_out_count += sizes[key]
+    return [key in chosen for key in cluster_keys]
 
 
 def sample(tasks: list[T], limit: int) -> list[T]:
-    """Chosen by hash, since even steps could fall in with a cycle in the file. Keeps the file's order."""
+    """Returns at most `limit` of the tasks, in their original order, and the same ones every time.
+
+    They are chosen by a hash of their index, because every n-th task could follow a pattern in the file.
+    """
     if len(tasks) <= limit:
         return tasks
     chosen = heapq.nsmallest(limit, range(len(tasks)), key=lambda number: _hash(str(number)))
@@ -103,19 +125,23 @@ def sample(tasks: list[T], limit: int) -> list[T]:
 
 
 def overlaps(train: Sequence[Task], held_out: Mapping[str, list[Task]], split_by: str | None) -> list[str]:
-    warnings = []
-    tests = {"also occurs in training": _whole_key}
+    """Returns warnings about held-out tasks whose prompt or `split_by` value also occurs in training."""
+    if not held_out:
+        return []
+    key_functions = {"also occurs in training": _prompt_and_history_key}
     if split_by is not None:
-        tests[f"shares its `{split_by}` with training"] = lambda task: _value_key(task, split_by)
-    for problem, key_of in tests.items() if held_out else ():
-        wanted = {key_of(task) for tasks in held_out.values() for task in tasks}
-        seen = {key: task.place for task in reversed(train) if (key := key_of(task)) in wanted}
+        key_functions[f"shares its `{split_by}` with training"] = lambda task: _value_key(task, split_by)
+    warnings = []
+    for problem, key_of in key_functions.items():
+        held_out_keys = {key_of(task) for tasks in held_out.values() for task in tasks}
+        # Going backwards leaves the first training row for each key.
+        places = {key: task.place for task in reversed(train) if (key := key_of(task)) in held_out_keys}
         for name, tasks in held_out.items():
-            found = [f"{task.place} (at {seen[key]})" for task in tasks if (key := key_of(task)) in seen]
-            if found:
-                more = f", and {len(found) - _MOST_LISTED} more" if len(found) > _MOST_LISTED else ""
+            leaks = [f"{task.place} (at {places[key]})" for task in tasks if (key := key_of(task)) in places]
+            if leaks:
+                more = f", and {len(leaks) - _MAX_LISTED} more" if len(leaks) > _MAX_LISTED else ""
                 warnings.append(
-                    f"{name}: a held-out task {problem} ({len(found)} of {len(tasks)}), "
-                    f"which flatters the score: {', '.join(found[:_MOST_LISTED])}{more}"
+                    f"{name}: a held-out task {problem} ({len(leaks)} of {len(tasks)}), "
+                    f"which flatters the score: {', '.join(leaks[:_MAX_LISTED])}{more}"
                 )
     return warnings

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from sapwood.episode import Message
 
 _OPENING = re.compile(r"\s*(Human|User|System):")
-_TURNS = [re.compile(rf"(?:\A|{gap})(Human|User|System|Assistant):") for gap in ("\n\n", "\n")]
-# All up to the last mark that opens a reply. The surest come first, since a reply may itself say "Answer:".
+_TURN_AFTER_BLANK_LINE = re.compile(r"(?:\A|\n\n)(Human|User|System|Assistant):")
+_TURN_ON_NEW_LINE = re.compile(r"(?:\A|\n)(Human|User|System|Assistant):")
+# Each pattern matches everything up to the last marker that opens a reply. The most reliable come first,
+# because a reply may itself say "Answer:".
 _UP_TO_REPLY = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
@@ -23,17 +25,21 @@ _WORD_ENDS = " \t。，！？："  # noqa: RUF001 (Chinese and Japanese put no s
 
 
 class CommonStart(NamedTuple):
+    """The prompt that two texts share."""
+
     text: str
-    is_marked: bool  # or else nothing says where the reply begins, and this is a guess
+    is_marked: bool  # This is false if no marker says where the reply begins, so that the cut is a guess.
 
 
 def is_transcript(text: str) -> bool:
+    """Returns whether the text is a conversation of the form "Human: ... Assistant: ..."."""
     return bool(_OPENING.match(text)) and "\nAssistant:" in text
 
 
-def as_messages(transcript: str) -> list[Message]:
-    turns = _TURNS[0] if "\n\nAssistant:" in transcript else _TURNS[1]
-    _, *pieces = turns.split(transcript.lstrip())
+def transcript_messages(transcript: str) -> list[Message]:
+    """Splits a "Human: ... Assistant: ..." transcript into messages."""
+    turn_start = _TURN_AFTER_BLANK_LINE if "\n\nAssistant:" in transcript else _TURN_ON_NEW_LINE
+    _, *pieces = turn_start.split(transcript.lstrip())
     return [
         {"role": "user" if name == "Human" else name.lower(), "content": text.strip()}
         for name, text in zip(pieces[::2], pieces[1::2], strict=True)
@@ -41,14 +47,20 @@ def as_messages(transcript: str) -> list[Message]:
 
 
 def common_start(chosen: str, rejected: str) -> CommonStart:
-    """It ends where the first reply that differs begins, or else with a whole line, or a whole word."""
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
+    """Returns the prompt that two texts share.
+
+    The prompt ends where the first reply that differs begins. If nothing marks the replies, it ends after
+    the last whole line that the texts share, or else after the last whole word.
+    """
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     for pattern in _UP_TO_REPLY:
-        if found := pattern.match(shared):
-            return CommonStart(found[0], True)
-    shared = shared[: max(0, min(len(chosen.rstrip()), len(rejected.rstrip())) - 1)]  # each side keeps a word
+        if match := pattern.match(shared):
+            return CommonStart(match[0], is_marked=True)
+    # The prompt must stop short of the shorter text's end, so that each side keeps a word as its reply.
+    shorter_length = min(len(chosen.rstrip()), len(rejected.rstrip()))
+    shared = shared[: max(0, shorter_length - 1)]
     end = shared.rfind("\n")
     if not shared[: end + 1].strip():
         end = max(map(shared.rfind, _WORD_ENDS))
-    start = shared[: end + 1].rstrip(" ")  # tokenizers join a space to the word after it
-    return CommonStart(start if start.strip() else "", False)
+    start = shared[: end + 1].rstrip(" ")  # Tokenizers join a space to the word after it.
+    return CommonStart(start if start.strip() else "", is_marked=False)
