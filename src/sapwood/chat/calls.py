@@ -1,4 +1,4 @@
-"""A tool call as a message holds it, and whether it fits the tools that the model was shown."""
+"""Builds tool calls in the form that messages hold, and checks them against the tools' schemas."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 Call = dict[str, Any]
 Schemas = Sequence[Mapping[str, Any]]
 
-_SHAPE = 'a call is a JSON object with "name" and "arguments"'
+_SHAPE_ERROR = 'a call is a JSON object with "name" and "arguments"'
 _PYTHON_TYPES: dict[str, Any] = {
     "string": str,
     "integer": int,
@@ -21,7 +21,8 @@ _PYTHON_TYPES: dict[str, Any] = {
 
 
 def make_call(name: str, arguments: Any) -> Call:
-    """Some models, such as granite, write the arguments as a string of JSON, as OpenAI's API does."""
+    """Returns a tool call in OpenAI's form, or a broken call if the arguments are not an object."""
+    # Some models, such as Granite, write the arguments as a string of JSON, as OpenAI's API does.
     with contextlib.suppress(ValueError, RecursionError):
         while isinstance(arguments, str):
             arguments = json.loads(arguments.strip() or "{}", strict=False)
@@ -31,65 +32,86 @@ def make_call(name: str, arguments: Any) -> Call:
 
 
 def broken_call(error: str, name: str = "") -> Call:
-    """`error` is shown to the model in place of a result."""
+    """Returns a call that cannot be run. The model is shown `error` in place of the tool's result."""
     return {"type": "function", "function": {"name": name, "arguments": {}}, "error": error}
 
 
 def call_from_json(value: Any) -> Call:
+    """Reads a call from decoded JSON, under any of the keys that models use for its name and arguments."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     name = value.get("name", value.get("tool_name")) if isinstance(value, dict) else None
     if not isinstance(name, str):
-        return broken_call(_SHAPE)
-    return make_call(
-        name, next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
-    )
+        return broken_call(_SHAPE_ERROR)
+    arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
+    return make_call(name, arguments)
 
 
 def schema_of(name: str, tools: Schemas) -> Mapping[str, Any] | None:
+    """Returns the schema of the tool called `name`, or None if there is no such tool."""
     return next((tool for tool in tools if tool["function"]["name"] == name), None)
 
 
 def parameters_of(schema: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    return ((schema["function"].get("parameters") or {}).get("properties") or {}) if schema else {}
+    """Returns the schema of each of a tool's parameters, by name."""
+    if not schema:
+        return {}
+    parameters = schema["function"].get("parameters") or {}
+    return parameters.get("properties") or {}
 
 
 def types_of(parameter: Any) -> set[str]:
-    """The JSON types that a parameter's schema allows; none if it does not say."""
+    """Returns the JSON types that a parameter's schema allows, or an empty set if it does not say."""
     if not isinstance(parameter, Mapping):
         return set()
-    named = parameter.get("type")
-    types = {named} if isinstance(named, str) else {*map(str, named or ())}
-    types = types.union(*map(types_of, parameter.get("anyOf") or parameter.get("oneOf") or ()))
-    return types | {"null"} if types and parameter.get("nullable") else types
+    declared = parameter.get("type")
+    types = {declared} if isinstance(declared, str) else set(map(str, declared or ()))
+    for alternative in parameter.get("anyOf") or parameter.get("oneOf") or ():
+        types |= types_of(alternative)
+    if types and parameter.get("nullable"):
+        types.add("null")
+    return types
 
 
 def unknown_tool(name: str, tools: Schemas) -> str:
-    return f"there is no tool `{name}`. The tools are: {', '.join(one['function']['name'] for one in tools)}"
+    """Returns the error that the model is shown when it calls a tool that does not exist."""
+    names = ", ".join(tool["function"]["name"] for tool in tools)
+    return f"there is no tool `{name}`. The tools are: {names}"
 
 
 def call_problem(call: Mapping[str, Any], tools: Schemas) -> str | None:
-    """Why a call does not fit its tool's schema, for calls that no function of ours will check."""
+    """Returns why a call does not fit its tool's schema, or None if it fits.
+
+    This is for tools that are known only by their schema. A Python function validates its own arguments.
+    """
     if "error" in call:
         return str(call["error"])
-    name, arguments = call["function"]["name"], call["function"]["arguments"]
-    if (schema := schema_of(name, tools)) is None:
+    name = call["function"]["name"]
+    arguments = call["function"]["arguments"]
+    schema = schema_of(name, tools)
+    if schema is None:
         return unknown_tool(name, tools)
-    whole, parameters = schema["function"].get("parameters") or {}, parameters_of(schema)
-    if missing := [key for key in whole.get("required") or () if key not in arguments]:
-        return f"`{name}` needs the argument `{missing[0]}`"
+    arguments_schema = schema["function"].get("parameters") or {}
+    for key in arguments_schema.get("required") or ():
+        if key not in arguments:
+            return f"`{name}` needs the argument `{key}`"
+    parameters = parameters_of(schema)
+    refuses_others = "properties" in arguments_schema and not arguments_schema.get("additionalProperties")
     for key, value in arguments.items():
-        if key not in parameters and "properties" in whole and not whole.get("additionalProperties"):
+        if key not in parameters and refuses_others:
             return f"`{name}` has no argument `{key}`"
-        if not has_type(value, types := types_of(parameters.get(key))):
+        types = types_of(parameters.get(key))
+        if not has_type(value, types):
             return f"the argument `{key}` of `{name}` must be of type {' or '.join(sorted(types))}"
     return None
 
 
 def has_type(value: Any, types: set[str]) -> bool:
+    """Returns whether a value has one of these JSON types. Missing or unknown types allow any value."""
     if not types or not types <= _PYTHON_TYPES.keys():
         return True
     if isinstance(value, bool):
         return "boolean" in types
-    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return any(isinstance(value, _PYTHON_TYPES[name]) for name in types)

@@ -16,42 +16,53 @@ _CLOSERS = {"[": "]", "(": ")"}
 
 
 class Cursor:
-    """A place in a text. Each method moves past what it reads, or raises ValueError."""
+    """A position in a text that is being parsed. Each method moves past what it reads."""
 
-    def __init__(self, text: str, at: int = 0) -> None:
-        self.text, self.at = text, at
+    def __init__(self, text: str, position: int = 0) -> None:
+        self.text = text
+        self.position = position
 
     def take(self, expected: str) -> bool:
+        """Skips white space, then moves past `expected` if it comes next. Returns whether it did."""
         self.match(_SPACE)
-        found = self.text.startswith(expected, self.at)
-        self.at += len(expected) * found
-        return found
+        if not self.text.startswith(expected, self.position):
+            return False
+        self.position += len(expected)
+        return True
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.text, self.at):
-            self.at = found.end()
-        return found
+        """Moves past `pattern` if it matches here, and returns the match."""
+        match = pattern.match(self.text, self.position)
+        if match:
+            self.position = match.end()
+        return match
 
     def expect(self, expected: str) -> None:
+        """Skips white space and `expected`. Raises ValueError if something else comes next."""
         if not self.take(expected):
-            raise ValueError(f"expected `{expected}` before {self.text[self.at : self.at + 20]!r}")
+            raise ValueError(f"expected `{expected}` before {self._preview()!r}")
 
     def word(self) -> str:
+        """Reads an unquoted name, or raises ValueError."""
         self.match(_SPACE)
-        if not (found := self.match(_WORD)):
-            raise ValueError(f"expected a name before {self.text[self.at : self.at + 20]!r}")
-        return found[0]
+        word = self.match(_WORD)
+        if not word:
+            raise ValueError(f"expected a name before {self._preview()!r}")
+        return word[0]
 
     def json(self) -> Any:
+        """Reads one JSON value, or raises ValueError."""
         self.match(_SPACE)
         try:
-            value, self.at = json.JSONDecoder(strict=False).raw_decode(self.text, self.at)
+            value, self.position = json.JSONDecoder(strict=False).raw_decode(self.text, self.position)
         except ValueError as error:
-            cause = re.sub(r"( starting)? at$", "", getattr(error, "msg", str(error)))  # a place followed
+            # The decoder's message may end with "at", for a position that is left out here.
+            cause = re.sub(r"( starting)? at$", "", getattr(error, "msg", str(error)))
             raise ValueError(f"it is not valid JSON: {cause}") from None
         return value
 
     def literal(self) -> Any:
+        """Reads one value in JSON's, Python's or Gemma 4's notation, or raises ValueError."""
         if self.take("{"):
             return self.members(":", "}")
         for opener, closer in _CLOSERS.items():
@@ -65,56 +76,67 @@ class Cursor:
             return text
         if number := self.match(_NUMBER):
             return float(number[0]) if any(number.groups()) else int(number[0])
-        if (word := self.word()) not in _CONSTANTS:
+        word = self.word()
+        if word not in _CONSTANTS:
             raise ValueError(f"`{word:.20}` is not a value")
         return _CONSTANTS[word]
 
     def members(self, separator: str, closer: str) -> dict[str, Any]:
-        """Keys, each with its value, up to the closing bracket."""
-        found = {}
+        """Reads pairs such as `a: 1, b: 2` or `a=1, b=2`, up to and including the bracket `closer`."""
+        members = {}
         while not self.take(closer):
-            key = self.word() if (quoted := self._string()) is None else quoted
+            key = self._string()
+            if key is None:
+                key = self.word()
             self.expect(separator)
-            found[key] = self.literal()
+            members[key] = self.literal()
             self._comma_or(closer)
-        return found
+        return members
+
+    def _preview(self) -> str:
+        return self.text[self.position : self.position + 20]
 
     def _comma_or(self, closer: str) -> None:
+        """Moves past a comma, or else checks that `closer` comes next and stops before it."""
         if not self.take(","):
             self.expect(closer)
-            self.at -= len(closer)
+            self.position -= len(closer)
 
     def _string(self) -> str | None:
+        """Reads a quoted string, or returns None if none starts here."""
         if self.take(_GEMMA_QUOTE):
-            start, end = self.at, self.text.find(_GEMMA_QUOTE, self.at)
+            start = self.position
+            end = self.text.find(_GEMMA_QUOTE, start)
             if end < 0:
                 raise ValueError("a string does not end")
-            self.at = end + len(_GEMMA_QUOTE)
+            self.position = end + len(_GEMMA_QUOTE)
             return self.text[start:end]
+        start = self.position
         for quotes in ('"""', "'''"):
-            if self.text.startswith(quotes, self.at) and (end := self.text.find(quotes, self.at + 3)) > 0:
-                start, self.at = self.at, end + 3
-                return _python_string(self.text[start : self.at])
-        if not (found := self.match(_STRING)):
+            if self.text.startswith(quotes, start) and (end := self.text.find(quotes, start + 3)) > 0:
+                self.position = end + 3
+                return _python_string(self.text[start : self.position])
+        quoted = self.match(_STRING)
+        if not quoted:
             return None
         try:
-            return str(json.loads(found[0], strict=False))
-        except ValueError:  # some templates leave line breaks in a string as they are
-            return _python_string(found[0].replace("\n", "\\n").replace("\r", "\\r"))
+            return str(json.loads(quoted[0], strict=False))
+        except ValueError:  # Some templates leave the line breaks in a string unescaped.
+            return _python_string(quoted[0].replace("\n", "\\n").replace("\r", "\\r"))
 
 
 def _python_string(source: str) -> str:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as \d, which Python keeps
+        with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \d, but keeps them.
             return str(ast.literal_eval(source))
     except SyntaxError as error:
         raise ValueError(f"a string cannot be read: {error.msg}") from None
 
 
 def read_literal(text: str) -> Any:
-    """The one value that the whole text spells. Raises ValueError."""
+    """Returns the value that the whole text spells. Raises ValueError unless it spells exactly one."""
     cursor = Cursor(text)
     value = cursor.literal()
-    if text[cursor.at :].strip():
+    if text[cursor.position :].strip():
         raise ValueError("text follows the value")
     return value

@@ -1,11 +1,11 @@
-"""How a model marks its reasoning, and which part of a reply is its answer."""
+"""Separates a reply's reasoning from its answer, by the marks that model families put around reasoning."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# The names under which templates and data sets keep a message's reasoning.
+# Templates and data sets keep a message's reasoning under one of these keys.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -15,23 +15,25 @@ class Marks:
 
     open: str
     close: str
-    answer: str = ""  # opens the answer, in families that write a reply as several channels
+    answer: str = ""  # This opens the answer in families, such as gpt-oss, that write a reply as channels.
 
     def prefill(self, prompt: str) -> str:
-        """The marks with which a prompt ends, where the template begins the reply for the model."""
+        """Returns the marks that the template put at the end of a prompt, such as "<think>", or else ""."""
+        # With channels, the closing mark is also how every reply begins, so in a prompt it closes nothing.
+        last_to_first = [self.open] if self.answer else [self.close, self.open]
         rest = prompt
-        # Between channels stands the same text that begins every reply, so it closes nothing there.
-        for mark in [self.open] if self.answer else [self.close, self.open]:
+        for mark in last_to_first:
             if rest.rstrip().endswith(mark):
                 rest = rest.rstrip().removesuffix(mark)
         return prompt[len(rest) :]
 
     def opened_by(self, prompt: str) -> bool:
+        """Returns whether the prompt ends with the opening mark, so that the reply starts as reasoning."""
         return prompt.rstrip().endswith(self.open)
 
 
 THINK = Marks("<think>", "</think>")
-# Some of these families' templates never write reasoning, so the marks cannot be learned from them.
+# These are listed because some of their templates never render reasoning, so rendering would not show them.
 KNOWN_MARKS = (
     Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
     Marks("<|channel>thought", "<channel|>"),
@@ -43,13 +45,13 @@ KNOWN_MARKS = (
 
 
 def after_reasoning(reply: str, marks: Marks = THINK) -> str:
-    """The text that follows the reasoning. A reply that ends inside its reasoning has none."""
+    """Returns the text that follows the reasoning, or "" if the reply ends inside its reasoning."""
     rest = reply.rpartition(marks.close)[2]
     return "" if marks.open in rest else rest
 
 
 def answer_of(message: Mapping[str, Any]) -> str:
-    """An assistant's message without its reasoning.
+    """Returns the text of an assistant's message without its reasoning.
 
     A sampled message has an `answer` wherever that differs from its content. A message from a file was read
     by no template, so the marks of every known family count in it.
@@ -65,19 +67,33 @@ def answer_of(message: Mapping[str, Any]) -> str:
 
 
 def reasoning_of(message: Mapping[str, Any]) -> str:
-    """The reasoning that a message keeps apart from its content."""
-    return next((text for key in REASONING_FIELDS if isinstance(text := message.get(key), str) and text), "")
+    """Returns the reasoning that a message keeps in a field apart from its content, or "" if it has none."""
+    for key in REASONING_FIELDS:
+        text = message.get(key)
+        if isinstance(text, str) and text:
+            return text
+    return ""
 
 
 def has_stop_string(reply: str, strings: Sequence[str], marks: Marks, opened: bool) -> bool:
-    """A stop string inside reasoning does nothing, unless it is the mark that closes the reasoning."""
-    _, closed, rest = reply.rpartition(marks.close)
+    """Returns whether a partly sampled reply holds one of the stop strings outside its reasoning.
+
+    A stop string that includes the closing mark counts anywhere. `opened` says that the prompt has already
+    opened the reasoning.
+    """
+    _, closed, after_close = reply.rpartition(marks.close)
     if opened and not closed:
         return False
-    outside = (rest.lstrip() if closed else rest).partition(marks.open)[0]
+    answer = after_close.lstrip() if closed else after_close
+    outside_reasoning = answer.partition(marks.open)[0]
     for string in strings:
-        # A call in tags may hold the marks of reasoning as text.
-        in_call = string.startswith("</") and string.replace("</", "<", 1) in outside
-        if string in (reply if marks.close in string else rest if in_call else outside):
+        closes_open_call = string.startswith("</") and string.replace("</", "<", 1) in outside_reasoning
+        if marks.close in string:
+            searched = reply
+        elif closes_open_call:  # A tool call in tags may hold the opening mark as plain text.
+            searched = after_close
+        else:
+            searched = outside_reasoning
+        if string in searched:
             return True
     return False

@@ -1,4 +1,4 @@
-"""Tool calls for a template that has none of its own: `<name>argument</name>`, explained in the prompt."""
+"""Gives tool calls to a chat template that has none, as `<name>argument</name>` tags in plain text."""
 
 import json
 import re
@@ -10,92 +10,109 @@ from sapwood.chat.literals import Cursor
 from sapwood.chat.syntaxes import JsonObject, typed_value
 from sapwood.chat.template import Message
 
-_JSON = JsonObject("<tool_call>")  # many models write this whatever the prompt says
+_JSON = JsonObject("<tool_call>")  # Many models write this, whatever the prompt says.
 
 
 class TagCalls:
-    """`<name>argument</name>` for a tool with one parameter, and `<name>{JSON}</name>` for any other."""
+    """Reads `<name>argument</name>` for a tool with one parameter, and `<name>{JSON}</name>` for others."""
 
     name = "Sapwood's tags"
 
     def opener(self, tools: Schemas) -> str:
-        return "|".join(re.escape(f"<{name}>") for name in _tags(tools))
+        return "|".join(re.escape(f"<{name}>") for name in _tag_names(tools))
 
-    def read(self, cursor: Cursor, opened: str, tools: Schemas) -> list[Call]:
-        name, start = opened[1:-1], cursor.at
+    def read(self, cursor: Cursor, opener_text: str, tools: Schemas) -> list[Call]:
+        name = opener_text[1:-1]
         if name == "tool_call":
-            calls = _JSON.read(cursor, opened, tools)
+            calls = _JSON.read(cursor, opener_text, tools)
             cursor.take("</tool_call>")
             return calls
-        end = cursor.text.find(closer := f"</{name}>", start)
-        cursor.at = len(cursor.text) if end < 0 else end + len(closer)
-        if end < 0:
+        closer = f"</{name}>"
+        body, closed, _ = cursor.text[cursor.position :].partition(closer)
+        cursor.position += len(body) + len(closed)
+        if not closed:
             return [broken_call(f"the call does not end with {closer}", name)]
-        return [_read_body(name, cursor.text[start:end], parameters_of(schema_of(name, tools)))]
+        return [_read_body(name, body, parameters_of(schema_of(name, tools)))]
 
 
 def _read_body(name: str, body: str, parameters: Mapping[str, Any]) -> Call:
-    only = next(iter(parameters)) if len(parameters) == 1 else None
+    """Reads the text between a call's tags: a JSON object, or the bare value of the tool's only parameter."""
+    only_key = next(iter(parameters)) if len(parameters) == 1 else None
     try:
-        value = json.loads(body.strip() or "{}", strict=False)
+        arguments = json.loads(body.strip() or "{}", strict=False)
     except (ValueError, RecursionError) as error:
-        if only is None:
+        if only_key is None:
             return broken_call(f"the arguments are not valid JSON ({error})", name)
-        value = None
-    if only and not (isinstance(value, dict) and list(value) == [only]):
+        arguments = None
+    if only_key and not (isinstance(arguments, dict) and list(arguments) == [only_key]):
         text = body.strip("\n")
-        text = text if "\n" in text else text.strip(" ")  # the indentation of several lines has a meaning
-        value = {only: typed_value(text, parameters[only]) if types_of(parameters[only]) else text}
-    return make_call(name, value)
+        if "\n" not in text:  # The indentation of several lines has a meaning, so it is kept.
+            text = text.strip(" ")
+        parameter = parameters[only_key]
+        arguments = {only_key: typed_value(text, parameter) if types_of(parameter) else text}
+    return make_call(name, arguments)
 
 
-def _tags(tools: Schemas) -> list[str]:
+def _tag_names(tools: Schemas) -> list[str]:
     return [*(tool["function"]["name"] for tool in tools), "tool_call"]
 
 
 def closing_tags(tools: Schemas) -> list[str]:
-    return [f"</{name}>" for name in _tags(tools)] if tools else []
+    """Returns the tags that end a call to any of the tools, at which sampling should stop."""
+    return [f"</{name}>" for name in _tag_names(tools)] if tools else []
 
 
 def write_in_tags(reply: Mapping[str, Any], tools: Schemas) -> str:
-    """The message's content, followed by its calls."""
+    """Returns the message's content, followed by its tool calls written as tags."""
     text = reply["content"]
-    for function in (call.get("function", call) for call in reply.get("tool_calls") or ()):
+    for call in reply.get("tool_calls") or ():
+        function = call.get("function", call)
         name, body = function["name"], function["arguments"]
         if len(parameters_of(schema_of(name, tools))) == len(body) == 1:
             (body,) = body.values()
-        text += f"<{name}>{body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)}</{name}>"
+        if not isinstance(body, str):
+            body = json.dumps(body, ensure_ascii=False)
+        text += f"<{name}>{body}</{name}>"
     return text
 
 
 def present_in_tags(messages: Sequence[Message], tools: Schemas) -> list[Message]:
-    """The conversation with its tools, calls and results as plain text."""
-    shown: list[Message] = []
-    after_result = False
+    """Returns the conversation with its tools, calls and results written into the text of the messages."""
+    plain: list[Message] = []
+    follows_result = False
     for message in messages:
-        if message["role"] != "tool":
-            others = {key: value for key, value in message.items() if key != "tool_calls"}
-            shown.append(others | {"content": write_in_tags(message, tools)})
+        if message["role"] == "tool":
+            # A result must not be able to close its own tag.
+            escaped = re.sub(r"<(?=/?result>)", "&lt;", message["content"])
+            result = f"<result>{escaped}</result>"
+            if follows_result:
+                plain[-1]["content"] += "\n" + result
+            else:
+                plain.append({"role": "user", "content": result})
         else:
-            result = "<result>" + re.sub(r"<(?=/?result>)", "&lt;", message["content"]) + "</result>"
-            earlier = shown.pop()["content"] + "\n" if after_result else ""
-            shown.append({"role": "user", "content": earlier + result})
-        after_result = message["role"] == "tool"
+            without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+            plain.append(without_calls | {"content": write_in_tags(message, tools)})
+        follows_result = message["role"] == "tool"
     if tools:
-        # Inside the first message, whatever its role, since some templates refuse a system message.
+        # The guide goes into the first message, whatever its role, as some templates refuse a system message.
         guide = "\n".join(["You can call these tools:", *map(_usage, tools)])
-        parts = (shown[0]["content"], guide)
-        shown[0]["content"] = "\n\n".join(parts if shown[0]["role"] == "system" else reversed(parts))
-    return shown
+        first = plain[0]
+        paragraphs = [first["content"], guide] if first["role"] == "system" else [guide, first["content"]]
+        first["content"] = "\n\n".join(paragraphs)
+    return plain
 
 
 def _usage(schema: Mapping[str, Any]) -> str:
-    function, parameters = schema["function"], parameters_of(schema)
+    """Returns the line of the prompt that shows the model how to call one tool."""
+    function = schema["function"]
+    parameters = parameters_of(schema)
     notes = []
     if len(parameters) == 1:
         body = next(iter(parameters))
     else:
         body = json.dumps({name: spec.get("type", "value") for name, spec in parameters.items()})
-        notes = [f"{key}: {one['description']}" for key, one in parameters.items() if one.get("description")]
-    about = " ".join([function.get("description", ""), *notes])
-    return f"<{function['name']}>{body}</{function['name']}> {about}".strip()
+        notes = [
+            f"{name}: {spec['description']}" for name, spec in parameters.items() if spec.get("description")
+        ]
+    description = " ".join([function.get("description", ""), *notes])
+    return f"<{function['name']}>{body}</{function['name']}> {description}".strip()

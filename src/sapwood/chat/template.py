@@ -1,4 +1,7 @@
-"""Messages to token ids, through the model's chat template. Only the template can make a special token."""
+"""Turns messages into token ids with the model's chat template.
+
+Only the template can produce a special token. Text in a message that spells one is encoded as plain text.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,9 +11,10 @@ from jinja2 import TemplateError
 
 Message = dict[str, Any]
 
-# Unicode's non-characters, which no text is meant to hold.
-_BREAK, MARK = "\ufdd0", "\ufdd1"
-_NO_TEMPLATE = (
+# These are Unicode non-characters, which no real text holds.
+_BREAK = "\ufdd0"  # `protect` puts this inside text that spells a special token.
+MARK = "\ufdd1"  # This is put into a message to see where the template renders it.
+_FALLBACK_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
@@ -18,59 +22,71 @@ TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, KeyError)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches the longest of these texts, as its one group."""
-    return re.compile("({})".format("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"))
+    """Returns a pattern whose one group matches any of the texts, preferring the longest."""
+    alternatives = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    never_matches = "(?!)"
+    return re.compile(f"({alternatives or never_matches})")
 
 
-def shared_length(one: str, other: str) -> int:
-    """Of the start that two texts have in common."""
-    if other.startswith(one):
-        return len(one)
-    return next(at for at, letter in enumerate(one) if other[at : at + 1] != letter)
+def shared_length(first: str, second: str) -> int:
+    """Returns the length of the prefix that two texts have in common."""
+    if second.startswith(first):
+        return len(first)
+    return next(index for index, character in enumerate(first) if second[index : index + 1] != character)
 
 
 class Template:
-    """A tokenizer and its chat template."""
+    """A tokenizer and its chat template. A tokenizer without one gets a plain "User: ..." template.
+
+    `options` are passed on to `apply_chat_template`, such as `enable_thinking`.
+    """
 
     def __init__(self, tokenizer: Any, eos_ids: Iterable[int], options: Mapping[str, Any]) -> None:
-        self.tokenizer, self.options, self.eos_ids = tokenizer, options, frozenset(eos_ids)
-        self.is_own = tokenizer.chat_template is not None
+        self.tokenizer = tokenizer
+        self.options = options
+        self.eos_ids = frozenset(eos_ids)
+        self.is_own = tokenizer.chat_template is not None  # This is false if the fallback template is used.
         self.special_ids = {
-            token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special
+            token.content: token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special
         }
         self.special = any_of(self.special_ids)
-        adds_bos = tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [
-            tokenizer.bos_token_id
-        ]
-        self._bos = [tokenizer.bos_token_id] if adds_bos else []
+        bos_id = tokenizer.bos_token_id
+        adds_bos = bos_id is not None and tokenizer.encode("a")[:1] == [bos_id]
+        self._bos = [bos_id] if adds_bos else []
         if MARK not in self.render([{"role": "user", "content": MARK}]):
             raise ValueError("it leaves out the text of a user's message that is not a list of parts")
 
     def protect(self, value: Any) -> Any:
-        """Breaks the spelling of each special token, so that `encode` can tell it from the template's."""
+        """Escapes text that spells a special token, at any depth, so that `encode` keeps it as plain text."""
         if isinstance(value, str):
-            whole = value.encode(errors="replace").decode()  # a tokenizer refuses half a character
-            return self.special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], whole)
+            text = value.encode(errors="replace").decode()  # A tokenizer refuses a lone surrogate.
+            return self.special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
         if isinstance(value, Mapping):
             return {self.protect(key): self.protect(member) for key, member in value.items()}
-        return [self.protect(member) for member in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self.protect(member) for member in value]
+        return value
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), reply: bool = True) -> str:
+        """Returns the conversation as text for `encode`. `reply` adds the generation prompt."""
         return self.tokenizer.apply_chat_template(
             self.protect(messages),
             tools=self.protect(tools) or None,
-            chat_template=None if self.is_own else _NO_TEMPLATE,
+            chat_template=None if self.is_own else _FALLBACK_TEMPLATE,
             add_generation_prompt=reply,
             tokenize=False,
             **self.options,
         )
 
     def encode(self, text: str) -> list[int]:
+        """Returns the token ids of a text, in which anything that `protect` escaped is plain text."""
         if _BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids = []
-        for number, piece in enumerate(self.special.split(text)):
-            if number % 2:
+        for index, piece in enumerate(self.special.split(text)):
+            if index % 2:  # `split` alternates between plain text and special tokens.
                 ids.append(self.special_ids[piece])
             elif piece:
                 plain = piece.replace(_BREAK, "")
@@ -80,17 +96,22 @@ class Template:
         return ids
 
     def encode_start(self, text: str) -> list[int]:
-        """Text that no template of the model's own has framed gets the tokenizer's BOS, once."""
+        """Encodes text that begins a sequence, with one BOS token in front if the tokenizer uses one."""
         ids = self.encode(text)
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
     def encode_prompt(self, rendered: str) -> list[int]:
+        """Encodes the output of `render`. A model's own template has already written any BOS token."""
         return self.encode(rendered) if self.is_own else self.encode_start(rendered)
 
     def encode_after(self, start: str, text: str) -> list[int]:
-        """The ids of text that goes on from `start`. Alone, some tokenizers would put a space before it."""
-        before, both = self.encode(start), self.encode(start + text)
-        return both[len(before) :] if both[: len(before)] == before else self.encode(text)
+        """Returns the ids that `text` has after `start`. Alone, some tokenizers would prefix a space."""
+        start_ids = self.encode(start)
+        joined_ids = self.encode(start + text)
+        if joined_ids[: len(start_ids)] == start_ids:
+            return joined_ids[len(start_ids) :]
+        return self.encode(text)
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """Returns the text of token ids. Special tokens are kept only if `special` is true."""
         return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
