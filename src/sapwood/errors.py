@@ -1,18 +1,36 @@
-"""The ways in which a run can be refused or fail. The command maps each to an exit status."""
+"""The exceptions with which a run is refused or stopped. The command line maps each to an exit status."""
 
 
 class BadInput(ValueError):
-    """Something that the user gave is wrong. The message names the cause and its place."""
+    """Raised when a recipe, a data file or an argument is wrong. The message names the cause and its place.
+
+    Example:
+        >>> import sapwood
+        >>> try:
+        ...     sapwood.Sandbox(seconds=-1)
+        ... except sapwood.BadInput as error:
+        ...     print("sandbox.seconds" in str(error))
+        True
+    """
 
 
 class RunFailed(RuntimeError):
-    """The run cannot be trusted to go on. The message names the cause."""
+    """Raised when a run cannot safely go on, as when a service stays down. The message names the cause.
+
+    Example:
+        >>> import sapwood
+        >>> def try_recipe(recipe):
+        ...     try:
+        ...         return sapwood.train(recipe)
+        ...     except sapwood.RunFailed as error:
+        ...         print(f"{recipe} failed: {error}")
+    """
 
 
 class BudgetReached(Exception):
-    """The next piece of work could pass a cap. Never swallow it: it is how a run stops in time."""
+    """Raised before work that could exceed a cap in `[budget]`. Never swallow it: it is how a run stops."""
 
 
 def missing_extra(what: str, extra: str) -> BadInput:
-    """pip then adds to the Sapwood that is installed, from wherever that came."""
+    """Returns the error that says which optional extra to install in order to use `what`."""
     return BadInput(f'{what} needs the `{extra}` extra: pip install "sapwood[{extra}]"')

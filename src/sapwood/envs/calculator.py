@@ -1,4 +1,4 @@
-"""Arithmetic on model-written text. It is parsed and walked, never run."""
+"""The built-in `calculator` tool. It walks an expression's syntax tree, and never runs it as code."""
 
 import ast
 import math
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-_LONGEST = 500
-_MOST_BITS = 10_000
+_MAX_CHARACTERS = 500
+_MAX_BITS = 10_000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -37,35 +37,46 @@ def calculator(expression: str) -> str:
 
 
 def evaluate(expression: str) -> Fraction:
-    """Exact wherever the result is rational. Raises ValueError or ArithmeticError."""
-    if len(expression) > _LONGEST:
-        raise ValueError(f"the expression is longer than {_LONGEST} characters")
+    """Returns the value of an arithmetic expression. Only `sqrt` and fractional powers are rounded.
+
+    Raises ValueError for text that is not arithmetic, and ArithmeticError for a division by zero or a result
+    that is too large.
+
+    Example:
+        >>> from sapwood.envs.calculator import evaluate
+        >>> evaluate("(3 + 4) * 2^2 / 3")
+        Fraction(28, 3)
+    """
+    if len(expression) > _MAX_CHARACTERS:
+        raise ValueError(f"the expression is longer than {_MAX_CHARACTERS} characters")
+    # Python's parser refuses leading zeros, as in 007.
     text = re.sub(r"(?<![\w.])0+(?=\d)", "", expression.translate(_SPELLINGS)).strip()
     try:
         with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            return _value(ast.parse(text, mode="eval").body)
+            return _evaluate_node(ast.parse(text, mode="eval").body)
     except (SyntaxError, TypeError, RecursionError, MemoryError):
         raise ValueError("that is not an arithmetic expression") from None
 
 
-def _value(node: ast.expr) -> Fraction:
+def _evaluate_node(node: ast.expr) -> Fraction:
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             result = Fraction(str(number))
         case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            result = _OPERATORS[type(op)](_value(operand))
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            a, b = _value(left), _value(right)
-            if isinstance(op, ast.Pow) and _bits(a) * abs(b) > _MOST_BITS:
+            result = _OPERATORS[type(op)](_evaluate_node(operand))
+        case ast.BinOp(left=left_node, op=op, right=right_node) if type(op) in _OPERATORS:
+            left, right = _evaluate_node(left_node), _evaluate_node(right_node)
+            # A huge power is refused before it is computed, since computing it could take minutes.
+            if isinstance(op, ast.Pow) and _bits(left) * abs(right) > _MAX_BITS:
                 raise OverflowError("the result is too large")
-            if not b and isinstance(op, ast.Div | ast.FloorDiv | ast.Mod):
+            if not right and isinstance(op, ast.Div | ast.FloorDiv | ast.Mod):
                 raise ZeroDivisionError("division by zero")
-            result = Fraction(_OPERATORS[type(op)](a, b))
+            result = Fraction(_OPERATORS[type(op)](left, right))
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-            result = Fraction(_FUNCTIONS[name](*map(_value, arguments)))
+            result = Fraction(_FUNCTIONS[name](*map(_evaluate_node, arguments)))
         case _:
             raise ValueError("that is not an arithmetic expression")
-    if _bits(result) > _MOST_BITS:
+    if _bits(result) > _MAX_BITS:
         raise OverflowError("the result is too large")
     return result
 

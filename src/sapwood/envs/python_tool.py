@@ -1,4 +1,4 @@
-"""The `python` tool, which runs in the sandbox."""
+"""The built-in `python` tool, which runs model-written code in the sandbox."""
 
 from collections.abc import Awaitable, Callable
 
@@ -8,6 +8,8 @@ _ERROR_LINES = 3
 
 
 def python_tool(sandbox: Sandbox) -> Callable[[str], Awaitable[str]]:
+    """Returns the `python` tool for this sandbox. The tool's docstring is part of the model's prompt."""
+
     async def python(code: str) -> str:
         """Runs Python code and returns what it prints.
 
@@ -19,12 +21,12 @@ def python_tool(sandbox: Sandbox) -> Callable[[str], Awaitable[str]]:
         if result.timed_out:
             lines.append(f"Error: stopped after {sandbox.config.seconds:g} s")
         elif result.exit_code:
-            lines += result.stderr.rstrip().splitlines()[-_ERROR_LINES:] or [
-                f"Error: exit {result.exit_code}"
-            ]
+            error_lines = result.stderr.rstrip().splitlines()[-_ERROR_LINES:]
+            lines += error_lines or [f"Error: exit {result.exit_code}"]
         if result.truncated:
             lines.append("(the output was cut)")
         return "\n".join(filter(None, lines)) or "(nothing was printed)"
 
-    python.has_deadline = True  # type: ignore[attr-defined]  # its wait in the sandbox's queue must not count
+    # The sandbox has its own time limit, and time spent in its queue must not count as a time-out.
+    python.has_deadline = True  # type: ignore[attr-defined]
     return python

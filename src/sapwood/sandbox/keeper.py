@@ -1,7 +1,7 @@
 """Runs one command for the back ends that have no process namespace, and leaves nothing of it behind.
 
-A script, outside the sandbox. It ends the command when its lifeline closes, which the kernel does
-however the parent dies.
+This file is run as a script, outside the sandbox, and must not import sapwood. It kills the command when the
+lifeline, a pipe from its parent, is written to or closed. The kernel closes it however the parent dies.
 """
 
 # Importing pathlib would slow every start.
@@ -24,9 +24,12 @@ _DENIED_ON_X86 = " chmod chown lchown utime utimes futimesat"
 
 
 def run_landlocked(command: list[str], folder: str, readable: list[str], processes: int) -> int:
+    """Runs the command under Landlock, able to write only in `folder`, and returns its exit code."""
     import sandlock
 
-    denied = _DENIED + _DENIED_ON_X86 * (os.uname().machine == "x86_64")
+    denied = _DENIED
+    if os.uname().machine == "x86_64":
+        denied += _DENIED_ON_X86
     code = sandlock.Sandbox(
         fs_readable=[*readable, "/dev/urandom", "/dev/zero"],
         fs_writable=[folder, "/dev/null"],
@@ -34,22 +37,26 @@ def run_landlocked(command: list[str], folder: str, readable: list[str], process
         max_processes=processes,
         extra_deny_syscalls=denied.split(),
     ).run_interactive(command)
-    return code if code >= 0 else -signal.SIGKILL  # sandlock does not say which signal it was
+    return code if code >= 0 else -signal.SIGKILL  # sandlock does not say which signal it was.
 
 
 def children() -> list[int]:
-    found: list[int] = []
+    """Returns the ids of this process's direct children."""
+    pids: list[int] = []
     for thread in os.listdir("/proc/self/task"):
         try:
             with open(f"/proc/self/task/{thread}/children") as file:
-                found += map(int, file.read().split())
-        except FileNotFoundError:  # the thread has ended
+                pids += map(int, file.read().split())
+        except FileNotFoundError:  # The thread has ended.
             continue
-    return found
+    return pids
 
 
 def kill_descendants() -> None:
-    """Orphans become our children, so a change of session or group does not hide a process."""
+    """Kills every process that descends from this one.
+
+    As a subreaper, this process inherits all orphans, so a change of session or group does not hide one.
+    """
     while True:
         for pid in children():
             os.kill(pid, signal.SIGKILL)
@@ -59,15 +66,21 @@ def kill_descendants() -> None:
             return
 
 
-def remove(folder: str) -> None:
+def remove_folder(folder: str) -> None:
     try:
         os.rmdir(folder)
-    except OSError:  # the tools, unlike shutil, cope with any depth and with folders made unreadable
+    except OSError:  # Unlike shutil, chmod and rm cope with any depth and with folders made unreadable.
         os.spawnlp(os.P_WAIT, "chmod", "chmod", "-R", "u+rwX", folder)
         os.spawnlp(os.P_WAIT, "rm", "rm", "-rf", folder)
 
 
+def shell_status(code: int) -> int:
+    """Returns an exit code as a shell reports it, where death by signal N is 128 + N."""
+    return code if code >= 0 else 128 - code
+
+
 def main() -> None:
+    """Runs the command in a new folder, cleans up after it, and exits with its status."""
     lifeline, backend, parent_folder, processes, readable, packages, *command = sys.argv[1:]
     sys.path += packages.split(os.pathsep)
     linux = sys.platform == "linux"
@@ -76,8 +89,10 @@ def main() -> None:
     folder = f"{parent_folder}/sapwood-{os.urandom(8).hex()}"
     os.mkdir(folder, 0o700)
     os.environ.update(HOME=folder, TMPDIR=folder)
-    ended, alive = os.pipe()
-    if not (runner := os.fork()):
+    # The runner holds the write end of this pipe, so the read end becomes ready when the runner exits.
+    runner_ended, runner_alive = os.pipe()
+    runner = os.fork()
+    if runner == 0:
         os.close(int(lifeline))
         os.setpgid(0, 0)
         if backend == "landlock":
@@ -85,18 +100,19 @@ def main() -> None:
         else:
             os.chdir(folder)
             code = os.spawnv(os.P_WAIT, command[0], command)
-        os._exit(code if code >= 0 else 128 - code)
-    os.close(alive)
+        os._exit(shell_status(code))
+    os.close(runner_alive)
     os.close(0)
-    if ended not in select.select([int(lifeline), ended], [], [])[0]:
+    ready, _, _ = select.select([int(lifeline), runner_ended], [], [])
+    if runner_ended not in ready:
         os.kill(runner, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
     if linux:
         kill_descendants()
     else:
         os.spawnlp(os.P_WAIT, "sh", "sh", "-c", f"kill -s KILL -- -{runner} 2>/dev/null")
-    remove(folder)
-    os._exit(code if code >= 0 else 128 - code)
+    remove_folder(folder)
+    os._exit(shell_status(code))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Small helpers that know nothing about training: threads, devices, seeds, text and user code."""

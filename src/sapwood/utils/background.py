@@ -1,4 +1,4 @@
-"""The event loop on which episodes are played and scored, beside the thread that learns."""
+"""Runs rollouts and rewards on a background event loop, and moves blocking calls between threads."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,17 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 20.0
-_current: contextvars.ContextVar["BackgroundLoop | None"] = contextvars.ContextVar("background", default=None)
+_current_loop: contextvars.ContextVar["BackgroundLoop | None"] = contextvars.ContextVar(
+    "background", default=None
+)
 
 
 def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Runs `call` unless the future was cancelled, and stores its result or exception in the future."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
-        except SystemExit as error:  # would end the event loop itself
+        except SystemExit as error:  # Passed on as it is, this would end the event loop.
             future.set_exception(RuntimeError(f"the function called sys.exit({error.code!r})"))
         except KeyboardInterrupt:
             future.set_exception(asyncio.CancelledError())
@@ -39,18 +42,21 @@ async def in_thread(call: Callable[[], T]) -> T:
 
 
 async def in_main_thread(call: Callable[[], T]) -> T:
-    """Runs code that needs signals on the thread that waits for the results, when it next waits."""
-    background = _current.get()
+    """Runs `call` on the thread that waits in `BackgroundLoop.wait`, for code that needs signals.
+
+    The call starts when that thread next waits. Outside a background loop, it runs at once.
+    """
+    background = _current_loop.get()
     if background is None:
         return call()
     future: Future[T] = Future()
-    background.errands.put(partial(_fulfil, future, call))
+    background.main_thread_calls.put(partial(_fulfil, future, call))
     return await asyncio.wrap_future(future)
 
 
 async def gather(work: Sequence[Any]) -> list[Any]:
-    """Like asyncio.gather, but an exception leaves none of the other work running."""
-    tasks = [asyncio.ensure_future(one) for one in work]
+    """Works like asyncio.gather, but cancels and awaits all the other work if any of it raises."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         return await asyncio.gather(*tasks)
     except BaseException:
@@ -81,39 +87,48 @@ class DedicatedThread:
             call()
 
     def close(self) -> None:
+        """Lets the thread end once the calls that are already queued have run."""
         self._calls.put(None)
 
 
 class BackgroundLoop:
+    """An asyncio event loop on a thread of its own, so that rollouts go on while the main thread trains."""
+
     def __init__(self) -> None:
-        self.errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.main_thread_calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sapwood-events", daemon=True)
         self._thread.start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine on the loop, and returns its future without waiting."""
         context = contextvars.copy_context()
-        context.run(_current.set, self)
+        context.run(_current_loop.set, self)
         return context.run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def wait(self, future: Future[T], check: Callable[[], None] = lambda: None) -> T:
-        """Waits for the result. `check` is called all the while, and raises to give the work up."""
-        future.add_done_callback(lambda _: self.errands.put(lambda: None))
+        """Waits for a future's result, and meanwhile runs the calls that `in_main_thread` queues.
+
+        `check` is called repeatedly during the wait. If it raises, the work is cancelled.
+        """
+        # An empty call wakes the queue below as soon as the result is there.
+        future.add_done_callback(lambda _: self.main_thread_calls.put(lambda: None))
         try:
             while not future.done():
                 check()
                 with contextlib.suppress(queue.Empty):
-                    self.errands.get(timeout=_POLL_SECONDS)()
+                    self.main_thread_calls.get(timeout=_POLL_SECONDS)()
         except BaseException:
             future.cancel()
             raise
         return future.result()
 
     def run(self, work: Coroutine[Any, Any, T], check: Callable[[], None] = lambda: None) -> T:
+        """Runs a coroutine on the loop and returns its result. See `wait` for `check`."""
         return self.wait(self.start(work), check)
 
     def cancel_all(self) -> None:
-        """Gives up all work, and waits for it to close its environments and settle its costs."""
+        """Cancels all work, and waits for it to close its environments and record its costs."""
 
         async def cancel() -> None:
             tasks = asyncio.all_tasks() - {asyncio.current_task()}
@@ -123,10 +138,11 @@ class BackgroundLoop:
             if tasks:
                 await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
 
-        with contextlib.suppress(TimeoutError):  # a user's coroutine may be blocking the event loop
+        with contextlib.suppress(TimeoutError):  # A user's coroutine may be blocking the event loop.
             self.start(cancel()).result(timeout=_CLOSE_SECONDS + 1)
 
     def close(self) -> None:
+        """Cancels all work, and stops the loop and its thread."""
         self.cancel_all()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CLOSE_SECONDS)

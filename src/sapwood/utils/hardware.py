@@ -1,4 +1,4 @@
-"""Chooses the device and the precision."""
+"""Chooses the device and the precision, and tunes how the process holds on to CPU memory."""
 
 import ctypes
 import platform
@@ -12,12 +12,20 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 # Below this width a CPU spends more on converting than it gains from bfloat16 products.
 _NARROWEST_FOR_BFLOAT16 = 512
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# These two constants are from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def choose_device(name: str) -> torch.device:
+    """Returns the named device, or the best available for "auto". Raises BadInput if it cannot be used."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available():
+            name = "mps"
+        else:
+            name = "cpu"
     try:
         torch.empty(1, device=name)
     except (RuntimeError, AssertionError) as error:
@@ -26,7 +34,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def fast_dtype(device: torch.device, width: int) -> torch.dtype:
-    """Decided from the hardware's features, never from a timing, so that a run repeats exactly."""
+    """Returns bfloat16 if the device multiplies matrices of this width faster in it, or else float32.
+
+    The choice follows from the hardware's features and never from a timing, so that a run repeats exactly.
+    """
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -39,21 +50,23 @@ def fast_dtype(device: torch.device, width: int) -> torch.dtype:
 
 
 def choose_dtype(precision: Precision, device: torch.device, width: int) -> torch.dtype:
+    """Returns the dtype that the recipe's `precision` names, or the fastest one for "auto"."""
     return fast_dtype(device, width) if precision == "auto" else getattr(torch, precision)
 
 
 def keep_freed_memory() -> None:
-    """Or glibc gives gradients and activations back after each step, and the next faults them in again."""
+    """Makes glibc keep freed memory, so that a step need not page in its gradients and activations anew."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 25)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def return_free_memory() -> None:
-    """glibc keeps what small tensors have freed, and cannot use it for large ones."""
+    """Makes glibc return the memory that small tensors have freed, which it cannot reuse for large ones."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """Returns an autocast context for bfloat16, or one that does nothing for any other dtype."""
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)

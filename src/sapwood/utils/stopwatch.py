@@ -1,10 +1,12 @@
-"""Wall time during which at least one of several overlapping jobs was under way."""
+"""Measures the wall time of jobs that may overlap."""
 
 import time
 from typing import Self
 
 
 class Stopwatch:
+    """Adds up, in `seconds`, the wall time during which at least one `with stopwatch:` block was open."""
+
     def __init__(self) -> None:
         self.seconds = 0.0
         self._jobs = 0

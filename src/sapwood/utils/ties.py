@@ -1,32 +1,36 @@
-"""Rewards that differ only by the rounding of floats, such as 0.1 + 0.2 and 0.3, are equal."""
+"""Compares rewards so that those that differ only by rounding, such as 0.1 + 0.2 and 0.3, count as equal."""
 
 import math
 from collections.abc import Iterable, Sequence
 
-_RELATIVE = 2.5e-7  # two steps of float32, in which many reward functions compute
-_ABSOLUTE = 1e-12  # what is left where terms cancel
+_RELATIVE = 2.5e-7  # This is two steps of float32, in which many reward functions compute.
+_ABSOLUTE = 1e-12  # This covers the error that is left where terms cancel to zero.
 
 
-def tied(one: float, other: float) -> bool:
-    if float(one).is_integer() and float(other).is_integer():  # counts are exact, however large
-        return one == other
-    return math.isclose(one, other, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+def tied(first: float, second: float) -> bool:
+    """Returns whether two rewards are equal but for floating-point rounding."""
+    if float(first).is_integer() and float(second).is_integer():  # Counts are exact, however large.
+        return first == second
+    return math.isclose(first, second, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
 
 
 def merge_ties(rewards: Sequence[float]) -> list[float]:
-    """Each reward, or the lowest of those that it ties with."""
-    lowest: dict[float, float] = {}
-    first = None
+    """Returns the rewards with each replaced by the lowest that it ties with, so that ties are exact."""
+    merged: dict[float, float] = {}
+    lowest = None
     for reward in sorted(rewards):
-        lowest[reward] = first = first if first is not None and tied(first, reward) else reward
-    return [lowest[reward] for reward in rewards]
+        if lowest is None or not tied(lowest, reward):
+            lowest = reward
+        merged[reward] = lowest
+    return [merged[reward] for reward in rewards]
 
 
 def differ(rewards: Iterable[float | None]) -> bool:
-    """Whether there is anything to learn from these. None is unscored, and counts for nothing."""
+    """Returns whether a group's rewards are not all tied. Unscored rollouts, which have None, are ignored."""
     scored = [reward for reward in rewards if reward is not None]
     return bool(scored) and not tied(min(scored), max(scored))
 
 
 def reaches(reward: float | None, least: float) -> bool:
+    """Returns whether a reward is at least `least`, or ties with it. None never does."""
     return reward is not None and (reward >= least or tied(reward, least))

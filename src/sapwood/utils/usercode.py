@@ -17,11 +17,13 @@ _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w
 
 
 def split_reference(text: str) -> tuple[str, str] | None:
+    """Splits `file.py:name` or `module:name` at its colon. Returns None for any other text."""
     match = _REFERENCE.fullmatch(text)
     return (match["where"], match["name"]) if match else None
 
 
 def load_object(reference: str) -> Any:
+    """Imports and returns the object that `file.py:name` or `module:name` refers to, or raises BadInput."""
     parts = split_reference(reference)
     if parts is None:
         raise BadInput(f"`{reference}` is not of the form file.py:name or module:name")
@@ -31,7 +33,8 @@ def load_object(reference: str) -> Any:
     except BadInput:
         raise
     except Exception as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(where)]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename.endswith(where)]
         place = f"{where} line {lines[-1]}" if lines else where
         raise BadInput(f"{place}: cannot be imported: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
@@ -41,19 +44,21 @@ def load_object(reference: str) -> Any:
 
 
 def load_file(path: Path) -> ModuleType:
+    """Imports a Python file as a module. The file runs once for each version of its content."""
     if not path.is_file():
         raise BadInput(f"{path}: no such file")
     path = path.resolve()
     source = path.read_bytes()
-    # Named by content too, so that a file edited between two runs of one process is read again.
+    # The name includes a hash of the content, so that a file edited between two runs is read again.
     stem = re.sub(r"\W", "_", path.stem)
     name = f"sapwood_user_{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
         if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # so that the file can import its neighbours
+            sys.path.append(str(path.parent))  # This lets the file import its neighbours.
         try:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
         except BaseException:

@@ -1,4 +1,4 @@
-"""The web page that shows runs: served live, or written as one file."""
+"""Shows training runs on a web page, which is either served live or written as one file."""
 
 from sapwood.viewer.page import write_page
 from sapwood.viewer.server import serve

@@ -12,59 +12,72 @@ from typing import Any
 from sapwood.errors import BadInput
 
 
-def _folded(escaped: bytes) -> str:
-    """JSON's escapes are among Python's, so its text can be searched without parsing it."""
+def _searchable_text(escaped: bytes) -> str:
+    """Unescapes raw JSON and lowers its case, so that it can be searched without being parsed."""
     return escaped.decode("unicode_escape", errors="replace").lower()
 
 
 def _without_turns(line: bytes) -> dict[str, Any]:
-    """The turns are most of a line, and no filter but the text looks at them."""
-    head, found, _ = line.partition(b', "turns": [')
-    return json.loads((head + b"}" * bool(found)).decode())
+    """Parses an episode's line up to its turns, which are most of it and which only the text filter needs."""
+    head, turns_key, _ = line.partition(b', "turns": [')
+    if turns_key:
+        head += b"}"
+    return json.loads(head.decode())
 
 
-def bound(filters: Mapping[str, str], key: str, otherwise: float) -> float:
+def number_filter(filters: Mapping[str, str], key: str, default: float) -> float:
+    """Returns the value of a numeric filter, or the default. Raises BadInput if it is not a number."""
     try:
-        return float(filters.get(key, otherwise))
+        return float(filters.get(key, default))
     except ValueError:
         raise BadInput(f"`{key}` must be a number") from None
 
 
 class EpisodeFilter:
+    """The page's filters on episodes: `text`, `stop`, `only`, and a reward from `least` to `most`."""
+
     def __init__(self, filters: Mapping[str, str]) -> None:
-        self._text = _folded(json.dumps(filters.get("text", ""))[1:-1].encode()).strip()
-        self._stop, self._only = filters.get("stop"), filters.get("only")
-        self._least, self._most = bound(filters, "least", -math.inf), bound(filters, "most", math.inf)
-        self._any_reward = not {"least", "most"} & set(filters)
+        # The text takes the same way through JSON as the files did, so that both are spelt alike.
+        escaped_text = json.dumps(filters.get("text", ""))[1:-1]
+        self._text = _searchable_text(escaped_text.encode()).strip()
+        self._stop = filters.get("stop")
+        self._only = filters.get("only")
+        self._min_reward = number_filter(filters, "least", -math.inf)
+        self._max_reward = number_filter(filters, "most", math.inf)
+        self._any_reward = "least" not in filters and "most" not in filters
 
     def may_match(self, content: bytes) -> bool:
-        if self._text and self._text not in _folded(content):
+        """Returns False if no episode in a file with this content can match the filters."""
+        if self._text and self._text not in _searchable_text(content):
             return False
         if self._any_reward and not self._stop and not self._only:
             return True
         try:
             return self._some_line_matches(content.splitlines())
-        except (ValueError, LookupError, TypeError):  # the page says what is wrong with it
+        except (ValueError, LookupError, TypeError):  # A damaged file is kept, so that the page reports it.
             return True
 
     def _some_line_matches(self, lines: list[bytes]) -> bool:
         episodes = list(map(_without_turns, lines))
-        rewards: dict[int, set[float]] = defaultdict(set)
+        group_rewards: dict[int, set[float]] = defaultdict(set)
         for episode in episodes:
-            rewards[episode["group"]] |= {episode["reward"]} - {None}
-        return any(
-            self._fits(episode, len(rewards[episode["group"]]) > 1) and self._text in _folded(line)
-            for episode, line in zip(episodes, lines, strict=True)
-        )
+            if episode["reward"] is not None:
+                group_rewards[episode["group"]].add(episode["reward"])
+        for episode, line in zip(episodes, lines, strict=True):
+            has_signal = len(group_rewards[episode["group"]]) > 1
+            if self._fits(episode, has_signal) and self._text in _searchable_text(line):
+                return True
+        return False
 
     def _fits(self, episode: Mapping[str, Any], has_signal: bool) -> bool:
+        """Applies every filter but the text. `has_signal` says that the rewards in its group differ."""
         reward = episode["reward"]
-        if not self._any_reward and (reward is None or not self._least <= reward <= self._most):
+        if not self._any_reward and (reward is None or not self._min_reward <= reward <= self._max_reward):
             return False
-        kinds = {
+        categories = {
             "signal": has_signal,
             "flat": not has_signal,
             "unscored": reward is None,
             "untrained": not episode["trained"],
         }
-        return self._stop in (None, episode["stop"]) and kinds.get(self._only or "", True)
+        return self._stop in (None, episode["stop"]) and categories.get(self._only or "", True)

@@ -4,7 +4,7 @@ import base64
 import importlib.util
 import json
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -16,7 +16,7 @@ from sapwood.viewer.reader import RunReader, open_runs
 EMBEDDED_EPISODE_BYTES = 20_000_000
 
 _STATIC = Path(__file__).parent / "static"
-_OWN_SCRIPTS = (
+_PAGE_SCRIPTS = (
     "common",
     "source",
     "series",
@@ -30,50 +30,63 @@ _OWN_SCRIPTS = (
 
 
 def scripts() -> dict[str, Path]:
-    """By name, in the order in which they run. Plotly is the bundle that its Python package ships."""
+    """Returns the path of each of the page's scripts by name. The last is the bundle that plotly ships."""
     plotly = importlib.util.find_spec("plotly")
     if plotly is None or plotly.origin is None:
         raise BadInput("the page draws its charts with plotly, which is not installed: pip install plotly")
     bundle = Path(plotly.origin).parent / "package_data" / "plotly.min.js"
-    return {f"{name}.js": _STATIC / f"{name}.js" for name in _OWN_SCRIPTS} | {"plotly.js": bundle}
+    return {f"{name}.js": _STATIC / f"{name}.js" for name in _PAGE_SCRIPTS} | {"plotly.js": bundle}
 
 
 def render(sources: Iterable[str], embedded: Any = None) -> str:
-    """`sources` are the addresses of the scripts. No other script may run, and nothing else may load."""
-    *own, plotly = sources
+    """Returns the page's HTML, with a content security policy that lets only its own scripts run.
+
+    `sources` are the scripts' addresses, in the order of `scripts()`. `embedded` is the runs' data for a
+    standalone page. Without it, the page fetches the data from its server.
+    """
+    *page_scripts, plotly = sources
     nonce = secrets.token_hex(16)
     policy = (
         f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; img-src data: blob:; "
-        "base-uri 'none'; form-action 'none'" + ("; connect-src 'self'" if embedded is None else "")
+        "base-uri 'none'; form-action 'none'"
     )
+    if embedded is None:
+        policy += "; connect-src 'self'"
     return Template((_STATIC / "index.html").read_text(encoding="utf-8")).substitute(
         policy=policy,
         nonce=nonce,
         plotly=plotly,
         style=(_STATIC / "style.css").read_text(encoding="utf-8"),
         embedded=to_json(embedded).replace("<", "\\u003c"),
-        scripts="\n".join(f'<script defer nonce="{nonce}" src="{src}"></script>' for src in own),
+        scripts="\n".join(f'<script defer nonce="{nonce}" src="{src}"></script>' for src in page_scripts),
     )
 
 
-def _spread(count: int) -> Iterator[int]:
-    """The last, the first, then ever finer between them, so that any prefix covers the whole run."""
+def _coarse_to_fine(count: int) -> list[int]:
+    """Orders range(count) as last, first, then ever finer between them, so any prefix spans the range."""
+    if not count:
+        return []
+    # `index & -index` is the largest power of two that divides the index.
     inner = sorted(range(1, count - 1), key=lambda index: -(index & -index))
-    yield from dict.fromkeys([count - 1, 0, *inner] if count else ())
+    return list(dict.fromkeys([count - 1, 0, *inner]))
 
 
-def _embed(run: RunReader, room: int) -> dict[str, Any]:
+def _embedded_data(run: RunReader, bytes_left: int) -> dict[str, Any]:
+    """Returns a run's data for a standalone page, with as many episode files as fit in `bytes_left`."""
     overview = run.overview()
-    files, episodes = overview["files"], {}
-    # Training and each evaluation set take turns, so that none crowds out the others.
-    turns = []
-    for name in dict.fromkeys(file["set"] for file in files):
-        of_set = [file["name"] for file in files if file["set"] == name]
-        turns += [(turn, of_set[index]) for turn, index in enumerate(_spread(len(of_set)))]
-    for _, name in sorted(turns):
+    files = overview["files"]
+    # Training and each held-out set take turns, so that none crowds out the others.
+    ranked_names = []
+    for set_name in dict.fromkeys(file["set"] for file in files):
+        names = [file["name"] for file in files if file["set"] == set_name]
+        ranked_names += [(rank, names[index]) for rank, index in enumerate(_coarse_to_fine(len(names)))]
+    episodes = {}
+    for _, name in sorted(ranked_names):
         text = run.episodes(name).decode(errors="replace")
-        if (size := len(json.dumps(text)) + 5 * text.count("<")) <= room:
-            episodes[name], room = text, room - size
+        size = len(json.dumps(text)) + 5 * text.count("<")  # `render` writes each "<" as six characters.
+        if size <= bytes_left:
+            episodes[name] = text
+            bytes_left -= size
     overview["files"] = [file for file in files if file["name"] in episodes]
     overview["files_left_out"] = len(files) - len(episodes)
     return {"overview": overview, "ledger": run.ledger(), "episodes": episodes}
@@ -82,9 +95,9 @@ def _embed(run: RunReader, room: int) -> dict[str, Any]:
 def write_page(runs: Sequence[Path], out: Path) -> None:
     """Writes one page that needs no server. The runs share EMBEDDED_EPISODE_BYTES of episodes equally."""
     readers = open_runs(runs)
-    if out.suffix.lower() not in (".html", ".htm"):  # also keeps a slip from overwriting a run's files
+    if out.suffix.lower() not in (".html", ".htm"):  # This also keeps a slip from overwriting a run's files.
         raise BadInput(f"{out}: the page's name must end in .html")
-    embedded = [_embed(run, EMBEDDED_EPISODE_BYTES // len(readers)) for run in readers]
+    embedded = [_embedded_data(run, EMBEDDED_EPISODE_BYTES // len(readers)) for run in readers]
     sources = [
         "data:text/javascript;charset=utf-8;base64," + base64.b64encode(path.read_bytes()).decode()
         for path in scripts().values()

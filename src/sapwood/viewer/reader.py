@@ -15,7 +15,7 @@ from sapwood.runs.files import read_json, read_lines
 from sapwood.runs.folder import is_live, read_manifest
 from sapwood.runs.ledger import Account
 from sapwood.utils.text import redact
-from sapwood.viewer.episode_filter import EpisodeFilter, bound
+from sapwood.viewer.episode_filter import EpisodeFilter, number_filter
 
 _EPISODE_FILE = re.compile(r"(?:train-(\d+)|eval-(\d+)-(.+))\.jsonl")
 _OVERVIEW_FILES = (
@@ -29,7 +29,16 @@ _OVERVIEW_FILES = (
 )
 
 
+def _read_toml(path: Path) -> dict[str, Any]:
+    return tomllib.loads(path.read_text(encoding="utf-8"))
+
+
+def _read_jsonl(path: Path) -> list[Any]:
+    return list(read_lines(path))
+
+
 def _without_secrets(value: Any) -> Any:
+    """Hides the credentials in every URL inside nested lists and dicts."""
     if isinstance(value, dict):
         return {redact(key): _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -38,14 +47,17 @@ def _without_secrets(value: Any) -> Any:
 
 
 class RunReader:
+    """Gives the page the data of one run folder. The constructor raises BadInput if the folder is no run."""
+
     def __init__(self, path: Path, name: str) -> None:
         read_manifest(path, complete=False)
-        self.path, self.name = path, name
+        self.path = path
+        self.name = name
         self._ledger_lock = threading.Lock()
-        self._forget_ledger()
+        self._reset_ledger()
 
     def version(self) -> list[Any]:
-        """Changes whenever the overview would."""
+        """Returns a cheap value that changes whenever the overview would, for the page to poll."""
         stamps: list[Any] = [is_live(self.path)]
         for name in _OVERVIEW_FILES:
             try:
@@ -56,7 +68,7 @@ class RunReader:
         return stamps
 
     def overview(self) -> dict[str, Any]:
-        """Everything but the ledger and the episodes. A damaged file is named, and the rest still shows."""
+        """Returns everything but the ledger and the episodes. Damaged files are listed under `problems`."""
         problems = []
 
         def read(name: str, reader: Callable[[Path], Any], empty: Any) -> Any:
@@ -68,34 +80,44 @@ class RunReader:
                 problems.append(f"{self.path / name}: damaged: {error}")
             return empty
 
-        live = is_live(self.path)  # asked first: a run that ends meanwhile must not look killed
+        # This is checked before the summary is read, so that a run that ends meanwhile does not look killed.
+        live = is_live(self.path)
         summary = read("summary.json", read_json, {})
         status = summary.get("status", "running")
-        described = {
+        if live:
+            status = "running"
+        elif status == "running":
+            status = "killed"
+        may_hold_secrets = {
             "manifest": read("manifest.json", read_json, {}),
-            "recipe": read("recipe.toml", lambda path: tomllib.loads(path.read_text(encoding="utf-8")), {}),
+            "recipe": read("recipe.toml", _read_toml, {}),
             "summary": summary,
-            "warnings": read("warnings.jsonl", lambda path: list(read_lines(path)), []),
+            "warnings": read("warnings.jsonl", _read_jsonl, []),
         }
         return {
             "name": self.name,
-            "status": "running" if live else "killed" if status == "running" else status,
-            **_without_secrets(described),
-            "metrics": read("metrics.jsonl", lambda path: list(read_lines(path)), []),
-            "evals": read("evals.jsonl", lambda path: list(read_lines(path)), []),
+            "status": status,
+            **_without_secrets(may_hold_secrets),
+            "metrics": read("metrics.jsonl", _read_jsonl, []),
+            "evals": read("evals.jsonl", _read_jsonl, []),
             "files": self.episode_files(),
             "problems": problems,
         }
 
     def episode_files(self) -> list[dict[str, Any]]:
-        """In order of step. `set` is None for training."""
+        """Returns each episode file's `name`, `step` and held-out `set` (None for training), by step."""
         folder = self.path / "episodes"
-        found = map(_EPISODE_FILE.fullmatch, os.listdir(folder) if folder.is_dir() else ())  # noqa: PTH208
-        files = [{"name": name[0], "step": int(name[1] or name[2]), "set": name[3]} for name in found if name]
+        if not folder.is_dir():
+            return []
+        files: list[dict[str, Any]] = []
+        for name in os.listdir(folder):  # noqa: PTH208
+            if match := _EPISODE_FILE.fullmatch(name):
+                train_step, eval_step, set_name = match.groups()
+                files.append({"name": name, "step": int(train_step or eval_step), "set": set_name})
         return sorted(files, key=lambda file: (file["step"], file["name"]))
 
     def episodes(self, name: str) -> bytes:
-        """The file as it is, for the page to parse. Empty if a resume has removed it."""
+        """Returns an episode file's bytes for the page to parse, or nothing if a resume has removed it."""
         if not _EPISODE_FILE.fullmatch(name) or Path(name).name != name or "\0" in name:
             raise BadInput(f"{name!r} is not the name of an episode file")
         try:
@@ -104,17 +126,19 @@ class RunReader:
             return b""
 
     def search(self, filters: Mapping[str, str]) -> list[str]:
-        """The names of the episode files that may hold a match."""
-        first, last, sieve = bound(filters, "from", 0), bound(filters, "to", math.inf), EpisodeFilter(filters)
+        """Returns the names of the episode files that may hold a match for the page's filters."""
+        first_step = number_filter(filters, "from", 0)
+        last_step = number_filter(filters, "to", math.inf)
+        episode_filter = EpisodeFilter(filters)
         return [
             file["name"]
             for file in self.episode_files()
             if file["set"] == filters.get("set")
-            and first <= file["step"] <= last
-            and sieve.may_match(self.episodes(file["name"]))
+            and first_step <= file["step"] <= last_step
+            and episode_filter.may_match(self.episodes(file["name"]))
         ]
 
-    def _forget_ledger(self) -> None:
+    def _reset_ledger(self) -> None:
         self._account = Account()
         self._ledger_bytes = 0
         self._last_line = b""
@@ -122,13 +146,16 @@ class RunReader:
         self._forfeited = 0
 
     def ledger(self) -> dict[str, Any]:
-        """A ledger can have millions of lines and only grows, so each call reads just the new ones."""
+        """Returns what the run has spent and reserved, in total and for each type of work.
+
+        A ledger can have millions of lines and only grows, so each call reads just the new ones.
+        """
         with self._ledger_lock:
             problem = None
             try:
-                self._follow_ledger()
+                self._read_new_ledger_lines()
             except FileNotFoundError:
-                self._forget_ledger()
+                self._reset_ledger()
             except (OSError, ValueError, LookupError, TypeError, RunFailed) as error:
                 problem = f"{self.path / 'ledger.jsonl'}: damaged at byte {self._ledger_bytes}: {error}"
             units = {unit for cost in self._account.open.values() for unit in cost}
@@ -140,27 +167,29 @@ class RunReader:
                 "problem": problem,
             }
 
-    def _follow_ledger(self) -> None:
+    def _read_new_ledger_lines(self) -> None:
         with (self.path / "ledger.jsonl").open("rb") as file:
             file.seek(self._ledger_bytes - len(self._last_line))
-            if file.read(len(self._last_line)) != self._last_line:  # a new run has taken the folder
-                self._forget_ledger()
+            if file.read(len(self._last_line)) != self._last_line:  # A new run has taken over the folder.
+                self._reset_ledger()
                 file.seek(0)
             for text in file:
-                if not text.endswith(b"\n"):
+                if not text.endswith(b"\n"):  # The run is still writing this line.
                     return
                 line = json.loads(text.decode())
                 self._account.apply(line)
+                if line["event"] == "forfeit":
+                    self._forfeited += 1
                 if line["event"] != "reserve":
-                    self._forfeited += line["event"] == "forfeit"
                     total = self._by_work.setdefault(line["what"], {})
                     for unit, amount in line["cost"].items():
                         total[unit] = total.get(unit, 0) + amount
-                self._ledger_bytes, self._last_line = self._ledger_bytes + len(text), text
+                self._ledger_bytes += len(text)
+                self._last_line = text
 
 
 def open_runs(paths: Sequence[Path]) -> list[RunReader]:
-    """Names each run by as much of its path as tells it from the others."""
+    """Returns a reader for each run folder, named by as much of its path as makes the names distinct."""
     folders = list(dict.fromkeys(Path(path).resolve() for path in paths))
     if not folders:
         raise BadInput("name at least one run folder")
