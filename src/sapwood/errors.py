@@ -9,8 +9,8 @@ class BadInput(ValueError):
         >>> try:
         ...     sapwood.Sandbox(seconds=-1)
         ... except sapwood.BadInput as error:
-        ...     print("sandbox.seconds" in str(error))
-        True
+        ...     print(error)
+        sandbox: seconds: Input should be greater than 0 (got -1)
     """
 
 

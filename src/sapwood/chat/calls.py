@@ -43,7 +43,7 @@ def call_from_json(value: Any) -> Call:
     name = value.get("name", value.get("tool_name")) if isinstance(value, dict) else None
     if not isinstance(name, str):
         return broken_call(_SHAPE_ERROR)
-    arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
+    arguments: Any = next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
     return make_call(name, arguments)
 
 
