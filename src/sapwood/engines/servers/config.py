@@ -1,4 +1,4 @@
-"""The recipe's `[engine]`."""
+"""The settings of a recipe's `[engine]` table."""
 
 import re
 from typing import Literal
@@ -10,16 +10,18 @@ from sapwood.settings import Config
 
 
 class EngineConfig(Config):
+    """Names the vLLM or SGLang server that samples rollouts in place of the built-in engine."""
+
     name: Literal["vllm", "sglang"]
     url: str
     key_env: str | None = None
-    timeout: PositiveFloat = 600.0  # seconds, for each request
+    timeout: PositiveFloat = 600.0  # Each request may take this many seconds.
     concurrency: PositiveInt = 256
 
     @field_validator("url")
     @classmethod
     def _is_plain_address(cls, url: str) -> str:
-        """No message repeats the value, which may hold a secret."""
+        """Returns the URL without a trailing `/v1`. No error repeats the URL, since it may hold a secret."""
         try:
             parts = urlsplit(url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

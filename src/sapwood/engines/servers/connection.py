@@ -1,6 +1,5 @@
-"""HTTP to an inference server. Each request is sent once, under a deadline, and errors name their phase."""
+"""Sends requests to an inference server, and turns each failure into an error that names its phase."""
 
-import asyncio
 import contextlib
 import os
 import re
@@ -11,10 +10,11 @@ import httpx
 
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.errors import BadInput, RunFailed
-from sapwood.utils.text import printable, redact
+from sapwood.utils.http import AsyncHttpClient, HttpConnectionFailed, HttpResponse, HttpTimeout
 
 T = TypeVar("T")
 
+_EXCERPT_CHARACTERS = 400
 _HINTS = {
     401: "Set engine.key_env to the name of a variable that holds the server's key",
     403: "SGLang takes new weights only if it was started with an admin key; give that with engine.key_env",
@@ -23,63 +23,62 @@ _HINTS = {
 
 
 class ServerError(RunFailed):
-    status: int | None = None
+    """The inference server failed. `status` is the HTTP status, if it answered at all."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Connection:
+    """The HTTP link to the server that `[engine]` names. It uses no proxy, and never retries a request."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._key = os.environ.get(config.key_env, "").strip() if config.key_env else ""
-        if config.key_env and not re.fullmatch(r"[!-~]+", self._key):
+        key = os.environ.get(config.key_env, "").strip() if config.key_env else ""
+        if config.key_env and not re.fullmatch(r"[!-~]+", key):
             raise BadInput("engine.key_env: the variable that it names is not set, or does not hold a key")
-        # A transport of our own ignores proxy variables. No connection is used twice, because a server
-        # that closes an idle one at the wrong moment would look dead.
+        # No connection is used twice, because a server that closes an idle one at the wrong moment
+        # would look dead.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(
-            base_url=config.url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=None,  # httpx's own would start again with each byte that trickles in
-            transport=httpx.AsyncHTTPTransport(limits=limits),
-        )
+        self._http = AsyncHttpClient(httpx.URL(config.url), key=key, limits=limits, use_proxy=False)
 
     async def call(
         self,
         phase: str,
         path: str,
         body: Mapping[str, Any] | None,
-        read: Callable[[httpx.Response], T],
+        read: Callable[[HttpResponse], T],
         seconds: float | None = None,
     ) -> T:
-        """Without a body it is a GET. `read` raises where the answer is not what it should be."""
+        """Sends a POST, or a GET if there is no body, and returns what `read` makes of the response.
+
+        `phase` says what the run is doing, for the message of a ServerError. `read` should raise if the
+        response is malformed. `seconds` can shorten `engine.timeout`, but cannot lengthen it.
+        """
         seconds = min(seconds or self.config.timeout, self.config.timeout)
-        status = None
+        method = "GET" if body is None else "POST"
         try:
-            async with asyncio.timeout(seconds):
-                response = await self._http.request("GET" if body is None else "POST", path, json=body)
-        except TimeoutError:
-            problem = f"{path} gave no answer within {seconds:g} s (engine.timeout)"
-        except httpx.HTTPError as error:
-            problem = f"{path} failed with {type(error).__name__}: {self._excerpt(str(error))}"
-            problem += ". Is the server running?"
-        else:
-            status = response.status_code
-            if response.is_success:
-                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                    return read(response)
-            what = "an unexpected answer" if response.is_success else f"HTTP {status}"
-            problem = f"{path} gave {what}: {self._excerpt(response.text)}"
-            problem += f". {_HINTS[status]}" if status in _HINTS else ""
-        # Raised out here, so that no error that quotes the key is chained to it.
-        failure = self.error(phase, problem)
-        failure.status = status
-        raise failure
+            response = await self._http.request(method, self.config.url + path, body, seconds=seconds)
+        except HttpTimeout as failure:
+            raise self.error(phase, f"{path} gave {failure} (engine.timeout)") from None
+        except HttpConnectionFailed as failure:
+            raise self.error(phase, f"{path} failed with {failure}. Is the server running?") from None
 
-    def error(self, phase: str, problem: str) -> ServerError:
-        return ServerError(f"the {self.config.name} server at {self.config.url}, while {phase}: {problem}")
+        if response.is_success:
+            # The error is dropped and not chained, because it may quote a body that echoes the key.
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                return read(response)
+        outcome = "an unexpected answer" if response.is_success else f"HTTP {response.status}"
+        problem = f"{path} gave {outcome}: {self._http.secrets.excerpt(response.text, _EXCERPT_CHARACTERS)}"
+        if response.status in _HINTS:
+            problem += f". {_HINTS[response.status]}"
+        raise self.error(phase, problem, response.status)
 
-    def _excerpt(self, text: str) -> str:
-        hidden = text.replace(self._key, "***") if self._key else text
-        return printable(" ".join(redact(hidden).split())[:400]) or "(nothing)"
+    def error(self, phase: str, problem: str, status: int | None = None) -> ServerError:
+        """Returns an error that names the server, what the run was doing, and the problem."""
+        server = f"the {self.config.name} server at {self.config.url}"
+        return ServerError(f"{server}, while {phase}: {problem}", status)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.close()

@@ -1,36 +1,40 @@
-"""vLLM's requests and answers."""
+"""Talks to a vLLM server: the requests that it takes, and how to read its responses."""
 
 from pathlib import Path
 
-import httpx
-
 from sapwood.engines.base import Request
 from sapwood.engines.servers import api
-from sapwood.engines.servers.api import Api, Piece
+from sapwood.engines.servers.api import Segment, ServerApi
+from sapwood.utils.http import HttpResponse
 
-_MOST_STOP_STRINGS = 4
+_MAX_STOP_STRINGS = 4
 
 
-def _read(response: httpx.Response) -> Piece:
+def _read_segment(response: HttpResponse) -> Segment:
     choice = response.json()["choices"][0]
     if choice["finish_reason"] == "abort" and not choice["token_ids"]:
-        return Piece([], [], {})
-    scores = choice["logprobs"]
-    first = (scores.get("top_logprobs") or [None])[0] or {}
-    return Piece(
+        return Segment([], [], {})
+    logprobs = choice["logprobs"]
+    first_candidates = (logprobs.get("top_logprobs") or [None])[0] or {}
+    return Segment(
         choice["token_ids"],
-        [api.number(value) for value in scores["token_logprobs"]],
-        {int(name.removeprefix("token_id:")): api.number(value) for name, value in first.items()},
+        [api.read_logprob(value) for value in logprobs["token_logprobs"]],
+        {
+            int(name.removeprefix("token_id:")): api.read_logprob(value)
+            for name, value in first_candidates.items()
+        },
     )
 
 
-class Vllm(Api):
-    after_temperature = "Start it with --logprobs-mode processed_logprobs"
-    known_staleness = " vLLM on a CPU never reloads a head that is tied to the embeddings; there, use [lora]."
+class Vllm(ServerApi):
+    """Samples through vLLM's `/v1/completions`, and updates weights through its development endpoints."""
+
+    temperature_hint = "Start it with --logprobs-mode processed_logprobs"
+    staleness_hint = " vLLM on a CPU never reloads a head that is tied to the embeddings; there, use [lora]."
     context_flag = "--max-model-len"
 
-    async def generate(self, phase: str, request: Request, candidates: int = 0) -> Piece:
-        # No seed: the CPU build crashes on concurrent requests that have one.
+    async def generate(self, phase: str, request: Request, candidates: int = 0) -> Segment:
+        # No seed is sent, because the CPU build crashes on concurrent requests that have one.
         body = {
             "prompt": request.prompt.tolist(),
             "max_tokens": request.max_tokens,
@@ -38,16 +42,16 @@ class Vllm(Api):
             **api.UNTRUNCATED,
             "watermarking": False,
             "logit_bias": self.logit_bias or None,
-            "ignore_eos": True,  # leaves only our own stop ids
+            "ignore_eos": True,  # This leaves only Sapwood's stop ids in force.
             "stop_token_ids": sorted(request.stop_ids),
-            "stop": request.stop_strings[:_MOST_STOP_STRINGS],
+            "stop": request.stop_strings[:_MAX_STOP_STRINGS],
             "skip_special_tokens": False,
             "logprobs": candidates,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "cache_salt": self.cache_salt,
         }
-        return await self.connection.call(phase, "/v1/completions", body, _read)
+        return await self.connection.call(phase, "/v1/completions", body, _read_segment)
 
     async def pause(self) -> None:
         await self.connection.call(api.PAUSING, "/pause?mode=abort", {}, api.ignore)

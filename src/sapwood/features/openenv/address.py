@@ -1,22 +1,23 @@
-"""A server's URL, with its secrets kept apart from what may be shown."""
+"""Parses the URL of an OpenEnv server, and fetches the schema of its actions."""
 
 import base64
-import http.client
-import json
+import contextlib
 import re
-import urllib.request
+import ssl
 from typing import Any
 
 import httpx
 
 from sapwood.errors import BadInput
+from sapwood.utils.http import BlockingHttpClient, HttpFailed, HttpTooLarge
 from sapwood.utils.text import redact
 
 _SCHEMA_BYTES = 2**20
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
 class Address:
+    """The URL of an OpenEnv server. `shown` has no secrets, and `headers` carry the URL's login."""
+
     def __init__(self, url: str) -> None:
         try:
             parsed = httpx.URL(url)
@@ -30,31 +31,42 @@ class Address:
                 "Percent-encode spaces, quotes and / ? # @ in a password or query"
             )
         self.shown = redact(url)
-        self._host, self._secure = parsed.host, "s" * (parsed.scheme in ("https", "wss"))
-        path, mark, query = parsed.raw_path.decode().partition("?")
-        self._base, self._query = parsed.netloc.decode() + path.rstrip("/").removesuffix("/ws"), mark + query
+        self._url = parsed
+        path, question_mark, query = parsed.raw_path.decode().partition("?")
+        self._base = parsed.netloc.decode() + path.rstrip("/").removesuffix("/ws")
+        self._query = question_mark + query
         login = base64.b64encode(f"{parsed.username}:{parsed.password}".encode()).decode()
         self.headers = {"Authorization": f"Basic {login}"} if parsed.userinfo else {}
 
     def route(self, scheme: str, name: str) -> str:
-        return f"{scheme}{self._secure}://{self._base}/{name}{self._query}"
+        """Returns the URL of the endpoint `name`. `scheme` is "http" or "ws", and gains an "s" under TLS."""
+        if self._url.scheme in ("https", "wss"):
+            scheme += "s"
+        return f"{scheme}://{self._base}/{name}{self._query}"
 
     def action_schema(self, timeout: float) -> dict[str, Any]:
-        """Through urllib, since httpx logs each URL with its query."""
-        request = urllib.request.Request(self.route("http", "schema"))
-        for name, value in self.headers.items():
-            request.add_unredirected_header(name, value)
-        proxies = urllib.request.ProxyHandler({} if _LOOPBACK.fullmatch(self._host) else None)
+        """Returns the JSON schema of the server's action. Raises BadInput if no OpenEnv server answers."""
+        no_server = f"env: no OpenEnv server answers at {self.shown}"
+        no_schema = f"env: {self.shown} is not an OpenEnv server: /schema holds no action within 1 MiB"
+        client = BlockingHttpClient(
+            self._url,
+            max_bytes=_SCHEMA_BYTES,
+            headers=self.headers,
+            follow_redirects=True,
+            verify=ssl.create_default_context(),  # The WebSocket trusts the system's certificates too.
+        )
         try:
-            with urllib.request.build_opener(proxies).open(request, timeout=timeout) as response:
-                body = response.read(_SCHEMA_BYTES)
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = redact(str(getattr(error, "reason", error)))
-            raise BadInput(f"env: no OpenEnv server answers at {self.shown}: {cause:.200}") from None
-        try:
-            schema = json.loads(body)["action"]
+            response = client.request("GET", self.route("http", "schema"), seconds=timeout)
+        except HttpTooLarge:
+            raise BadInput(no_schema) from None
+        except HttpFailed as failure:
+            raise BadInput(f"{no_server}: {failure}") from None
+        finally:
+            client.close()
+        if not response.is_success:
+            raise BadInput(f"{no_server}: HTTP {response.status}")
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            schema = response.json()["action"]
             if all(isinstance(field, dict) for field in schema.get("properties", {}).values()):
                 return schema
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            pass
-        raise BadInput(f"env: {self.shown} is not an OpenEnv server: /schema holds no action within 1 MiB")
+        raise BadInput(no_schema)

@@ -1,4 +1,4 @@
-"""Sessions on an OpenEnv server, and the queue for its places."""
+"""Opens sessions on an OpenEnv server, and queues episodes while the server is at capacity."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
+import tenacity
 from openenv.core.client_types import StepResult
 from openenv.core.generic_client import GenericEnvClient
 
@@ -13,42 +14,52 @@ from sapwood.features.openenv.address import Address
 from sapwood.features.openenv.package import FAILED
 from sapwood.utils.text import redact
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_FIRST_WAIT_SECONDS = 0.01
+_LONGEST_WAIT_SECONDS = 1.0
 
 
 class Refused(Exception):
-    """The server did not take the request, and the session goes on."""
+    """The server rejected one request, such as an invalid action. The session can still be used."""
 
 
-class Full(Exception):
-    def __init__(self, places: int) -> None:
-        self.places = places
+class AtCapacity(Exception):
+    """The server already has as many sessions as it allows."""
+
+    def __init__(self, max_sessions: int) -> None:
+        self.max_sessions = max_sessions
 
 
-def _error(data: Mapping[str, Any]) -> Exception:
-    """The official client would keep only "Invalid message" of a validation error."""
-    code, message = data.get("code"), str(data.get("message"))
+def _read_error(data: Mapping[str, Any]) -> Exception:
+    """Returns the exception for a server's error message.
+
+    It keeps the details of a validation error, which the official client reduces to "Invalid message".
+    """
+    code = data.get("code")
+    message = str(data.get("message"))
     if code == "CAPACITY_REACHED":
-        return Full(max(1, int(data.get("max_sessions") or 1)))
+        return AtCapacity(max(1, int(data.get("max_sessions") or 1)))
     if code not in ("VALIDATION_ERROR", "EXECUTION_ERROR") or message.startswith(FAILED):
         return RuntimeError(f"{message:.2000} ({code})")
-    problems = [": ".join([*map(str, one["loc"]), one["msg"]]) for one in data.get("errors", ())]
+    problems = [": ".join([*map(str, error["loc"]), error["msg"]]) for error in data.get("errors", ())]
     return Refused(redact("; ".join(problems) or message)[:500])
 
 
 class ClientSession(GenericEnvClient):
-    """One connection, and never a second: the official client would go on in a fresh environment."""
+    """The WebSocket connection of one episode.
+
+    Unlike the official client it never reconnects, because the episode would go on in a fresh environment.
+    """
 
     def __init__(self, address: Address, timeout: float) -> None:
         super().__init__(
             address.shown,
             connect_timeout_s=timeout,
             message_timeout_s=timeout,
-            websocket_ping_interval_s=None,  # a server that is busy with a step answers none
+            websocket_ping_interval_s=None,  # A server that is busy with a step answers no pings.
             mode="simulation",
             headers=address.headers,
         )
-        self._ws_url = address.route("ws", "ws")  # the official client would put the route after the query
+        self._ws_url = address.route("ws", "ws")  # The official client would put the route after the query.
 
     async def _ensure_connected(self) -> None:
         if self._ws is None:
@@ -57,14 +68,18 @@ class ClientSession(GenericEnvClient):
     async def _receive(self) -> dict[str, Any]:
         response = await super()._receive()
         if response.get("type") == "error":
-            raise _error(response["data"])
+            raise _read_error(response["data"])
         return response
 
     async def ask(self, request: Awaitable[Any]) -> Any:
+        """Awaits one of this session's requests under the deadline.
+
+        Refused and AtCapacity pass through. Any other failure becomes a ConnectionError that shows no secret.
+        """
         try:
             async with asyncio.timeout(self._message_timeout):
                 return await request
-        except (Refused, Full):
+        except (Refused, AtCapacity):
             raise
         except TimeoutError:
             cause = f"no answer within {self._message_timeout:g} s (rollout.timeout)"
@@ -73,65 +88,89 @@ class ClientSession(GenericEnvClient):
         raise ConnectionError(f"the OpenEnv server at {self.base_url}: {cause}") from None
 
     async def leave(self) -> None:
+        """Closes the session, even if its connection is already lost."""
         with contextlib.suppress(ConnectionError):
             await self.ask(self.close())
 
 
 class ServerClient:
-    """What all of a run's episodes share."""
+    """Hands out sessions on one server to all the episodes of a run."""
 
     def __init__(self, address: Address, timeout: float) -> None:
-        self.address, self._timeout = address, timeout
-        self._places: int | None = None  # a server tells them only when they are all taken
-        self._proved = 1
-        self._held = 0
-        self._last_held = 0.0
+        self.address = address
+        self._timeout = timeout
+        self._max_sessions: int | None = None  # A server reports its limit only once that is reached.
+        self._admitted_sessions = 1  # The server is known to admit this many at once.
+        self._open_sessions = 0
+        self._last_closed = 0.0
         self._queue = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._session_closed = asyncio.Event()
 
     async def room(self, wanted: int) -> int:
-        """How many episodes to play at once. Episodes that advance together must all have a place."""
-        if self._places is None and wanted > self._proved:
+        """Returns how many of `wanted` episodes can be played at once, by opening that many sessions.
+
+        Episodes that advance in lockstep must all have a session, or they would wait for each other for ever.
+        """
+        if self._max_sessions is None and wanted > self._admitted_sessions:
             sessions = [ClientSession(self.address, self._timeout) for _ in range(wanted)]
             try:
                 if all(await asyncio.gather(*map(self._is_admitted, sessions))):
-                    self._proved = wanted
+                    self._admitted_sessions = wanted
             finally:
                 await asyncio.gather(*(session.leave() for session in sessions))
-        return min(wanted, self._places or wanted)
+        return min(wanted, self._max_sessions or wanted)
 
     async def _is_admitted(self, session: ClientSession) -> bool:
+        """Returns whether the server accepts the session, and records its limit if it is at capacity."""
         try:
             await session.ask(session.connect())
-            with contextlib.suppress(Refused):  # an environment may have no state before its reset
+            with contextlib.suppress(Refused):  # An environment may have no state before its reset.
                 await session.ask(session.state())
             return True
-        except Full as full:
-            self._places = full.places
-        except ConnectionError:  # the episodes will report it
+        except AtCapacity as refusal:
+            self._max_sessions = refusal.max_sessions
+        except ConnectionError:  # The episodes will report it.
             pass
         return False
 
     async def open(self, arguments: Mapping[str, Any]) -> tuple[ClientSession, StepResult]:
-        """Waits for a place, and resets. It gives up once other clients have had every place for too long."""
-        since = time.monotonic()
+        """Waits for a free session, and returns it with the result of `reset(**arguments)`.
+
+        It gives up once other clients have held every session for the whole timeout.
+        """
+        asked_at = time.monotonic()
         if not self._queue.locked():
-            with contextlib.suppress(Full):
+            with contextlib.suppress(AtCapacity):
                 return await self._start(arguments)
-        async with self._queue:
-            pause = _FIRST_PAUSE
-            while True:
-                self._freed.clear()
-                with contextlib.suppress(Full):
-                    return await self._start(arguments)
-                if not self._held and time.monotonic() - max(since, self._last_held) > self._timeout:
-                    raise ConnectionError(
-                        f"the OpenEnv server at {self.address.shown}: other clients held all of its places "
-                        f"for {self._timeout:g} s (rollout.timeout)"
-                    )
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._freed.wait(), pause)
-                pause = _FIRST_PAUSE if self._freed.is_set() else min(2 * pause, _LONGEST_PAUSE)
+
+        def is_shut_out(_: tenacity.RetryCallState) -> bool:
+            waited = time.monotonic() - max(asked_at, self._last_closed)
+            return not self._open_sessions and waited > self._timeout
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(AtCapacity),
+            stop=is_shut_out,
+            before=lambda _: self._session_closed.clear(),
+            wait=self._seconds_before_retry,
+            sleep=self._sleep_until_a_session_closes,
+        )
+        try:
+            async with self._queue:  # Only the first episode in the queue polls the server.
+                return await retrying(self._start, arguments)
+        except tenacity.RetryError:
+            raise ConnectionError(
+                f"the OpenEnv server at {self.address.shown}: other clients held all of its places "
+                f"for {self._timeout:g} s (rollout.timeout)"
+            ) from None
+
+    def _seconds_before_retry(self, state: tenacity.RetryCallState) -> float:
+        """Returns a wait that doubles with each try, and is short again after one of our sessions closes."""
+        waited = time.monotonic() - max(state.start_time, self._last_closed)
+        return min(max(waited, _FIRST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+
+    async def _sleep_until_a_session_closes(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._session_closed.wait(), seconds)
 
     async def _start(self, arguments: Mapping[str, Any]) -> tuple[ClientSession, StepResult]:
         session = ClientSession(self.address, self._timeout)
@@ -141,12 +180,14 @@ class ServerClient:
         except BaseException:
             await session.leave()
             raise
-        self._held += 1
+        self._open_sessions += 1
         return session, first
 
     async def close(self, session: ClientSession) -> None:
+        """Closes a session that `open` returned, and wakes the next episode in the queue."""
         try:
             await session.leave()
         finally:
-            self._held, self._last_held = self._held - 1, time.monotonic()
-            self._freed.set()
+            self._open_sessions -= 1
+            self._last_closed = time.monotonic()
+            self._session_closed.set()

@@ -1,8 +1,10 @@
-"""Asks a model for a completion: a few at a time, under a deadline, with every request on the ledger."""
+"""Gets completions from a judge or teacher model, with retries, a deadline and a budget."""
 
 import asyncio
 import random
 from collections.abc import Sequence
+
+import tenacity
 
 from sapwood.episode import Message
 from sapwood.errors import BadInput, RunFailed
@@ -14,8 +16,16 @@ _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60.0
 
 
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, RequestFailed) and error.transient
+
+
 class Client:
-    """`name` is used in messages, and in the ledger's units `<name>_requests` and `<name>_tokens`."""
+    """Asks a local or remote model for completions, a few at a time, and charges every try to the ledger.
+
+    `name` is "judge" or "teacher". It appears in messages, and in the ledger's units `<name>_requests` and
+    `<name>_tokens`.
+    """
 
     def __init__(self, config: ClientConfig, ledger: Ledger, name: str) -> None:
         if "dollars" in ledger.caps and config.input_price is None:
@@ -23,45 +33,56 @@ class Client:
                 f"budget.dollars cannot be kept without the {name}'s prices: "
                 "give `input_price` and `output_price`, in dollars for a million tokens"
             )
-        self._config, self._ledger, self._name = config, ledger, name
+        self._config = config
+        self._ledger = ledger
+        self._name = name
         ledger.metered |= {f"{name}_requests", f"{name}_tokens", "dollars"}
         self.backend: Backend
         if config.url is None:
-            from sapwood.rewards.judge.local import LocalModel  # imports torch
+            from sapwood.rewards.judge.local import LocalModel  # This imports torch.
 
             self.backend = LocalModel(config, name)
         else:
             self.backend = Endpoint(config, name)
-        self._tries = 1 + config.retries if config.url else 1
+        self._max_tries = 1 + config.retries if config.url else 1
         self._slots = asyncio.Semaphore(config.concurrency if config.url else 1)
-        self._jitter = random.Random()  # its own, so that retries leave the global random state alone
+        self._jitter = random.Random()  # tenacity's jitter would draw on the global random state.
 
     def worst_cost(self, prompt_tokens: int) -> Cost:
-        """Of one call to `complete`, with all its retries."""
-        once = self._cost(Usage(prompt_tokens, self._config.max_tokens))
-        return {unit: amount * self._tries for unit, amount in once.items()}
+        """Returns the most that one call of `complete` can cost, with all its retries."""
+        one_try = self._cost(Usage(prompt_tokens, self._config.max_tokens))
+        return {unit: amount * self._max_tries for unit, amount in one_try.items()}
 
     async def complete(self, messages: Sequence[Message]) -> Completion:
-        """Raises Failure once the tries are used up, and BudgetReached if the next could pass a cap."""
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                return await self._request(messages)
-            except TooLong:
-                raise
-            except RequestFailed as failure:
-                if not failure.transient or tries == self._tries:
-                    raise RequestFailed(
-                        f"{failure} (try {tries} of {self._tries})", transient=False
-                    ) from None
-                backoff = _FIRST_WAIT_SECONDS * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1)
-                wait = min(max(failure.wait, backoff), _LONGEST_WAIT_SECONDS)
-            await asyncio.sleep(wait)
+        """Returns the model's completion, retrying failures that may pass.
+
+        Raises RequestFailed once the tries are used up, and BudgetReached if the next try could exceed a cap.
+        """
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(self._max_tries),
+            wait=self._seconds_before_retry,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._request, messages)
+        except TooLong:
+            raise
+        except RequestFailed as failure:
+            tries = retrying.statistics["attempt_number"]
+            raise RequestFailed(f"{failure} (try {tries} of {self._max_tries})", transient=False) from None
+
+    def _seconds_before_retry(self, state: tenacity.RetryCallState) -> float:
+        """Returns an exponential back-off with jitter, or the wait that the server asked for if longer."""
+        failure = state.outcome and state.outcome.exception()
+        assert isinstance(failure, RequestFailed)
+        backoff = tenacity.wait_exponential(_FIRST_WAIT_SECONDS)(state) * self._jitter.uniform(0.5, 1)
+        return min(max(failure.wait, backoff), _LONGEST_WAIT_SECONDS)
 
     async def _request(self, messages: Sequence[Message]) -> Completion:
-        worst = self._cost(Usage(self.backend.prompt_tokens(messages), self._config.max_tokens))
-        async with self._slots, self._ledger.reserve(self._name, worst) as held:
+        """Makes one try. It reserves its worst cost first, and pays that unless the true cost is known."""
+        worst_cost = self._cost(Usage(self.backend.prompt_tokens(messages), self._config.max_tokens))
+        async with self._slots, self._ledger.reserve(self._name, worst_cost) as reservation:
             try:
                 async with asyncio.timeout(self._config.timeout):
                     completion = await self.backend.complete(messages)
@@ -69,15 +90,16 @@ class Client:
                 raise RequestFailed(f"no answer within {self._config.timeout:g} s", transient=True) from None
             except RequestFailed as failure:
                 if failure.free:
-                    held.cost = self._cost(Usage(0, 0))
+                    reservation.cost = self._cost(Usage(0, 0))
                 raise
             if completion.usage:
-                held.cost = self._cost(completion.usage)
-        for unit in worst.keys() & self._ledger.caps.keys():
-            if held.cost[unit] > worst[unit]:
+                reservation.cost = self._cost(completion.usage)
+        for unit in worst_cost.keys() & self._ledger.caps.keys():
+            charged = reservation.cost[unit]
+            if charged > worst_cost[unit]:
                 raise RunFailed(
-                    f"budget.{unit} cannot be kept: the {self._name}'s server charged {held.cost[unit]:g} "
-                    f"for a request that should cost at most {worst[unit]:g}. It may ignore "
+                    f"budget.{unit} cannot be kept: the {self._name}'s server charged {charged:g} "
+                    f"for a request that should cost at most {worst_cost[unit]:g}. It may ignore "
                     f"`{self._config.max_tokens_field}` (see `max_tokens_field`), or add a prompt of its own"
                 )
         if not completion.text.strip() and not completion.cut_off:

@@ -1,13 +1,10 @@
-"""One request to an OpenAI-compatible server. Whatever comes back is cleared of secrets."""
+"""Sends one chat completion request to an OpenAI-compatible server, and hides secrets in the response."""
 
-import base64
 import json
-import logging
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote, unquote
 
 import httpx
 
@@ -21,13 +18,11 @@ from sapwood.rewards.judge.backend import (
     Usage,
     most_prompt_tokens,
 )
-from sapwood.utils.text import printable, redact
+from sapwood.utils.http import AsyncHttpClient, HttpConnectionFailed, HttpResponse, HttpTooLarge
+from sapwood.utils.text import redact
 
 _MAX_BODY_BYTES = 4_000_000
-_SHORTEST_QUERY_SECRET = 8  # hiding the `1` of `?v=1` everywhere would garble verdicts
-# httpx logs each URL in full, and httpcore each response's headers.
-_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy")
-# The protocol has no status for a prompt that passes the context, so it is known by the server's words.
+# The protocol has no status for a prompt that exceeds the context, so it is known by the server's words.
 _OVER_CONTEXT = re.compile(
     r"context[ _](?:length|window|size|limit)|max(?:imum)?[ _]model[ _]len|maximum number of tokens"
     r"|(?:prompt|input|messages?|request|string) (?:is |are )?too (?:long|large)"
@@ -36,40 +31,8 @@ _OVER_CONTEXT = re.compile(
 )
 
 
-class _Secrets(logging.Filter):
-    def __init__(self, url: httpx.URL, key: str) -> None:
-        super().__init__()
-        secrets = [key, url.password or url.username, base64.b64encode(url.userinfo).decode()]
-        if url.userinfo:
-            secrets.append(base64.b64encode(f"{url.username}:{url.password}".encode()).decode())
-        query = [pair.split("=", 1)[-1] for pair in url.query.decode().split("&")]
-        values = [url.username, *query, *map(unquote, query), *url.params.values()]
-        secrets += [value for value in values if len(value) >= _SHORTEST_QUERY_SECRET]
-        spellings = {
-            spelling
-            for secret in filter(None, secrets)
-            for spelling in (
-                secret,
-                quote(secret, safe=""),
-                json.dumps(secret)[1:-1],
-                secret.replace("/", r"\/"),
-            )
-        }
-        self._longest_first = sorted(spellings, key=len, reverse=True)
-
-    def hide(self, text: str) -> str:
-        for secret in self._longest_first:
-            # A short placeholder key, such as `x`, is hidden only where it stands as a word.
-            edge = r"\b" * (len(secret) < _SHORTEST_QUERY_SECRET and secret.isalnum())
-            text = re.sub(edge + re.escape(secret) + edge, "***", text)
-        return redact(text)
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = self.hide(record.getMessage()), ()
-        return True
-
-
 def _read_key(variable: str | None, name: str) -> str:
+    """Returns the API key in the environment variable, or "" if the recipe names no variable."""
     if variable is None:
         return ""
     key = os.environ.get(variable, "").strip()
@@ -80,71 +43,73 @@ def _read_key(variable: str | None, name: str) -> str:
     return key
 
 
-def _usage(reported: Any) -> Usage | None:
+def _read_usage(reported: Any) -> Usage | None:
+    """Returns the token counts in a response's `usage`, or None if they are missing or implausible."""
     if not isinstance(reported, dict):
         return None
-    prompt, completion, total = (reported.get(f"{part}_tokens") for part in ("prompt", "completion", "total"))
+    prompt = reported.get("prompt_tokens")
+    completion = reported.get("completion_tokens")
+    total = reported.get("total_tokens")
     if type(prompt) is not int or type(completion) is not int or prompt <= 0 or completion < 0:
         return None
-    # Some servers count hidden reasoning in the total alone.
-    return Usage(prompt, max(completion, total - prompt) if type(total) is int else completion)
+    if type(total) is int:  # Some servers count hidden reasoning in the total alone.
+        completion = max(completion, total - prompt)
+    return Usage(prompt, completion)
 
 
-def _asked_wait(headers: httpx.Headers) -> float:
-    """In seconds. OpenAI and Azure send `retry-after-ms`, which is more exact than `Retry-After`."""
+def _retry_after(headers: httpx.Headers) -> float:
+    """Returns the seconds that the server asks us to wait before a retry, or 0."""
+    # OpenAI and Azure send `retry-after-ms`, which is more exact than `Retry-After`.
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value := headers.get(name, "")):
+        value = headers.get(name, "")
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
             return float(value) / per_second
     return 0.0
 
 
 class Endpoint:
-    reserved_words: Sequence[str] = ()
+    """The backend for a judge or teacher that runs behind a `/chat/completions` URL."""
+
+    reserved_words: Sequence[str] = ()  # A server does not say what its special tokens are.
 
     def __init__(self, config: ClientConfig, name: str) -> None:
         url = httpx.URL(config.url or "")
         if "***" in str(config.url):
             raise BadInput(f"{name}: the secret parts of `url` were not saved with the run: give `url` again")
-        key = _read_key(config.key_env, name)
         self._config = config
         path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._url = url.copy_with(path=path, fragment=None)
-        self._secrets = _Secrets(url, key)
-        self._http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=None,  # the client's deadline covers the whole request, however it trickles in
+        self._http = AsyncHttpClient(
+            url,
+            key=_read_key(config.key_env, name),
             limits=httpx.Limits(max_connections=config.concurrency),
+            max_bytes=_MAX_BODY_BYTES,
         )
-        for logger in _LOGGERS:
-            logging.getLogger(logger).addFilter(self._secrets)
 
     def prompt_tokens(self, messages: Sequence[Message]) -> int:
+        """Returns an upper bound on the prompt's tokens, since the server's tokenizer is unknown."""
         return most_prompt_tokens(messages)
 
     async def complete(self, messages: Sequence[Message]) -> Completion:
-        response, body = await self._post(messages)
-        status = response.status_code
-        if status == 413 or (status in (400, 422) and _OVER_CONTEXT.search(body)):
-            raise TooLong(f"HTTP {status}: {self._excerpt(body)}")
+        """Sends one request. Raises RequestFailed, which says whether a retry may help."""
+        response = await self._post(messages)
         if not response.is_success:
-            raise RequestFailed(
-                f"HTTP {status}: {self._excerpt(body)}",
-                transient=status in (408, 409, 429) or status >= 500,
-                free=status < 500 and status != 408,
-                wait=_asked_wait(response.headers),
-            )
+            raise self._refusal(response)
+        secrets = self._http.secrets
         try:
-            answer = json.loads(body)
+            answer = json.loads(response.text)
             choice = answer["choices"][0]
-            text = self._secrets.hide(choice["message"]["content"] or "")
+            text = secrets.hide(choice["message"]["content"] or "")
         except (ValueError, LookupError, TypeError, RecursionError):
             text = None
-        if text is None:  # raised out here, so that no error with the raw body is chained to it
-            raise RequestFailed(f"the answer is not a chat completion: {self._excerpt(body)}", transient=True)
-        model = self._excerpt(str(answer.get("model") or self._config.model))
-        return Completion(text, model, choice.get("finish_reason") == "length", _usage(answer.get("usage")))
+        if text is None:  # This is raised out here, so that no error with the raw body is chained to it.
+            excerpt = secrets.excerpt(response.text)
+            raise RequestFailed(f"the answer is not a chat completion: {excerpt}", transient=True)
+        model = secrets.excerpt(str(answer.get("model") or self._config.model))
+        cut_off = choice.get("finish_reason") == "length"
+        return Completion(text, model, cut_off, _read_usage(answer.get("usage")))
 
-    async def _post(self, messages: Sequence[Message]) -> tuple[httpx.Response, str]:
+    async def _post(self, messages: Sequence[Message]) -> HttpResponse:
         request = {
             "model": self._config.model,
             "messages": list(messages),
@@ -154,23 +119,26 @@ class Endpoint:
         if self._config.temperature != "omit":
             request["temperature"] = self._config.temperature
         try:
-            async with self._http.stream("POST", self._url, json=request) as response:
-                body = bytearray()
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > _MAX_BODY_BYTES:
-                        raise RequestFailed(f"the answer is over {_MAX_BODY_BYTES:,} bytes", transient=False)
-                return response, body.decode(errors="replace")
-        except httpx.HTTPError as error:
-            message = f"{type(error).__name__} at {redact(str(self._url))}: {self._excerpt(str(error))}"
-            failure = RequestFailed(message, transient=True, free=isinstance(error, httpx.ConnectError))
-        raise failure
+            # The caller sets the deadline, because it applies to a local model as well.
+            return await self._http.request("POST", self._url, request, seconds=None)
+        except HttpTooLarge as failure:
+            raise RequestFailed(str(failure), transient=False) from None
+        except HttpConnectionFailed as failure:
+            message = f"{failure.error_name} at {redact(str(self._url))}: {failure.detail}"
+            raise RequestFailed(message, transient=True, free=failure.never_sent) from None
 
-    def _excerpt(self, text: str) -> str:
-        # Hide first: cutting could leave half of a key that no longer matches.
-        return printable(" ".join(self._secrets.hide(text).split())[:300]) or "(empty)"
+    def _refusal(self, response: HttpResponse) -> RequestFailed:
+        """Returns the error for a response whose status is not a success."""
+        status = response.status
+        message = f"HTTP {status}: {self._http.secrets.excerpt(response.text)}"
+        if status == 413 or (status in (400, 422) and _OVER_CONTEXT.search(response.text)):
+            return TooLong(message)
+        return RequestFailed(
+            message,
+            transient=status in (408, 409, 429) or status >= 500,
+            free=status < 500 and status != 408,
+            wait=_retry_after(response.headers),
+        )
 
     async def close(self) -> None:
-        await self._http.aclose()
-        for logger in _LOGGERS:
-            logging.getLogger(logger).removeFilter(self._secrets)
+        await self._http.close()

@@ -1,4 +1,4 @@
-"""Greedy completions from a transformers model in this process."""
+"""Runs a judge or teacher model in this process, with transformers."""
 
 import threading
 from collections.abc import Sequence
@@ -15,10 +15,12 @@ from sapwood.utils.background import in_thread
 
 
 class LocalModel:
+    """The backend for a model that has no `url`. It decodes greedily, one request at a time."""
+
     def __init__(self, config: ClientConfig, name: str) -> None:
         self._config = config
         self._lock = threading.Lock()
-        place = f"{name}: model `{config.model}`"
+        subject = f"{name}: model `{config.model}`"
         device = "cuda" if torch.cuda.is_available() else "cpu"
         # Loading swaps torch's global defaults for a while, so it is done now and not beside the learner.
         try:
@@ -26,24 +28,24 @@ class LocalModel:
             if not self._tokenizer.chat_template:
                 raise ValueError("it has no chat template; use an instruction-tuned model")
             with torch.random.fork_rng(devices=[]):
-                model, report = AutoModelForCausalLM.from_pretrained(
+                model, loading_info = AutoModelForCausalLM.from_pretrained(
                     config.model,
                     dtype="auto" if device == "cuda" else torch.float32,
                     use_safetensors=True,
                     output_loading_info=True,
                 )
         except (OSError, ValueError) as error:
-            raise BadInput(f"{place} cannot be loaded (for a server, give `url`): {error}") from None
-        if report["missing_keys"]:
-            raise BadInput(f"{place} lacks weights, such as {min(report['missing_keys'])}")
+            raise BadInput(f"{subject} cannot be loaded (for a server, give `url`): {error}") from None
+        if loading_info["missing_keys"]:
+            raise BadInput(f"{subject} lacks weights, such as {min(loading_info['missing_keys'])}")
         self._model: Any = model.to(device).eval()
-        ends = model.generation_config.eos_token_id
-        self._ends = list(
-            {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
-        )
-        # In place of the model's own settings, which may sample, and so draw on torch's random state.
+        eos_ids = model.generation_config.eos_token_id
+        if not isinstance(eos_ids, list):
+            eos_ids = [eos_ids]
+        self._eos_ids = list({self._tokenizer.eos_token_id, *eos_ids} - {None})
+        # The model's saved settings are replaced, because sampling would draw on torch's random state.
         model.generation_config = GenerationConfig(
-            do_sample=False, max_new_tokens=config.max_tokens, eos_token_id=self._ends, pad_token_id=0
+            do_sample=False, max_new_tokens=config.max_tokens, eos_token_id=self._eos_ids, pad_token_id=0
         )
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.reserved_words: Sequence[str] = [
@@ -54,7 +56,7 @@ class LocalModel:
         render = self._tokenizer.apply_chat_template
         try:
             text = render(list(messages), add_generation_prompt=True, tokenize=False)
-        except TemplateError:  # some templates refuse a system message
+        except TemplateError:  # Some templates refuse a system message.
             merged = "\n\n".join(message["content"] for message in messages)
             text = render([{"role": "user", "content": merged}], add_generation_prompt=True, tokenize=False)
         return self._tokenizer.encode(text, add_special_tokens=False)
@@ -63,6 +65,7 @@ class LocalModel:
         return len(self._encode(messages))
 
     async def complete(self, messages: Sequence[Message]) -> Completion:
+        """Generates a completion in a thread, which stops at its next token if this call is cancelled."""
         prompt = self._encode(messages)
         if self._context and len(prompt) + self._config.max_tokens > self._context:
             problem = (
@@ -75,20 +78,21 @@ class LocalModel:
         finally:
             abandoned.set()
         text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        return Completion(text, self._config.model, ids[-1] not in self._ends, Usage(len(prompt), len(ids)))
+        cut_off = ids[-1] not in self._eos_ids
+        return Completion(text, self._config.model, cut_off, Usage(len(prompt), len(ids)))
 
     def _generate(self, prompt: list[int], abandoned: threading.Event) -> list[int]:
-        def given_up(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        def should_stop(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([abandoned.is_set()], device=ids.device)
 
         with self._lock:
             inputs = torch.tensor([prompt], device=self._model.device)
             output = self._model.generate(
-                inputs, attention_mask=torch.ones_like(inputs), stopping_criteria=[given_up]
+                inputs, attention_mask=torch.ones_like(inputs), stopping_criteria=[should_stop]
             )
         return output[0, len(prompt) :].tolist()
 
     async def close(self) -> None:
-        """Waits out a forward pass that was given up: leaving the process in the middle of one aborts it."""
+        """Waits for an abandoned forward pass to end, because exiting during one aborts the process."""
         if await in_thread(lambda: self._lock.acquire(timeout=self._config.timeout)):
             self._lock.release()
