@@ -1,4 +1,8 @@
-"""Calls a user's function with a deadline: in a thread, or on the main thread if it uses signals."""
+"""Calls a user's reward function under a deadline.
+
+A function normally runs in a worker thread. One that uses signals, as math-verify does for its timeouts,
+cannot run there. Its first use of a signal is detected, and it runs on the main thread from then on.
+"""
 
 import _signal
 import asyncio
@@ -15,12 +19,12 @@ from sapwood.errors import BudgetReached
 from sapwood.rewards.verdicts import FailedVerdict
 from sapwood.utils.background import in_main_thread, in_thread
 
-# Set during a call. It records uses of signals, since the function may swallow any exception.
+# During a call, this list records uses of signals. An exception would not do, as the function may catch it.
 _signal_uses: ContextVar[list[str] | None] = ContextVar("signal_uses", default=None)
 
 
 class _Abort(BaseException):
-    """Passes through the function's `except Exception`."""
+    """Stops the user's function. It is a BaseException, so that `except Exception` does not catch it."""
 
 
 def _on_main_thread() -> bool:
@@ -29,15 +33,19 @@ def _on_main_thread() -> bool:
 
 @functools.cache
 def watch_signals() -> None:
-    """Outside a reward's thread, the wrapped functions behave as they always did."""
+    """Wraps the functions of `signal`, so that a reward that calls one off the main thread is stopped.
 
-    def watched(real: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(real)
+    All other callers see no change.
+    """
+
+    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
         def call(*arguments: Any) -> Any:
-            if (uses := _signal_uses.get()) is not None and not _on_main_thread():
-                uses.append(real.__name__)
+            uses = _signal_uses.get()
+            if uses is not None and not _on_main_thread():
+                uses.append(original.__name__)
                 raise _Abort
-            return real(*arguments)
+            return original(*arguments)
 
         return call
 
@@ -49,104 +57,123 @@ def watch_signals() -> None:
 
 @contextlib.contextmanager
 def _interrupt_after(seconds: float) -> Iterator[None]:
-    """A deadline for the main thread. SIGALRM is left to the function."""
+    """Raises _Abort on the main thread if the block takes too long.
+
+    It uses SIGUSR2, because the user's function may need SIGALRM.
+    """
     armed = True
+    expired = False
+    main_thread = threading.get_ident()
+    done = threading.Event()
 
     def interrupt(*_: Any) -> None:
+        nonlocal expired
         if armed:
-            expired.append(True)
+            expired = True
             raise _Abort
 
-    def ring() -> None:
+    def send_signals() -> None:
         wait = seconds
-        while not done.wait(wait):  # again and again, because a bare `except` swallows one
-            signal.pthread_kill(main, signal.SIGUSR2)
+        while not done.wait(wait):  # The signal is repeated, because a bare `except` swallows one.
+            signal.pthread_kill(main_thread, signal.SIGUSR2)
             wait = 0.1
 
-    expired: list[bool] = []
-    main, done = threading.get_ident(), threading.Event()
-    previous = signal.signal(signal.SIGUSR2, interrupt)
-    ringer = threading.Thread(target=ring, daemon=True)
-    ringer.start()
+    previous_handler = signal.signal(signal.SIGUSR2, interrupt)
+    timer = threading.Thread(target=send_signals, daemon=True)
+    timer.start()
     try:
         yield
     finally:
         armed = False
         done.set()
-        ringer.join()
-        signal.signal(signal.SIGUSR2, previous)
+        timer.join()
+        signal.signal(signal.SIGUSR2, previous_handler)
     if expired:
         raise _Abort
 
 
-class Caller:
+class FunctionCaller:
+    """Calls one sync or async function, at most `concurrency` times at once, and catches its failures."""
+
     def __init__(self, function: Callable[..., Any], timeout: float, concurrency: int) -> None:
         watch_signals()
-        self._function, self._timeout, self._concurrency = function, timeout, concurrency
+        self._function = function
+        self._timeout = timeout
+        self._concurrency = concurrency
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._needs_main_thread = False
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
-        self._late = FailedVerdict(
+        self._timed_out = FailedVerdict(
             None, note=f"no result within {timeout:g} s; the option `timeout` allows more"
         )
 
-    async def __call__(self, arguments: Callable[[], dict[str, Any]]) -> Any:
-        """The function's result, or a Failure. Time spent waiting for a turn does not count."""
+    async def __call__(self, make_arguments: Callable[[], dict[str, Any]]) -> Any:
+        """Returns the function's result or a FailedVerdict. Waiting for a slot does not count as time.
+
+        `make_arguments` is called anew if the call must be repeated on the main thread, since the first call
+        may have changed its arguments.
+        """
         loop = asyncio.get_running_loop()
         async with self._slots.setdefault(loop, asyncio.Semaphore(self._concurrency)):
-            uses: list[str] = []
+            signal_uses: list[str] = []
             if not self._needs_main_thread:
-                result = await self._beside_main_thread(arguments(), uses)
-                if not uses:
+                result = await self._call_off_main_thread(make_arguments(), signal_uses)
+                if not signal_uses:
                     return result
                 self._needs_main_thread = True
-            return await in_main_thread(lambda: self._in_main_thread(arguments()))
+            return await in_main_thread(lambda: self._call_on_main_thread(make_arguments()))
 
-    async def _beside_main_thread(self, arguments: dict[str, Any], uses: list[str]) -> Any:
-        token = _signal_uses.set(uses)
+    async def _call_off_main_thread(self, arguments: dict[str, Any], signal_uses: list[str]) -> Any:
+        """Runs the function in a thread, or on the event loop if it is async.
+
+        If it tries to use a signal, it is stopped, and `signal_uses` is no longer empty.
+        """
+        token = _signal_uses.set(signal_uses)
         try:
             async with asyncio.timeout(self._timeout):
-                call = functools.partial(self._guarded, lambda: self._function(**arguments))
+                call = functools.partial(self._call_catching, lambda: self._function(**arguments))
                 result = call() if self._is_async else await in_thread(call)
-                return await self._awaited(result) if inspect.isawaitable(result) else result
+                return await self._await_catching(result) if inspect.isawaitable(result) else result
         except TimeoutError:
-            return self._late
+            return self._timed_out
         finally:
             _signal_uses.reset(token)
 
-    def _in_main_thread(self, arguments: dict[str, Any]) -> Any:
-        uses: list[str] = []
+    def _call_on_main_thread(self, arguments: dict[str, Any]) -> Any:
+        """Runs a function that uses signals, or fails it if the run itself is not on the main thread."""
+        signal_uses: list[str] = []
 
         def call() -> Any:
             with _interrupt_after(self._timeout):
                 result = self._function(**arguments)
-                return asyncio.run(self._awaited(result)) if inspect.isawaitable(result) else result
+                return asyncio.run(self._await_catching(result)) if inspect.isawaitable(result) else result
 
         if _on_main_thread():
-            token = _signal_uses.set(uses)
+            token = _signal_uses.set(signal_uses)
             try:
-                result = self._guarded(call)
+                result = self._call_catching(call)
             finally:
                 _signal_uses.reset(token)
-            if not uses:
+            if not signal_uses:
                 return result
         return FailedVerdict(
             None, note="it uses signals (math-verify does), which work only on the main thread"
         )
 
-    def _failure(self, error: BaseException) -> FailedVerdict:
+    def _verdict_for(self, error: BaseException) -> FailedVerdict:
+        """Turns an exception into a verdict, except for BudgetReached, which must stop the run."""
         if isinstance(error, BudgetReached):
             raise error
-        return self._late if isinstance(error, _Abort) else FailedVerdict.of(error)
+        return self._timed_out if isinstance(error, _Abort) else FailedVerdict.of(error)
 
-    def _guarded(self, call: Callable[[], Any]) -> Any:
+    def _call_catching(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
         except (Exception, SystemExit, _Abort) as error:
-            return self._failure(error)
+            return self._verdict_for(error)
 
-    async def _awaited(self, result: Any) -> Any:
+    async def _await_catching(self, result: Any) -> Any:
         try:
             return await result
         except (Exception, SystemExit, _Abort) as error:
-            return self._failure(error)
+            return self._verdict_for(error)

@@ -1,4 +1,4 @@
-"""Loads a model from transformers that a reward only reads with."""
+"""Loads a pretrained model that is used for scoring and never trained."""
 
 from typing import Any
 
@@ -10,13 +10,16 @@ from sapwood.runs.hashes import hash_model
 from sapwood.utils.pretrained import locate
 
 
-def load_frozen(kind: Any, name: str, key: str) -> tuple[Any, Any, str]:
-    """The model, its tokenizer and the hash of its files. `key` is its place in the recipe."""
+def load_frozen(auto_class: Any, name: str, key: str) -> tuple[Any, Any, str]:
+    """Returns the model `name` in float32 and eval mode, its tokenizer, and the hash of its files.
+
+    `key` is the recipe key that named the model, for error messages.
+    """
     folder = locate(name, key, weights=True)
     identity = hash_model(folder)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        model = kind.from_pretrained(
+        model = auto_class.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
     except (OSError, ValueError, KeyError, RuntimeError) as error:

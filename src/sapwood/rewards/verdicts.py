@@ -1,4 +1,4 @@
-"""The two ways in which a reward gives no number: it failed, or it does not apply."""
+"""The two verdicts that carry no number: the reward failed, or it does not apply."""
 
 import traceback
 from dataclasses import dataclass
@@ -10,17 +10,20 @@ from sapwood.utils.text import redact
 
 @dataclass(frozen=True)
 class Abstention(Verdict):
-    """The reward has nothing to say about this row."""
+    """The reward does not apply to this episode, which a function says by returning None."""
 
     value: None = None
 
 
 @dataclass(frozen=True)
 class FailedVerdict(Verdict):
+    """The reward raised, timed out or returned something unusable. `trace` is its traceback, if any."""
+
     trace: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> "FailedVerdict":
+        """Returns the verdict for an exception, with its message and place as the note and no URL secrets."""
         frames = traceback.extract_tb(error.__traceback__)
         place = f" ({Path(frames[-1].filename).name} line {frames[-1].lineno})" if frames else ""
         note = f"{type(error).__name__}: {redact(str(error)):.300}{place}"

@@ -1,4 +1,4 @@
-"""Reads passages from a file of rows, a folder of text files, or Python."""
+"""Reads the passages of a corpus from a data file, a folder of text files, or Python rows."""
 
 import hashlib
 import json
@@ -14,58 +14,75 @@ from sapwood.errors import BadInput
 from sapwood.features.search.protocol import Passage
 from sapwood.runs.hashes import hash_file, hash_value
 
-PASSAGE_WORDS, PASSAGE_CHARACTERS = 100, 800
+PASSAGE_WORDS = 100
+PASSAGE_CHARACTERS = 800
 
-_TEXTS = ("text", "contents", "content", "passage", "body", "prompt")  # a bare string is read as `prompt`
-_IDS = ("id", "_id", "doc_id", "docid", "document_id", "passage_id", "pid")
-_TEXT_FILES = (".txt", ".md", ".rst")
-_NAME = "env_options.corpus"
+# A row that is a bare string is read as having the column `prompt`.
+_TEXT_COLUMNS = ("text", "contents", "content", "passage", "body", "prompt")
+_ID_COLUMNS = ("id", "_id", "doc_id", "docid", "document_id", "passage_id", "pid")
+_TEXT_SUFFIXES = (".txt", ".md", ".rst")
+_RECIPE_KEY = "env_options.corpus"
 
 
 def to_passage(row: Mapping[str, Any], number: int | None = None) -> Passage:
-    """A row without an id has its number, or else a hash of its text. Raises ValueError."""
-    column, value = first_of(row, _TEXTS)
-    if is_blank(value) and (full := [name for name in _TEXTS if not is_blank(lookup(row, name))]):
-        column, value = first_of(row, (full[0],))
+    """Makes a passage of a row, or raises ValueError if the row has no text.
+
+    A row without an id gets `number` as its id, or else a hash of its title and text.
+    """
+    column, value = first_of(row, _TEXT_COLUMNS)
+    if is_blank(value):
+        filled = [name for name in _TEXT_COLUMNS if not is_blank(lookup(row, name))]
+        if filled:
+            column, value = first_of(row, (filled[0],))
     if column is None or isinstance(value, list | dict):
         raise ValueError(f"a passage needs its text in `text` or `contents`; it has {list(row)!r:.120}")
-    text, title = as_text(value), first_of(row, ("title",))[1]
+    text = as_text(value)
+
+    _, title = first_of(row, ("title",))
     if column == "contents" and is_blank(title) and text.startswith('"') and '"\n' in text:
-        title, text = text[1:].split('"\n', 1)  # Search-R1 puts the title, in quotes, on the first line
+        title, text = text[1:].split('"\n', 1)  # Search-R1 puts the title, in quotes, on the first line.
     title = "" if is_blank(title) else as_text(title)
-    if is_blank(name := first_of(row, _IDS)[1]):
-        name = hash_value([title, text])[:16] if number is None else number
-    whole = (part.encode(errors="replace").decode() for part in (as_text(name).strip(), title, text))
-    return Passage(*whole)
+
+    _, passage_id = first_of(row, _ID_COLUMNS)
+    if is_blank(passage_id):
+        passage_id = hash_value([title, text])[:16] if number is None else number
+    fields = (as_text(passage_id).strip(), title, text)
+    # Lone surrogates are replaced, because they cannot be stored as UTF-8.
+    return Passage(*(field.encode(errors="replace").decode() for field in fields))
 
 
 def _text_files(folder: Path) -> dict[str, Path]:
-    names = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    """Returns the text files under a folder by their relative paths, in order and without hidden ones."""
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
     files = {
         name: path
-        for name, path in sorted(names.items())
-        if path.suffix.lower() in _TEXT_FILES and "/." not in f"/{name}" and path.is_file()
+        for name, path in sorted(paths.items())
+        if path.suffix.lower() in _TEXT_SUFFIXES and "/." not in f"/{name}" and path.is_file()
     }
     if not files:
-        raise BadInput(f"{folder}: holds no file that ends in {', '.join(_TEXT_FILES)}")
+        raise BadInput(f"{folder}: holds no file that ends in {', '.join(_TEXT_SUFFIXES)}")
     return files
 
 
 def _folder_passages(folder: Path) -> Iterator[Passage]:
+    """Cuts each text file into passages, whose ids have the form `path#number`."""
     for name, path in _text_files(folder).items():
         try:
             words = path.read_text(encoding="utf-8-sig").split()
         except UnicodeDecodeError:
             raise BadInput(f"{path}: not UTF-8 text; save the file as UTF-8") from None
-        runs = (" ".join(words[at : at + PASSAGE_WORDS]) for at in range(0, len(words), PASSAGE_WORDS))
-        pieces = (piece for run in runs for piece in textwrap.wrap(run, PASSAGE_CHARACTERS))
+        chunks = (
+            " ".join(words[start : start + PASSAGE_WORDS]) for start in range(0, len(words), PASSAGE_WORDS)
+        )
+        pieces = (piece for chunk in chunks for piece in textwrap.wrap(chunk, PASSAGE_CHARACTERS))
         for number, piece in enumerate(pieces, 1):
             yield Passage(f"{name}#{number}", path.stem, piece)
 
 
 def _row_passages(source: Any) -> Iterator[Passage]:
+    """Yields a passage for each row, and raises BadInput if two have the same id."""
     places: dict[str, str] = {}
-    for number, (place, row) in enumerate(read_rows(source, _NAME, ("text", "contents"))):
+    for number, (place, row) in enumerate(read_rows(source, _RECIPE_KEY, ("text", "contents"))):
         try:
             passage = to_passage(row, number)
         except ValueError as error:
@@ -77,12 +94,16 @@ def _row_passages(source: Any) -> Iterator[Passage]:
 
 
 class Corpus:
-    """Files are only hashed until their passages are asked for."""
+    """A collection of passages, and the `digest` that identifies it.
+
+    Files are only hashed at first. They are parsed when `passages` is called, which a cached index avoids.
+    """
 
     def __init__(self, source: Any) -> None:
         path = Path(source) if isinstance(source, str | Path) else None
-        self._source, self._folder = source, path if path and path.is_dir() else None
-        self._read: list[Passage] | None = None
+        self._source = source
+        self._folder = path if path and path.is_dir() else None
+        self._passages: list[Passage] | None = None
         try:
             if self._folder:
                 files = _text_files(self._folder)
@@ -92,11 +113,13 @@ class Corpus:
             else:
                 self.digest = hashlib.sha256(json.dumps(self.passages()).encode()).hexdigest()
         except OSError as error:
-            raise BadInput(f"{_NAME}: cannot be read: {error}") from None
+            raise BadInput(f"{_RECIPE_KEY}: cannot be read: {error}") from None
 
     def passages(self) -> list[Passage]:
-        if self._read is None:
-            self._read = list(_folder_passages(self._folder) if self._folder else _row_passages(self._source))
-        if not self._read:
-            raise BadInput(f"{_NAME}: holds no passages")
-        return self._read
+        if self._passages is None:
+            self._passages = list(
+                _folder_passages(self._folder) if self._folder else _row_passages(self._source)
+            )
+        if not self._passages:
+            raise BadInput(f"{_RECIPE_KEY}: holds no passages")
+        return self._passages

@@ -1,4 +1,4 @@
-"""The tags in which the agent and the retriever talk."""
+"""Reads and writes the tags of a search episode: <search>, <result> and <answer>."""
 
 import re
 from collections.abc import Sequence
@@ -20,36 +20,46 @@ _ANY_TAG = re.compile(r"</?(?:search|answer|result|information)>")
 
 
 class Passage(NamedTuple):
+    """One retrievable piece of a corpus."""
+
     id: str
     title: str
     text: str
 
 
 class Move(NamedTuple):
-    tag: str | None  # "search", "answer", or None if the reply does neither
+    """The search or the final answer that one reply makes."""
+
+    tag: str | None  # This is "search", "answer", or None if the reply has neither.
     text: str = ""
-    is_clean: bool = False  # the reply ends with it, and holds no other tag of the protocol
-    before: str = ""
+    is_clean: bool = False  # The reply ends with this move, and holds no other tag of the protocol.
+    before: str = ""  # This is the reply up to the opening tag, including any reasoning.
 
 
 def read_move(reply: str) -> Move:
-    """The first that the reply makes, since sampling stops there."""
-    said = after_reasoning(reply)
-    if not (found := _MOVE.search(said)):
+    """Returns the first move after the reply's reasoning, which is where sampling stops."""
+    visible = after_reasoning(reply)
+    match = _MOVE.search(visible)
+    if not match:
         return Move(None)
-    is_clean = len(_ANY_TAG.findall(said)) == 2 and not said[found.end() :].strip()
-    return Move(found[1], found[2].strip(), is_clean, reply[: reply.rindex(said) + found.start()])
+    is_clean = len(_ANY_TAG.findall(visible)) == 2 and not visible[match.end() :].strip()
+    before = reply[: reply.rindex(visible) + match.start()]
+    return Move(match[1], match[2].strip(), is_clean, before)
 
 
 def move_of(message: Message) -> Move:
-    """As `read_move`, of a reply whose reasoning the prompt may have opened."""
-    content, answer = message["content"], answer_of(message)
+    """Returns the move of a parsed message. Unlike `read_move`, it works if the prompt opened <think>."""
+    answer = answer_of(message)
     move = read_move(answer)
-    return move._replace(before=content[: max(content.rfind(answer), 0)] + move.before) if move.tag else move
+    if not move.tag:
+        return move
+    content = message["content"]
+    reasoning = content[: max(content.rfind(answer), 0)]
+    return move._replace(before=reasoning + move.before)
 
 
 def as_plain(text: str) -> str:
-    """On one line and with no tag, so that it can pose as no other passage and as no move."""
+    """Puts text on one line and escapes its tags, so that it cannot pose as another passage or a move."""
     return " ".join(text.split()).replace("<", "&lt;")
 
 
@@ -58,23 +68,30 @@ def write_search(query: str) -> str:
 
 
 def write_result(passages: Sequence[Passage], tag: str, characters: int) -> str:
+    """Returns the observation after a search: a line for each passage, cut to `characters`."""
     lines = []
     for passage in passages:
-        text = as_plain(passage.text[:characters]) + "..." * (len(passage.text) > characters)
+        text = as_plain(passage.text[:characters])
+        if len(passage.text) > characters:
+            text += "..."
         lines.append(f"{as_plain(passage.title[:characters])}: {text}" if passage.title else text)
     body = "\n".join(lines) or NO_RESULTS
     return f"<{tag}>{body}</{tag}>"
 
 
 def with_guide(messages: Sequence[Message], rounds: int) -> list[Message]:
-    """Inside the first message, since some templates refuse a system message. A prompt may have its own."""
+    """Adds instructions on the tags to a prompt, unless the prompt already mentions <search>.
+
+    They go inside the first message, because some chat templates refuse a system message.
+    """
     if any("<search>" in message["content"] for message in messages if message["role"] != "assistant"):
         return list(messages)
-    parts = (messages[0]["content"], _GUIDE.format(rounds=rounds))
-    text = "\n\n".join(parts if messages[0]["role"] == "system" else reversed(parts))
-    return [{**messages[0], "content": text}, *messages[1:]]
+    first = messages[0]
+    guide = _GUIDE.format(rounds=rounds)
+    parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+    return [{**first, "content": "\n\n".join(parts)}, *messages[1:]]
 
 
 def result_tag(messages: Sequence[Message]) -> str:
-    """Search-R1's prompts promise another."""
+    """Returns the tag around results: `information` if the prompt names it, as Search-R1's do."""
     return "information" if any("<information>" in message["content"] for message in messages) else "result"

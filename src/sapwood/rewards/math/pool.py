@@ -1,4 +1,4 @@
-"""Helper processes for work that may never return. Each answers a line of JSON with a line of JSON."""
+"""A pool of subprocesses for work that may hang, since a process can be killed and a thread cannot."""
 
 import json
 import select
@@ -14,46 +14,56 @@ _START_SECONDS = 120.0
 
 
 class WorkerPool:
-    """They start when first needed, and belong to no event loop. A worker prints a line once it is ready."""
+    """Sends requests to at most `size` processes that run `command`, and kills one that passes `timeout`.
+
+    A worker prints a line when it is ready, and then answers each line of JSON with a line of JSON. Workers
+    start when they are first needed, and the pool can be used from any event loop.
+    """
 
     def __init__(self, command: Sequence[str], size: int, timeout: float) -> None:
-        self._command, self._timeout = command, timeout
+        self._command = command
+        self._timeout = timeout
         self._slots = threading.Semaphore(size)
         self._lock = threading.Lock()
         self._idle: list[subprocess.Popen[bytes]] = []
         self.processes: set[subprocess.Popen[bytes]] = set()
 
     async def ask(self, request: Any) -> Any:
-        """Raises TimeoutError or ChildProcessError. Time spent queueing or starting does not count."""
-        given_up = threading.Event()
-        try:
-            return await in_thread(lambda: self._ask(request, given_up))
-        finally:
-            given_up.set()
+        """Returns a worker's answer, or raises TimeoutError or ChildProcessError.
 
-    def _ask(self, request: Any, given_up: threading.Event) -> Any:
+        Time spent waiting for a worker, or starting one, does not count towards the timeout.
+        """
+        abandoned = threading.Event()
+        try:
+            return await in_thread(lambda: self._ask(request, abandoned))
+        finally:
+            abandoned.set()
+
+    def _ask(self, request: Any, abandoned: threading.Event) -> Any:
         with self._slots:
-            if given_up.is_set():
+            if abandoned.is_set():
                 return None
-            process = self._take()
+            process = self._take_worker()
             try:
                 assert process.stdin is not None
                 process.stdin.write(json.dumps(request).encode() + b"\n")
-                answer = json.loads(self._read(process, self._timeout))
+                answer = json.loads(self._read_line(process, self._timeout))
             except BaseException:
-                self._end(process)
+                self._kill(process)
                 raise
             with self._lock:
                 self._idle.append(process)
             return answer
 
-    def _take(self) -> "subprocess.Popen[bytes]":
+    def _take_worker(self) -> "subprocess.Popen[bytes]":
+        """Returns an idle worker that is still alive, or else starts one and waits until it is ready."""
         with self._lock:
             while self._idle:
-                if (process := self._idle.pop()).poll() is None:
+                process = self._idle.pop()
+                if process.poll() is None:
                     return process
-                self._end(process)
-            # A session of its own keeps the terminal's Ctrl-C from it.
+                self._kill(process)
+            # In a new session, the worker does not receive the terminal's Ctrl-C.
             process = subprocess.Popen(
                 self._command,
                 stdin=subprocess.PIPE,
@@ -63,33 +73,34 @@ class WorkerPool:
             )
             self.processes.add(process)
         try:
-            self._read(process, _START_SECONDS)
+            self._read_line(process, _START_SECONDS)
         except OSError as error:
-            self._end(process)
+            self._kill(process)
             raise RunFailed(
                 f"the helper process `{' '.join(self._command)}` did not start: {error}"
             ) from None
         return process
 
-    def _read(self, process: "subprocess.Popen[bytes]", seconds: float) -> bytes:
+    def _read_line(self, process: "subprocess.Popen[bytes]", seconds: float) -> bytes:
         assert process.stdout is not None
         poller = select.poll()
         poller.register(process.stdout, select.POLLIN)
         if not poller.poll(seconds * 1000):
             raise TimeoutError(f"no result within {seconds:g} s")
-        if not (line := process.stdout.readline()):
+        line = process.stdout.readline()
+        if not line:
             raise ChildProcessError(f"the helper process ended with status {process.wait()}")
         return line
 
-    def _end(self, process: "subprocess.Popen[bytes]") -> None:
-        with process:  # closes its pipes, and waits
+    def _kill(self, process: "subprocess.Popen[bytes]") -> None:
+        with process:  # Leaving the block closes the pipes and waits for the exit.
             process.kill()
         self.processes.discard(process)
 
     def close(self) -> None:
         with self._lock:
             while self._idle:
-                self._end(self._idle.pop())
-            for process in list(self.processes):  # the threads that wait on these clear them away
+                self._kill(self._idle.pop())
+            for process in list(self.processes):  # The threads that wait on these will clean them up.
                 process.kill()
                 process.wait()

@@ -4,18 +4,18 @@ import re
 import string
 from dataclasses import dataclass
 
-IN_TEXT = "\ue000"  # put before each word that stood in \text{}, so that it is not taken for variables
+IN_TEXT = "\ue000"  # This goes before each word that stood in \text{}, so that it is not read as variables.
 MATH_WORDS = frozenset(
     "pi sqrt sin cos tan cot sec csc arcsin arccos arctan log ln exp mod inf infinity".split()  # noqa: SIM905
 )
 
 
-def _table(entries: str) -> dict[str, str]:
-    """From each spelling to the first of its entry."""
+def _spellings(entries: str) -> dict[str, str]:
+    """Maps each spelling to its canonical one. Commas separate entries, and each starts with that one."""
     return {name: entry.split()[0] for entry in entries.split(",") for name in entry.split()}
 
 
-_MEASURES = _table(
+_MEASURES = _spellings(
     "mm millimeter millimetre, cm centimeter centimetre, dm decimeter, m meter metre, km kilometer kilometre,"
     "nm nanometer, in inch inches, ft foot feet, yd yard, mi mile, acre, hectare, mg milligram, g gm gram,"
     "kg kilogram kilo, lb pound, oz ounce, ton tonne, ml milliliter millilitre, l liter litre, gal gallon,"
@@ -25,42 +25,26 @@ _MEASURES = _table(
     "kwh, psi, atm, rpm, kb kilobyte, mb megabyte, gb gigabyte, tb terabyte"
 )
 _DURATIONS = {"ms", "s", "min", "h", "day", "week", "month", "yr"}
-_CURRENCIES = _table("dollar usd $, cent \u00a2, euro eur \u20ac, gbp \u00a3, yen yuan \u00a5, rupee")
-# Within each table, two different entries cannot both be right.
-_KINDS = (
+_CURRENCIES = _spellings("dollar usd $, cent \u00a2, euro eur \u20ac, gbp \u00a3, yen yuan \u00a5, rupee")
+# Two answers conflict if they name different entries of the same family.
+_UNIT_FAMILIES = (
     _MEASURES,
     _CURRENCIES,
-    _table("c celsius, f fahrenheit, k kelvin"),
-    _table("am, pm, bc bce, ad ce"),
-    _table("north, south, east, west, northeast, northwest, southeast, southwest, left, right"),
-    _table("clockwise, counterclockwise anticlockwise"),
-    _table(
+    _spellings("c celsius, f fahrenheit, k kelvin"),
+    _spellings("am, pm, bc bce, ad ce"),
+    _spellings("north, south, east, west, northeast, northwest, southeast, southwest, left, right"),
+    _spellings("clockwise, counterclockwise anticlockwise"),
+    _spellings(
         "up upward above more increase gain profit rise higher, down downward below less fewer decrease loss"
     ),
 )
-_SPOKEN_OF = {"m": r"\bmet(?:er|re)s?\b|\d ?m [a-z]{2}", "g": r"\bgrams?\b|\d ?g [a-z]{2}"}
+_MENTIONED_UNIT = {"m": r"\bmet(?:er|re)s?\b|\d ?m [a-z]{2}", "g": r"\bgrams?\b|\d ?g [a-z]{2}"}
 _COMPOUNDS = {"mph": "mi h", "kph": "km h", "kmh": "km h", "kmph": "km h", "cc": "cm ^3"}
 _POWERS_BEFORE = {"square": "^2", "sq": "^2", "cubic": "^3", "cu": "^3"}
 _POWERS_AFTER = {"squared": "^2", "cubed": "^3", "\u00b2": "^2", "\u00b3": "^3"}
 _FILLERS = {"unit", "total", "each", "per", "of", "a", "an", "the", "st", "nd", "rd", "th"}
-_ALSO_PRODUCTS = {
-    "mg",
-    "gm",
-    "ml",
-    "kb",
-    "mb",
-    "tb",
-    "ms",
-    "nm",
-    "pa",
-    "in",
-    "bc",
-    "ad",
-    "ce",
-    "am",
-    "of",
-    "an",
-}  # as in 2mg
+# With no space after the number, as in 2mg, these are read as products of variables.
+_ALSO_PRODUCTS = frozenset("mg gm ml kb mb tb ms nm pa in bc ad ce am of an".split())  # noqa: SIM905
 # These change or negate the number before them, so they are never dropped.
 _NOT_UNITS = re.compile(
     r"(?:hundred|thousand|[mb]illion|trillion)(?:th)?s?|dozens?|half|halves|(?:third|fourth|fifth|tenth)s"
@@ -68,12 +52,13 @@ _NOT_UNITS = re.compile(
 )
 
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|mathrm|mbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
-_LETTERS = r"[^\W\d_\u00b2\u00b3\u0370-\u03ff]"  # Greek letters are variables
+_LETTERS = r"[^\W\d_\u00b2\u00b3\u0370-\u03ff]"  # Greek letters are left out, as they are variables.
 _WORD = re.compile(rf"(?<![\\A-Za-z]){_LETTERS}+")
 _DEGREE = re.compile(r"(?:\{\})?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b")
 _ORDINAL = re.compile(r"(?<=\d)\^\{?\\(?:text|mathrm)\{ ?(?:st|nd|rd|th)\}\}?$|(?<=\d)\^\{th\}$")
 _MERIDIEM = re.compile(rf"(?<![A-Za-z\\]){IN_TEXT}?([ap])\. ?{IN_TEXT}?m\b\.?", re.IGNORECASE)
 _POWER = r"\^ ?\{?-?\d\}?|[\u00b2\u00b3]"
+# This matches one word that could be a unit, with the separator before it and any power after it.
 _UNIT = re.compile(
     rf"(?P<before>[ /-]*(?:\\cdot *)?)(?P<tag>{IN_TEXT}?)(?P<word>{_LETTERS}+|[\u00b0\u00a2])[.']?"
     rf"(?: *(?P<power>{_POWER}))?"
@@ -88,28 +73,33 @@ _VALUE_END = re.compile(
 
 @dataclass(frozen=True)
 class Quantity:
-    value: str  # LaTeX, in which words are marked with IN_TEXT
+    """An answer split into its value and the canonical names of its units."""
+
+    value: str  # This is LaTeX, in which words are marked with IN_TEXT.
     units: tuple[str, ...] = ()
 
     @property
     def bare(self) -> str:
+        """The value without its IN_TEXT marks."""
         return self.value.replace(IN_TEXT, "")
 
 
 def is_word(letters: str) -> bool:
-    """Whether letters outside \\text{} are a word or a name (east, ACB), and not a product (xy, abc, mgh)."""
+    r"""Returns whether letters outside \text{} are a word or name (east, ACB), not a product (xy, mgh)."""
     if letters.lower() in MATH_WORDS or len(letters) < 2:
         return False
     if letters.isupper() or not letters.isascii() or letters.lower() in ("no", "on", "up"):
         return True
-    is_spoken = len(letters) > 2 and letters[1:].islower() and re.search("[aeiouAEIOU]|[^wxz]y", letters)
-    return bool(is_spoken) and letters not in string.ascii_lowercase
+    is_pronounceable = (
+        len(letters) > 2 and letters[1:].islower() and re.search("[aeiouAEIOU]|[^wxz]y", letters)
+    )
+    return bool(is_pronounceable) and letters not in string.ascii_lowercase
 
 
 def flatten(latex: str) -> str:
-    """Without spacing commands and \\text{}, and with one spelling of degrees, a.m. and p.m."""
+    r"""Removes spacing commands, replaces \text{} by IN_TEXT marks, and respells degrees, a.m. and p.m."""
     latex = latex.replace("{,}", ",").replace(",\\!", ",")
-    latex = re.sub(r"\\\\|(\\[,;:! ]|\\q?quad|~|\s)", lambda found: " " if found[1] else found[0], latex)
+    latex = re.sub(r"\\\\|(\\[,;:! ]|\\q?quad|~|\s)", lambda match: " " if match[1] else match[0], latex)
     latex = _ORDINAL.sub("", latex)
     latex = _TEXT.sub(lambda text: " " + _WORD.sub(IN_TEXT + r"\g<0>", text[1]) + " ", latex)
     latex = _MERIDIEM.sub(rf" {IN_TEXT}\1m", _DEGREE.sub("\u00b0", latex))
@@ -118,24 +108,26 @@ def flatten(latex: str) -> str:
 
 def _singular(word: str) -> str:
     word = word.lower()
-    return word if any(word in kind for kind in _KINDS) else word.removesuffix("s")
+    return word if any(word in family for family in _UNIT_FAMILIES) else word.removesuffix("s")
 
 
 def _is_known(word: str) -> bool:
     word = _singular(word)
-    return any(word in table for table in (*_KINDS, _COMPOUNDS, _POWERS_BEFORE, _FILLERS))
+    return any(word in table for table in (*_UNIT_FAMILIES, _COMPOUNDS, _POWERS_BEFORE, _FILLERS))
 
 
 def _starts_units(unit: re.Match[str], value: str, reference: Quantity | None) -> bool:
-    word, is_spaced = unit["word"], unit["before"] == " "
-    if unit["before"].strip():  # $5/day, a 27-litre mixture
+    """Returns whether the word after `value` is a unit, and not a variable or a part of the value."""
+    word = unit["word"]
+    is_spaced = unit["before"] == " "
+    if unit["before"].strip():  # A slash or hyphen comes first, as in "$5/day" or "a 27-litre mixture".
         return bool(unit["tag"]) and len(word) > 1
     if word in _POWERS_AFTER:
         return False
     if not word.isalpha():
         return True
     if unit["tag"]:
-        return word not in ("e", "i", "d")  # upright constants, and the differential
+        return word not in ("e", "i", "d")  # These are upright constants and the differential.
     variables = set(re.sub(r"\\[A-Za-z]+|[^A-Za-z]", "", reference.value)) if reference else set()
     if set(word) <= variables:
         return False
@@ -149,121 +141,153 @@ def _starts_units(unit: re.Match[str], value: str, reference: Quantity | None) -
         return is_last and (is_metres or (after_number and word in "mgLhs"))
     if word in ("st", "nd", "rd", "th"):
         return bool(re.search(r"(?:1st|2nd|3rd|[04-9]th|1\dth)$", value + word))
-    if after_number and has_no_letters and not word.islower():  # 15 TVs
+    if after_number and has_no_letters and not word.islower():  # An example is "15 TVs".
         return True
     if _is_known(word):
         return is_spaced or word.lower() not in _ALSO_PRODUCTS
     return is_spaced and is_word(word) and not word.isupper()
 
 
-def _names(units: list[re.Match[str]]) -> list[str]:
-    """In one spelling: `square feet` and `ft^2` both give ft, ^2."""
-    names, waiting = [], ""
+def _canonical_names(units: list[re.Match[str]]) -> list[str]:
+    """Returns the units in one spelling, so that `square feet` and `ft^2` both give ["ft", "^2"]."""
+    names = []
+    pending_power = ""
     for unit in units:
         word = _singular(unit["word"])
         if word in _POWERS_BEFORE:
-            waiting = _POWERS_BEFORE[word]
+            pending_power = _POWERS_BEFORE[word]
             continue
         if word not in _FILLERS:
-            name = next((kind[word] for kind in _KINDS if word in kind), word)
+            name = next((family[word] for family in _UNIT_FAMILIES if word in family), word)
             names += (_COMPOUNDS.get(word) or _POWERS_AFTER.get(word) or name).split()
-        written = unit["power"] or ""
-        power = _POWERS_AFTER.get(written) or re.sub(r"[ {}-]", "", written) or waiting
-        names += [power] if power not in ("", "^1") else []  # m/s is m s^{-1}
-        waiting = ""
+        written_power = unit["power"] or ""
+        # The sign of a power is dropped, so that m/s equals m s^{-1}.
+        power = _POWERS_AFTER.get(written_power) or re.sub(r"[ {}-]", "", written_power) or pending_power
+        if power not in ("", "^1"):
+            names.append(power)
+        pending_power = ""
     return names
 
 
-def _units_at(text: str, at: int, reference: Quantity | None) -> list[re.Match[str]]:
+def _units_at(text: str, start: int, reference: Quantity | None) -> list[re.Match[str]]:
+    """Returns the run of unit words that begins at `start`, which may be empty."""
     units: list[re.Match[str]] = []
-    while unit := _UNIT.match(text, units[-1].end() if units else at):
+    while unit := _UNIT.match(text, units[-1].end() if units else start):
         word = unit["word"].lower()
         is_seconds = word == "sec" and not re.match(r" ?[\w(\\]", text[unit.end() :])
         if _NOT_UNITS.fullmatch(word) or (word in MATH_WORDS and not is_seconds):
             break
-        if not (units or _starts_units(unit, text[:at], reference)):
+        if not (units or _starts_units(unit, text[:start], reference)):
             break
         if units and not unit["tag"] and len(word) == 1 and not _is_known(word):
-            return []  # a variable follows, so the words were a condition: for odd n
+            return []  # A variable follows, so the words were a condition such as "for odd n".
         units.append(unit)
     return units
 
 
 def split_units(latex: str, reference: Quantity | None = None) -> Quantity:
-    """Takes the units out of an answer. The reference tells `2m` in metres from twice the variable m."""
+    """Separates an answer's units from its value.
+
+    The reference settles doubtful cases, such as whether `2m` is two metres or twice the variable m.
+    """
     text = flatten(latex)
-    names = [_CURRENCIES[sign] for sign in _CURRENCY_SIGN.findall(text)] if text.count("$") != 2 else []
+    names = []
+    if text.count("$") != 2:  # Two dollar signs are LaTeX delimiters.
+        names = [_CURRENCIES[sign] for sign in _CURRENCY_SIGN.findall(text)]
     text = _CURRENCY_SIGN.sub("", text).strip()
-    text = re.sub(rf"(?<=\d) \(((?:{IN_TEXT}{_LETTERS}+[ .]*)+)\)$", r" \1", text)  # 5 (apples)
-    at, has_parts = 0, False
-    while value_end := _VALUE_END.search(text, at):
-        at = value_end.end()
-        if units := _units_at(text, at, reference):
-            names += _names(units)
+    text = re.sub(rf"(?<=\d) \(((?:{IN_TEXT}{_LETTERS}+[ .]*)+)\)$", r" \1", text)  # This unwraps 5 (apples).
+    position = 0
+    has_parts = False
+    while value_end := _VALUE_END.search(text, position):
+        position = value_end.end()
+        if units := _units_at(text, position, reference):
+            names += _canonical_names(units)
             rest = text[units[-1].end() :]
             if re.match(r" ?\d", rest):
-                has_parts, rest = True, f", {rest}"
-            text = text[:at] + rest
-    # 2 hours 30 minutes is neither 2, nor a product, nor a list in any order.
+                has_parts = True
+                rest = f", {rest}"
+            text = text[:position] + rest
+    # "2 hours 30 minutes" becomes a tagged tuple, so that it equals no number, product or unordered list.
     value = f"({text}, {IN_TEXT}parts)" if has_parts else text.strip()
     return Quantity(value, tuple(names))
 
 
 def space_unit(answer: str, is_boxed: bool, question: str) -> str:
-    """`500g` is a weight in prose. In a box it is a product, unless the question speaks of grams."""
-    found = re.search(r"(?<=\d)[mg]$", answer)
-    if found and (not is_boxed or re.search(_SPOKEN_OF[found[0]], question)):
-        return f"{answer[:-1]} {found[0]}"
+    """Puts a space before a final m or g where that letter is a unit.
+
+    In prose, `500g` is a weight. In a box it is a product, unless the question mentions grams.
+    """
+    match = re.search(r"(?<=\d)[mg]$", answer)
+    if match and (not is_boxed or re.search(_MENTIONED_UNIT[match[0]], question)):
+        return f"{answer[:-1]} {match[0]}"
     return answer
 
 
 def with_units(answer: str, text: str) -> str:
-    """Adds the known units that follow the answer where it was found, as in `\\boxed{5} metres`."""
-    places = [*re.finditer(rf"(?<![\d.]){re.escape(answer)}(?![\w.]\w|\d)(?:[}}$*]|\\[)\]])*", text)]
-    if not places or not re.search(r"\d", answer):
+    r"""Appends to the answer the known units that follow it in `text`, as in `\boxed{5} metres`."""
+    occurrences = [*re.finditer(rf"(?<![\d.]){re.escape(answer)}(?![\w.]\w|\d)(?:[}}$*]|\\[)\]])*", text)]
+    if not occurrences or not re.search(r"\d", answer):
         return answer
-    following = flatten(text[places[-1].end() :][:80].partition("\n")[0]).replace(IN_TEXT, "")
-    at = 0
-    while (unit := _UNIT.match(following, at)) and _is_known(unit["word"]):
-        if unit["word"] in ("in", "a", "an", "the", "of", "each", "left", "more", "up"):  # mostly prose
+    following = flatten(text[occurrences[-1].end() :][:80].partition("\n")[0]).replace(IN_TEXT, "")
+    end = 0
+    while (unit := _UNIT.match(following, end)) and _is_known(unit["word"]):
+        if unit["word"] in ("in", "a", "an", "the", "of", "each", "left", "more", "up"):  # These are prose.
             break
-        at = unit.end()
+        end = unit.end()
         if "." in unit[0]:
             break
-    return f"{answer} \\text{{ {following[:at]}}}" if at else answer
+    return f"{answer} \\text{{ {following[:end]}}}" if end else answer
 
 
 def _dimensions(quantity: Quantity) -> set[str]:
-    """Durations are left out, since any amount may be "per day"."""
+    """Returns which of money, measure and share a quantity is.
+
+    Durations are left out, since any amount may be "per day".
+    """
     units = set(quantity.units)
-    found = {
-        "money": units.intersection(_CURRENCIES.values()),
-        "measure": units.intersection(_MEASURES.values()) - _DURATIONS,
-        "share": "%" in quantity.value,
-    }
-    return {name for name in found if found[name]}
+    dimensions = set()
+    if units.intersection(_CURRENCIES.values()):
+        dimensions.add("money")
+    if units.intersection(_MEASURES.values()) - _DURATIONS:
+        dimensions.add("measure")
+    if "%" in quantity.value:
+        dimensions.add("share")
+    return dimensions
 
 
-def _differ_in(kind: dict[str, str], answer: Quantity, reference: Quantity) -> bool:
-    known = {*kind.values(), *(("^2", "^3") if kind is _MEASURES else ())}
-    named = [[*dict.fromkeys(name for name in one.units if name in known)] for one in (answer, reference)]
-    shorter, longer = sorted(named, key=len)
-    is_open = shorter in (["^2"], ["^3"]) and shorter == longer[1:]  # square units, for square cm
-    return bool(shorter) and shorter != longer and not is_open
+def _differ_in(family: dict[str, str], answer: Quantity, reference: Quantity) -> bool:
+    """Returns whether both quantities name units of this family, and not the same ones."""
+    members = set(family.values())
+    if family is _MEASURES:
+        members |= {"^2", "^3"}
+
+    def units_in_family(quantity: Quantity) -> list[str]:
+        return list(dict.fromkeys(name for name in quantity.units if name in members))
+
+    shorter, longer = sorted([units_in_family(answer), units_in_family(reference)], key=len)
+    is_generic = shorter in (["^2"], ["^3"]) and shorter == longer[1:]  # "Square units" matches "square cm".
+    return bool(shorter) and shorter != longer and not is_generic
 
 
-def _share_none(ours: set[str], theirs: set[str]) -> bool:
-    return bool(ours and theirs) and ours.isdisjoint(theirs)
+def _are_disjoint(first: set[str], second: set[str]) -> bool:
+    """Returns whether both sets have members, and share none."""
+    return bool(first and second) and first.isdisjoint(second)
 
 
 def units_conflict(answer: Quantity, reference: Quantity) -> bool:
-    """Units may be left out or added, since questions often name them. They may not be different."""
-    ours, theirs = (set(one.units) - {*_CURRENCIES.values(), "deg"} for one in (answer, reference))
+    """Returns whether the two name different units.
+
+    Leaving units out or adding them is no conflict, since the question often names them.
+    """
+    ignored = {*_CURRENCIES.values(), "deg"}
+    answer_units = set(answer.units) - ignored
+    reference_units = set(reference.units) - ignored
     # Red balls are not blue balls, though either may be called balls.
-    each_has_own_noun = all(not all(map(_is_known, own)) for own in (ours - theirs, theirs - ours))
+    answer_adds_word = not all(map(_is_known, answer_units - reference_units))
+    reference_adds_word = not all(map(_is_known, reference_units - answer_units))
     return (
-        any(_differ_in(kind, answer, reference) for kind in _KINDS)
-        or _share_none(_dimensions(answer), _dimensions(reference))
-        or _share_none(ours, theirs)
-        or each_has_own_noun
+        any(_differ_in(family, answer, reference) for family in _UNIT_FAMILIES)
+        or _are_disjoint(_dimensions(answer), _dimensions(reference))
+        or _are_disjoint(answer_units, reference_units)
+        or (answer_adds_word and reference_adds_word)
     )
