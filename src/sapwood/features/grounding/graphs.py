@@ -1,253 +1,367 @@
-"""Reads a text against triples: which it states, and which it denies, reverses or gives to another."""
+"""Compares a text with evidence that is given as triples of subject, relation and object.
+
+It finds which triples the text states, and which it negates, reverses or attaches to the wrong subject.
+A mention is a span of the text that names a subject or an object. A cue is one that expresses a relation.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from statistics import fmean
+from typing import NamedTuple
 
 from sapwood.data.evidence import Triple
 from sapwood.features.grounding.reading import Reading, quote
 from sapwood.features.grounding.spans import Phrase, Span, cues, distance, mentions
 from sapwood.features.grounding.words import ARTICLES, JOINS, LINKS, PRONOUNS, TRUTH, Word, unhumped, words_of
 
-_WITHOUT_RELATION, _WITHOUT_SUBJECT, _OBJECT_FIRST = 0.85, 0.5, 0.9
-_NEAR = 2
-_MOST_REPEATS = 8  # later ones are not read as facts, since pairs of places are compared
+# A fact keeps these shares of its credit if the text omits its relation, omits its subject, or
+# opens the sentence with its object.
+_WITHOUT_RELATION = 0.85
+_WITHOUT_SUBJECT = 0.5
+_OBJECT_FIRST = 0.9
+_NEAR_WORDS = 2
+_MAX_REPEATS = 8  # Later repeats are not read as facts, which bounds the work of comparing pairs of spans.
 
 
 @dataclass(eq=False)
 class _Fact:
+    """A triple as folded words, with the spans of the text that may state it."""
+
     triple: Triple
     subject: Phrase
     relation: Phrase
     object: Phrase
-    truth: bool | None  # where the object is only yes or no, and the relation's words state the fact
+    truth: bool | None  # This is set if the object is only yes or no, so that the relation states the fact.
     cues: list[Span] = field(default_factory=list)
-    places: list[Span] = field(default_factory=list)  # where it is stated
+    statements: list[Span] = field(default_factory=list)  # These mention its object, or else are its cues.
 
 
-def _fact(triple: Triple) -> _Fact:
+class _SubjectMention(NamedTuple):
+    span: Span
+    subject: Phrase
+
+
+def _read_fact(triple: Triple) -> _Fact:
     is_placeholder = triple.subject.startswith("[") and triple.subject.endswith("]")
-    subject, value = () if is_placeholder else words_of(triple.subject), words_of(triple.object)
-    truth = TRUTH.get(value[0]) if len(value) == 1 else None if value else True
-    return _Fact(triple, subject, words_of(unhumped(triple.relation)), value if truth is None else (), truth)
+    subject = () if is_placeholder else words_of(triple.subject)
+    relation = words_of(unhumped(triple.relation))
+    value = words_of(triple.object)
+    if not value:
+        return _Fact(triple, subject, relation, (), truth=True)
+    if len(value) == 1 and value[0] in TRUTH:
+        return _Fact(triple, subject, relation, (), truth=TRUTH[value[0]])
+    return _Fact(triple, subject, relation, value, truth=None)
+
+
+def _indices(span_lists: Iterable[Sequence[Span]]) -> set[int]:
+    """Returns the indices of all the words in the spans."""
+    return {index for spans in span_lists for span in spans for index in range(span.start, span.end)}
 
 
 def read_graph(
     words: Sequence[Word], triples: Sequence[Triple], negations: Collection[int], capitals: bool
 ) -> Reading:
-    """`negations` are the places of words that deny."""
+    """Credits each distinct triple by how fully the text states it, and notes those that it distorts.
+
+    `negations` are the indices of words such as "not". With `capitals`, a capital letter marks a name.
+    """
     return _GraphReader(words, triples, capitals).read(negations)
 
 
 class _GraphReader:
+    """Holds the mentions and cues in one text, and applies the rules to them."""
+
     def __init__(self, words: Sequence[Word], triples: Sequence[Triple], capitals: bool) -> None:
         self._capitals = capitals
-        self.words, self.facts = words, [*map(_fact, dict.fromkeys(triples))]
-        entities = [phrase for fact in self.facts for phrase in (fact.subject, fact.object) if phrase]
-        self.named: dict[Phrase, list[Span]] = mentions(words, entities) | {(): []}
-        self.values = {
-            at for spans in self.named.values() for one in spans for at in range(one.start, one.end)
-        }
-        worded = {
-            relation: cues(words, relation, self.values) for relation in {one.relation for one in self.facts}
-        }
-        self.worded = {at for spans in worded.values() for cue in spans for at in range(cue.start, cue.end)}
-        uses = Counter(part for fact in self.facts for part in (fact.relation, fact.object))
-        for fact in self.facts:
-            fact.cues = worded[fact.relation][: uses[fact.relation] + _MOST_REPEATS]
-            fact.places = fact.cues
+        self._words = words
+        self._facts = [_read_fact(triple) for triple in dict.fromkeys(triples)]
+        entities = [phrase for fact in self._facts for phrase in (fact.subject, fact.object) if phrase]
+        self._mentions: dict[Phrase, list[Span]] = mentions(words, entities) | {(): []}
+        self._mention_indices = _indices(self._mentions.values())
+        relations = {fact.relation for fact in self._facts}
+        relation_cues = {relation: cues(words, relation, self._mention_indices) for relation in relations}
+        self._cue_indices = _indices(relation_cues.values())
+        uses = Counter(part for fact in self._facts for part in (fact.relation, fact.object))
+        for fact in self._facts:
+            fact.cues = relation_cues[fact.relation][: uses[fact.relation] + _MAX_REPEATS]
             if fact.truth is None:
-                fact.places = self.named[fact.object][: uses[fact.object] + _MOST_REPEATS]
+                fact.statements = self._mentions[fact.object][: uses[fact.object] + _MAX_REPEATS]
+            else:
+                fact.statements = fact.cues
 
     def read(self, negations: Collection[int]) -> Reading:
-        reading = Reading([], values=self.values, repeats=self._repeats())
-        denied = self._denied(negations, reading)
-        doubted: dict[int, str] = {}
-        upheld, stated = set(), set()
-        for fact in self.facts:
+        reading = Reading([], values=self._mention_indices, repeats=self._count_repeats())
+        negated = self._apply_negations(negations, reading)
+        faults: dict[int, str] = {}
+        supported: set[int] = set()
+        stated: set[tuple[int, Phrase]] = set()  # Each is a sentence and a relation that it expresses.
+        for fact in self._facts:
             credits = {}
-            for place in fact.places:
-                if fault := self._fault(fact, place, place in denied):
-                    doubted[place.start] = f"{' | '.join(fact.triple):.80} is {fault}"
-                    stated.add((self._sentence(place), fact.relation))
+            for statement in fact.statements:
+                if fault := self._fault(fact, statement, statement in negated):
+                    faults[statement.start] = f"{' | '.join(fact.triple):.80} is {fault}"
+                    stated.add((self._sentence(statement), fact.relation))
                 else:
-                    upheld.add(place.start)
-                    credits[place] = self._credit(fact, place)
+                    supported.add(statement.start)
+                    credits[statement] = self._credit(fact, statement)
             best = max(credits, key=credits.__getitem__, default=None)
             reading.credits.append(credits[best] if best else 0.0)
-            told = [place for place in credits if place == best or self._beside(fact.cues, place)]
-            stated |= {(self._sentence(place), fact.relation) for place in told}
-            ends = {cue.end for cue in fact.cues}
-            reading.markup += any(one.start in ends and self.words[one.start].is_set_off for one in told)
+            # Beyond the best one, a mention of the object counts only if its sentence has the relation too.
+            counted = [span for span in credits if span == best or self._in_sentence_of(span, fact.cues)]
+            stated |= {(self._sentence(span), fact.relation) for span in counted}
+            cue_ends = {cue.end for cue in fact.cues}
+            if any(span.start in cue_ends and self._words[span.start].is_set_off for span in counted):
+                reading.markup += 1
         reading.stated.update(sentence for sentence, _ in stated)
-        reading.claims |= self._afterthoughts()
-        firsts = [min(fact.places) for fact in self.facts if fact.places]
-        reading.disorder = fmean([one > other for one, other in combinations(firsts, 2)] or [0])
+        reading.claims |= self._claims_after_repeated_subject()
+        reading.disorder = self._disorder()
         # A value may belong to several facts, and one that is also a subject may be there as such.
-        upheld |= {span.start for fact in self.facts for span in self._speaking(fact)}
-        reading.claims |= {at: claim for at, claim in doubted.items() if at not in upheld}
+        supported |= {span.start for fact in self._facts for span in self._subjects_before_object(fact)}
+        reading.claims |= {index: fault for index, fault in faults.items() if index not in supported}
         return reading
 
     def _sentence(self, span: Span) -> int:
-        return self.words[span.start].sentence
+        return self._words[span.start].sentence
 
-    def _beside(self, spans: Sequence[Span], place: Span) -> list[Span]:
-        return [span for span in spans if self._sentence(span) == self._sentence(place)]
+    def _clause(self, span: Span) -> int:
+        return self._words[span.start].clause
 
-    def _speaking(self, fact: _Fact) -> list[Span]:
-        """The mentions of its subject that its object follows."""
-        named = self.named[fact.subject]
-        return [one for one in named if any(p.start > one.start for p in self._beside(fact.places, one))]
+    def _texts(self, start: int, end: int) -> list[str]:
+        return [word.text for word in self._words[max(0, start) : end]]
 
-    def _credit(self, fact: _Fact, place: Span) -> float:
-        named = self.named[fact.subject]
-        subject = max((span.share for span in named), default=0.0) if fact.subject else 1.0
-        relation = max((cue.share for cue in self._beside(fact.cues, place)), default=0.0)
-        credit = place.share if fact.truth is None else 1.0
-        credit *= _WITHOUT_SUBJECT + (1 - _WITHOUT_SUBJECT) * subject
-        credit *= _WITHOUT_RELATION + (1 - _WITHOUT_RELATION) * relation
-        opens = place.start < _NEAR or self.words[place.start - _NEAR].sentence != self._sentence(place)
-        later = [span for span in self._beside(named, place) if not self._is_linked(span)]
-        leads = opens and later and all(span.start > place.start for span in later)
-        return credit * (_OBJECT_FIRST if leads else 1)
+    def _in_sentence_of(self, anchor: Span, spans: Sequence[Span]) -> list[Span]:
+        """Returns the spans that are in the same sentence as `anchor`."""
+        return [span for span in spans if self._sentence(span) == self._sentence(anchor)]
 
-    def _fault(self, fact: _Fact, place: Span, is_denied: bool) -> str | None:
-        if is_denied != (fact.truth is False):
+    def _opens_sentence(self, span: Span) -> bool:
+        """Returns whether at most one word of the sentence comes before the span."""
+        if span.start < _NEAR_WORDS:
+            return True
+        return self._words[span.start - _NEAR_WORDS].sentence != self._sentence(span)
+
+    def _is_possessor(self, span: Span) -> bool:
+        """Returns whether a mention names an owner, as in "of France" and "France's"."""
+        before = self._texts(span.start - 2, span.start)
+        return not LINKS.isdisjoint(before) or self._texts(span.end, span.end + 1) == ["s"]
+
+    def _ends_phrase(self, span: Span) -> bool:
+        """Returns whether the span is the last of its clause, or is followed by a word such as "and"."""
+        if span.end == len(self._words):
+            return True
+        following = self._words[span.end]
+        return following.clause != self._clause(span) or following.text in JOINS
+
+    def _subjects_before_object(self, fact: _Fact) -> list[Span]:
+        """Returns the mentions of a fact's subject that its object follows in the same sentence."""
+        return [
+            mention
+            for mention in self._mentions[fact.subject]
+            if any(span.start > mention.start for span in self._in_sentence_of(mention, fact.statements))
+        ]
+
+    def _credit(self, fact: _Fact, statement: Span) -> float:
+        """Returns the credit for one statement, by how much of the object, subject and relation is there."""
+        subjects = self._mentions[fact.subject]
+        subject_share = max((span.share for span in subjects), default=0.0) if fact.subject else 1.0
+        relation_share = max((cue.share for cue in self._in_sentence_of(statement, fact.cues)), default=0.0)
+        credit = statement.share if fact.truth is None else 1.0
+        credit *= _WITHOUT_SUBJECT + (1 - _WITHOUT_SUBJECT) * subject_share
+        credit *= _WITHOUT_RELATION + (1 - _WITHOUT_RELATION) * relation_share
+        nearby = [span for span in self._in_sentence_of(statement, subjects) if not self._is_possessor(span)]
+        subject_comes_later = nearby and all(span.start > statement.start for span in nearby)
+        if subject_comes_later and self._opens_sentence(statement):
+            credit *= _OBJECT_FIRST
+        return credit
+
+    def _fault(self, fact: _Fact, statement: Span, is_negated: bool) -> str | None:
+        """Returns how a statement distorts its fact, as words for the episode's note, or else None."""
+        if is_negated != (fact.truth is False):
             return "contradicted"
-        if self._has_other_owner(fact, place):
+        if self._has_other_subject(fact, statement):
             return "said of another subject"
-        if fact.truth is None and self._is_reversed(fact, place):
+        if fact.truth is None and self._is_reversed(fact, statement):
             return "reversed"
-        if fact.truth is None and self._has_other_relation(fact, place):
+        if fact.truth is None and self._has_other_relation(fact, statement):
             return "given another relation"
         return None
 
-    def _denied(self, negations: Collection[int], reading: Reading) -> set[Span]:
-        """A negation takes the next fact of its clause, or else the last one since any "and"."""
-        places, denied = sorted({place for fact in self.facts for place in fact.places}), set()
-        for at in set(negations) - self.values - self.worded:
-            near = [one for one in places if self.words[one.start].clause == self.words[at].clause]
-            behind = [
-                one for one in near[-1:] if JOINS.isdisjoint(word.text for word in self.words[one.end : at])
-            ]
-            if chosen := [one for one in near if one.start > at][:1] or behind:
-                denied.update(chosen)
-            elif not any(
-                fact.truth is False and not fact.places for fact in self.facts
-            ):  # or it may say that
-                reading.claims[at] = f'"{self.words[at].written}" denies what the evidence does not'
-        return denied
+    def _apply_negations(self, negations: Collection[int], reading: Reading) -> set[Span]:
+        """Returns the statements that are negated, and adds a claim for a negation that applies to none.
 
-    def _afterthoughts(self) -> dict[int, str]:
-        """Where a sentence names its subject again, what follows must be a fact too."""
-        claims, parts = {}, self.worded | {place.start for fact in self.facts for place in fact.places}
-        for subject in {fact.subject for fact in self.facts}:
-            for earlier, span in pairwise(sorted(one for one in self.named[subject] if one.share == 1)):
-                here = self._sentence(earlier)
-                rest = [at for at in range(span.start, len(self.words)) if self.words[at].sentence == here]
-                if len(rest) > span.end - span.start + 1 and parts.isdisjoint(rest):
-                    claims[span.start] = f"{quote(self.words, rest)} states no fact"
+        A negation applies to the next statement in its clause, or else to the last one if no "and" is
+        between.
+        """
+        statements = sorted({span for fact in self._facts for span in fact.statements})
+        # A stray negation may be a paraphrase of a "no" in the evidence that was not found otherwise.
+        has_unstated_no = any(fact.truth is False and not fact.statements for fact in self._facts)
+        negated = set()
+        for index in set(negations) - self._mention_indices - self._cue_indices:
+            negation = self._words[index]
+            in_clause = [span for span in statements if self._clause(span) == negation.clause]
+            following = [span for span in in_clause if span.start > index]
+            if following:
+                negated.add(following[0])
+            elif in_clause and JOINS.isdisjoint(self._texts(in_clause[-1].end, index)):
+                negated.add(in_clause[-1])
+            elif not has_unstated_no:
+                reading.claims[index] = f'"{negation.written}" denies what the evidence does not'
+        return negated
+
+    def _claims_after_repeated_subject(self) -> dict[int, str]:
+        """Returns a claim wherever a sentence names its subject again, and then states no fact about it."""
+        claims = {}
+        fact_indices = self._cue_indices | {span.start for fact in self._facts for span in fact.statements}
+        for subject in {fact.subject for fact in self._facts}:
+            full_mentions = sorted(span for span in self._mentions[subject] if span.share == 1)
+            for earlier, repeat in pairwise(full_mentions):
+                sentence = self._sentence(earlier)
+                rest = [
+                    index
+                    for index in range(repeat.start, len(self._words))
+                    if self._words[index].sentence == sentence
+                ]
+                if len(rest) > repeat.end - repeat.start + 1 and fact_indices.isdisjoint(rest):
+                    claims[repeat.start] = f"{quote(self._words, rest)} states no fact"
         return claims
 
-    def _has_other_owner(self, fact: _Fact, place: Span) -> bool:
-        """A fact is about the last subject before it. Things that its own subject leads to do not count."""
-        linked = {one.object for one in self.facts if one.subject == fact.subject}
-        linked |= {one.subject for one in self.facts if one.object == fact.subject}
-        rivals = {
-            one.subject for one in self.facts if one.subject not in linked or one.relation == fact.relation
-        }
-        spans = [
-            (span, name) for name in {*rivals, fact.subject} - {fact.object} for span in self.named[name]
+    def _has_other_subject(self, fact: _Fact, statement: Span) -> bool:
+        """Returns whether the last subject named before the statement is the wrong one for its fact."""
+        if not fact.subject:
+            return False
+        candidates = self._possible_subjects(fact)
+        in_sentence = [
+            mention for mention in candidates if self._sentence(mention.span) == self._sentence(statement)
         ]
-        here = [one for one in spans if self._sentence(one[0]) == self._sentence(place)]
-        if not fact.subject or (not here and self._has_stranger(fact, place)):
-            return bool(fact.subject)
-        before = sorted(one for one in here or spans if one[0].start < place.start)
-        owners = before[-1:] or sorted(here)[:1]
-        for one in reversed(before[:-1]):  # "Ada and Ben were born in Lyon"
-            if not JOINS.issuperset(word.text for word in self.words[one[0].end : owners[-1][0].start]):
-                break
-            owners.append(one)
-        return bool(owners) and fact.subject not in {name for _, name in owners}
-
-    def _has_stranger(self, fact: _Fact, place: Span) -> bool:
-        """Every first word has a capital, so only its place before the relation shows that it is a name."""
-        first = next(at for at, word in enumerate(self.words) if word.sentence == self._sentence(place))
-        word, known = self.words[first], first in self.worded or first in self.values
-        is_grammar = word.text in PRONOUNS | ARTICLES | JOINS or word.text.endswith(("ed", "ing", "ly"))
-        if known or is_grammar or not (self._capitals and word.written.istitle()):
-            return False
-        if any(one.text in PRONOUNS for one in self.words[first : place.start]):
-            return False
-        return any(
-            cue.share == 1 and first < cue.start <= min(first + _NEAR, place.start) for cue in fact.cues
+        if not in_sentence and self._opens_with_unknown_name(fact, statement):
+            return True
+        before = sorted(
+            mention for mention in in_sentence or candidates if mention.span.start < statement.start
         )
+        owners = before[-1:] or sorted(in_sentence)[:1]
+        # Subjects that are joined share the statement, as in "Ada and Ben were born in Lyon".
+        for mention in reversed(before[:-1]):
+            if not JOINS.issuperset(self._texts(mention.span.end, owners[-1].span.start)):
+                break
+            owners.append(mention)
+        return bool(owners) and fact.subject not in {owner.subject for owner in owners}
 
-    def _texts(self, start: int, end: int) -> list[str]:
-        return [word.text for word in self.words[max(0, start) : end]]
+    def _possible_subjects(self, fact: _Fact) -> list[_SubjectMention]:
+        """Returns the mentions of a fact's subject, and of the other subjects that could be mistaken for it.
 
-    def _is_linked(self, span: Span) -> bool:
-        """As in "of France" and "France's"."""
-        before, after = self._texts(span.start - 2, span.start), self._texts(span.end, span.end + 1)
-        return not LINKS.isdisjoint(before) or after == ["s"]
+        An entity that a triple links to the subject is left out, unless it has the same relation itself.
+        """
+        linked = {other.object for other in self._facts if other.subject == fact.subject}
+        linked |= {other.subject for other in self._facts if other.object == fact.subject}
+        rivals = {
+            other.subject
+            for other in self._facts
+            if other.subject not in linked or other.relation == fact.relation
+        }
+        subjects = {*rivals, fact.subject} - {fact.object}
+        return [_SubjectMention(span, subject) for subject in subjects for span in self._mentions[subject]]
 
-    def _is_reversed(self, fact: _Fact, place: Span) -> bool:
-        subjects, clause = self._beside(self.named[fact.subject], place), self.words[place.start].clause
+    def _opens_with_unknown_name(self, fact: _Fact, statement: Span) -> bool:
+        """Returns whether the statement's sentence starts with a name that the evidence does not have.
+
+        Every first word has a capital, so it counts as a name only if the relation follows it closely.
+        """
+        sentence = self._sentence(statement)
+        first = next(index for index, word in enumerate(self._words) if word.sentence == sentence)
+        word = self._words[first]
+        is_known = first in self._cue_indices or first in self._mention_indices
+        is_grammar = word.text in PRONOUNS | ARTICLES | JOINS or word.text.endswith(("ed", "ing", "ly"))
+        if is_known or is_grammar or not (self._capitals and word.written.istitle()):
+            return False
+        if not PRONOUNS.isdisjoint(self._texts(first, statement.start)):
+            return False
+        latest_start = min(first + _NEAR_WORDS, statement.start)
+        return any(cue.share == 1 and first < cue.start <= latest_start for cue in fact.cues)
+
+    def _is_reversed(self, fact: _Fact, statement: Span) -> bool:
+        """Returns whether the sentence swaps the fact's subject and object, by a few English patterns."""
+        subjects = self._in_sentence_of(statement, self._mentions[fact.subject])
         is_verb = len(fact.relation) == 1 and fact.relation[0].endswith(("s", "ed"))
-        for cue in self._beside(fact.cues, place):
-            before, after = self._texts(cue.start - 2, cue.start), self._texts(cue.end, cue.end + 1)
-            own, between = self._texts(cue.start, cue.end), self._texts(place.end, cue.start)
-            # "The capital of Paris is France"
-            if before[-1:] == ["the"] and after == ["of"] and place.start == cue.end + 1:
-                opens = cue.start < 2 or self.words[cue.start - 2].sentence != self._sentence(cue)
-                if opens and any(self._texts(place.end, one.start) in (["is"], ["was"]) for one in subjects):
-                    return True
-            if between == ["s"]:  # "Ada is Eve's mother"
+        for cue in self._in_sentence_of(statement, fact.cues):
+            before_cue = self._texts(cue.start - 2, cue.start)
+            after_cue = self._texts(cue.end, cue.end + 1)
+            one_word_to_object = statement.start == cue.end + 1
+
+            # This catches "The capital of Paris is France".
+            is_the_cue_of_object = before_cue[-1:] == ["the"] and after_cue == ["of"] and one_word_to_object
+            is_subject_next = any(
+                self._texts(statement.end, subject.start) in (["is"], ["was"]) for subject in subjects
+            )
+            if is_the_cue_of_object and self._opens_sentence(cue) and is_subject_next:
+                return True
+
+            # This catches "Ada is Eve's mother".
+            if self._texts(statement.end, cue.start) == ["s"]:
                 return bool(subjects)
-            if any(one.start < min(cue.start, place.start) for one in subjects):
-                # "France is the capital of Paris", and "Ada is managed by Ben"
-                owns = after == ["of"] and before in (["is", "the"], ["was", "the"])
-                if place.start == cue.end + 1 and (owns or (after == ["by"] and is_verb)):
+
+            if any(subject.start < min(cue.start, statement.start) for subject in subjects):
+                # This catches "France is the capital of Paris" and "Ada is managed by Ben".
+                is_owned = after_cue == ["of"] and before_cue in (["is", "the"], ["was", "the"])
+                is_passive = after_cue == ["by"] and is_verb
+                if one_word_to_object and (is_owned or is_passive):
                     return True
-            elif (
-                place.end <= cue.start and LINKS.isdisjoint(after) and (is_verb or {*own} <= {*fact.relation})
-            ):
-                # "Ben teaches Ada" and "Lyon was born in Ada", but not "a shop with Thai food is The Mill"
-                reach = range(cue.end, cue.end + 1 + (place.end < cue.start))
-                if any(one.start in reach and self.words[one.start].clause == clause for one in subjects):
+            elif statement.end <= cue.start and LINKS.isdisjoint(after_cue):
+                # This catches "Ben teaches Ada" and "Lyon was born in Ada", and it lets
+                # "a shop with Thai food is The Mill" pass.
+                is_exact_cue = set(self._texts(cue.start, cue.end)) <= set(fact.relation)
+                latest_start = cue.end + 1 if statement.end < cue.start else cue.end
+                subject_follows = any(
+                    cue.end <= subject.start <= latest_start
+                    and self._clause(subject) == self._clause(statement)
+                    for subject in subjects
+                )
+                if (is_verb or is_exact_cue) and subject_follows:
                     return True
         return False
 
-    def _has_other_relation(self, fact: _Fact, place: Span) -> bool:
-        def nearest(own: Sequence[Span], values: Sequence[Span]) -> float:
-            return min(
-                (distance(self.words, cue, value) for cue in own for value in values), default=math.inf
-            )
+    def _has_other_relation(self, fact: _Fact, statement: Span) -> bool:
+        """Returns whether the object stands with the relation of another fact, and not with its own."""
 
-        kept = nearest(fact.cues, [place])
-        for other in self.facts if kept > 0 else ():
+        def nearest(cue_spans: Sequence[Span], values: Sequence[Span]) -> float:
+            distances = (distance(self._words, cue, value) for cue in cue_spans for value in values)
+            return min(distances, default=math.inf)
+
+        own_distance = nearest(fact.cues, [statement])
+        if own_distance <= 0:
+            return False
+        for other in self._facts:
             if other.truth is not None or other.relation == fact.relation or other.object == fact.object:
                 continue
-            if not self._beside(other.cues, place):
+            if not self._in_sentence_of(statement, other.cues):
                 continue
-            theirs = nearest(other.cues, other.places)
-            crossed = nearest(other.cues, [place]) + nearest(fact.cues, other.places)
-            if crossed + 1 < kept + theirs < math.inf:
+            # The two objects are swapped if each is clearly nearer to the other's relation.
+            straight = own_distance + nearest(other.cues, other.statements)
+            crossed = nearest(other.cues, [statement]) + nearest(fact.cues, other.statements)
+            if crossed + 1 < straight < math.inf:
                 return True
-            whole = [cue for cue in other.cues if cue.share == 1 and nearest([cue], other.places) > _NEAR]
-            if nearest(whole, [place]) == 0 and kept > _NEAR and self._ends_phrase(place):
+            # The object may also come right after a cue whose proper object is far away or missing.
+            unused = [
+                cue for cue in other.cues if cue.share == 1 and nearest([cue], other.statements) > _NEAR_WORDS
+            ]
+            if (
+                nearest(unused, [statement]) == 0
+                and own_distance > _NEAR_WORDS
+                and self._ends_phrase(statement)
+            ):
                 return True
         return False
 
-    def _ends_phrase(self, place: Span) -> bool:
-        after = self.words[place.end : place.end + 1]
-        return all(word.clause != self.words[place.start].clause or word.text in JOINS for word in after)
+    def _count_repeats(self) -> int:
+        """Returns how many more times the objects are named than the facts need. Subjects may repeat."""
+        subjects = {fact.subject for fact in self._facts}
+        needed = Counter(fact.object for fact in self._facts if fact.object and fact.object not in subjects)
+        named = Counter(value for value in needed for span in self._mentions[value] if span.share == 1)
+        return (named - needed).total()
 
-    def _repeats(self) -> int:
-        subjects = {fact.subject for fact in self.facts}
-        needed = Counter(fact.object for fact in self.facts if fact.object and fact.object not in subjects)
-        said = Counter(value for value in needed for span in self.named[value] if span.share == 1)
-        return (said - needed).total()
+    def _disorder(self) -> float:
+        """Returns the share of pairs of facts that the text states in another order than the evidence."""
+        first_statements = [min(fact.statements) for fact in self._facts if fact.statements]
+        inversions = [earlier > later for earlier, later in combinations(first_statements, 2)]
+        return fmean(inversions) if inversions else 0.0

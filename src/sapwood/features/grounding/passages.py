@@ -1,87 +1,123 @@
-"""Reads a text against evidence that is itself sentences."""
+"""Compares a text with evidence that is given as sentences, by the overlap of their words.
+
+Each sentence of the evidence is a fact. Its names and numbers are called keys, and count the most.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import accumulate, combinations, groupby, pairwise
+from itertools import combinations, pairwise
 
 from sapwood.features.grounding.reading import Reading, quote, sentences
 from sapwood.features.grounding.words import JOINS, Word, denials, is_number, shares_stem, weight
 
-_TOUCHES, _PAIRS, _KEY_WEIGHT = 0.4, 0.3, 12
+_MIN_OVERLAP = 0.4  # With this overlap, a sentence is about a fact. With twice as much, it states the fact.
+_BIGRAM_WEIGHT = 0.3
+_KEY_WEIGHT = 12
 
 
-def _is_key(word: Word) -> bool:
+def _may_be_key(word: Word) -> bool:
+    """Returns whether a word is a number or could be a name, even as the first of its sentence."""
     return is_number(word.text) or (word.written[0].isupper() and (word.is_name or len(word.text) > 2))
 
 
 def read_passages(
     words: Sequence[Word], facts: Sequence[Sequence[Word]], negations: Collection[str]
 ) -> Reading:
+    """Credits each fact by the sentence that best states it, and notes sentences that distort a fact."""
     keys = {word.text for fact in facts for word in fact if word.is_name or is_number(word.text)}
-    keys |= {fact[0].text for fact in facts if _is_key(fact[0])}
-    reading = Reading([0.0] * len(facts), values={at for at, word in enumerate(words) if word.text in keys})
-    seen, followers = set(), defaultdict(set)
-    for before, key in (pair for fact in facts for pair in _led_up_to(fact, keys)):
-        followers[before].add(key)
-    for places in sentences(words):
-        said = [words[at] for at in places]
-        reading.repeats += (texts := tuple(word.text for word in said)) in seen
+    keys |= {fact[0].text for fact in facts if _may_be_key(fact[0])}
+    keys_after: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for fact in facts:
+        for context, key in _keys_in_context(fact, keys):
+            keys_after[context].add(key)
+
+    reading = Reading([0.0] * len(facts))
+    reading.values = {index for index, word in enumerate(words) if word.text in keys}
+    seen = set()
+    for indices in sentences(words):
+        sentence = [words[index] for index in indices]
+        texts = tuple(word.text for word in sentence)
+        if texts in seen:
+            reading.repeats += 1
         seen.add(texts)
-        shares = [_share(fact, said, keys) for fact in facts]
-        # A short sentence may take a part of a long fact.
-        best = max(range(len(facts)), key=lambda n: (_share(said, facts[n], keys), shares[n]))
-        touched = [n for n, share in enumerate(shares) if share >= _TOUCHES]
-        touched = touched or [best] * (_share(said, facts[best], keys) >= _TOUCHES)
-        reading.stated[said[0].sentence] = sum(shares[n] >= 2 * _TOUCHES for n in touched) or bool(touched)
-        fault = _fault(said, [facts[n] for n in touched], facts[best], keys, negations) if touched else None
-        if any(key not in followers.get(before, [key]) for before, key in _led_up_to(said, keys)):
-            fault = "puts one value in the place of another"
+
+        recalls = [_overlap(fact, sentence, keys) for fact in facts]
+        precisions = [_overlap(sentence, fact, keys) for fact in facts]
+        ranks = list(zip(precisions, recalls, strict=True))
+        closest = ranks.index(max(ranks))
+        touched = [number for number, recall in enumerate(recalls) if recall >= _MIN_OVERLAP]
+        if not touched and precisions[closest] >= _MIN_OVERLAP:
+            touched = [closest]  # A short sentence may state a part of a long fact.
+
+        fault = None
+        if touched:
+            fully_stated = sum(recalls[number] >= 2 * _MIN_OVERLAP for number in touched)
+            reading.stated[sentence[0].sentence] = max(1, fully_stated)
+            fault = _fault(sentence, [facts[number] for number in touched], facts[closest], keys, negations)
+        for context, key in _keys_in_context(sentence, keys):
+            if context in keys_after and key not in keys_after[context]:
+                fault = "puts one value in the place of another"
         if fault:
-            reading.claims[places[0]] = f"{quote(words, places)} {fault}"
-        for n in touched * (not fault):
-            reading.credits[n] = max(reading.credits[n], shares[n])
+            reading.claims[indices[0]] = f"{quote(words, indices)} {fault}"
+            continue
+        for number in touched:
+            reading.credits[number] = max(reading.credits[number], recalls[number])
     return reading
 
 
-def _led_up_to(sentence: Sequence[Word], keys: Collection[str]) -> list[tuple[tuple[str, ...], str]]:
-    """Each name and number, with the two words before it."""
+def _keys_in_context(sentence: Sequence[Word], keys: Collection[str]) -> list[tuple[tuple[str, ...], str]]:
+    """Returns a pair for each key in the sentence: the two words before it, and the key."""
     texts = [word.text for word in sentence]
-    return [(tuple(texts[at - 2 : at]), texts[at]) for at in range(2, len(texts)) if texts[at] in keys]
+    return [
+        (tuple(texts[index - 2 : index]), texts[index])
+        for index in range(2, len(texts))
+        if texts[index] in keys
+    ]
 
 
-def _share(wanted: Sequence[Word], given: Sequence[Word], keys: Collection[str]) -> float:
-    """Of the words of one sentence, and of its pairs of words, that the other holds."""
-    ours, theirs = [word.text for word in wanted], [word.text for word in given]
-    weights = {word: _KEY_WEIGHT if word in keys else weight(word) for word in ours}
-    held = sum(own for word, own in weights.items() if any(shares_stem(other, word) for other in theirs))
-    pairs, singles = set(pairwise(ours)), held / sum(weights.values())
-    return (1 - _PAIRS) * singles + _PAIRS * (
-        len(pairs & set(pairwise(theirs))) / len(pairs) if pairs else singles
-    )
+def _overlap(source: Sequence[Word], other: Sequence[Word], keys: Collection[str]) -> float:
+    """Returns the weighted share of the words and bigrams of `source` that `other` holds too."""
+    source_texts = [word.text for word in source]
+    other_texts = [word.text for word in other]
+    weights = {text: _KEY_WEIGHT if text in keys else weight(text) for text in source_texts}
+    shared = [text for text in weights if any(shares_stem(candidate, text) for candidate in other_texts)]
+    word_share = sum(weights[text] for text in shared) / sum(weights.values())
+    bigrams = set(pairwise(source_texts))
+    bigram_share = len(bigrams & set(pairwise(other_texts))) / len(bigrams) if bigrams else word_share
+    return (1 - _BIGRAM_WEIGHT) * word_share + _BIGRAM_WEIGHT * bigram_share
 
 
 def _clauses(sentence: Sequence[Word]) -> list[list[Word]]:
-    joins = accumulate(word.text in JOINS for word in sentence)
-    marked = zip(sentence, joins, strict=True)
-    return [[word for word, _ in own] for _, own in groupby(marked, lambda one: (one[0].clause, one[1]))]
+    """Splits a sentence at its punctuation, and before each word such as "and"."""
+    clauses: list[list[Word]] = []
+    for word in sentence:
+        if not clauses or word.text in JOINS or word.clause != clauses[-1][-1].clause:
+            clauses.append([])
+        clauses[-1].append(word)
+    return clauses
 
 
 def _fault(
-    said: Sequence[Word],
+    sentence: Sequence[Word],
     touched: Sequence[Sequence[Word]],
     closest: Sequence[Word],
     keys: Collection[str],
     negations: Collection[str],
 ) -> str | None:
-    known = [clause for fact in touched for clause in _clauses(fact)]
-    for clause in _clauses(said):
-        shares = [(_share(clause, one, keys), _share(one, clause, keys)) for one in known]
-        like = known[shares.index(max(shares))]
-        is_about = max(shares)[0] >= _TOUCHES
-        if bool(denials(clause, negations)) != (is_about and bool(denials(like, negations))):
+    """Returns how the sentence distorts the facts that it touches, by negation or a swap, or else None."""
+    fact_clauses = [clause for fact in touched for clause in _clauses(fact)]
+    for clause in _clauses(sentence):
+        overlaps = [(_overlap(clause, other, keys), _overlap(other, clause, keys)) for other in fact_clauses]
+        best = max(overlaps)
+        counterpart = fact_clauses[overlaps.index(best)]
+        evidence_negates = best[0] >= _MIN_OVERLAP and bool(denials(counterpart, negations))
+        if bool(denials(clause, negations)) != evidence_negates:
             return "contradicts the evidence"
-    ours, theirs = [word.text for word in said], [word.text for word in closest]
-    for one, other in combinations(sorted(set(keys).intersection(ours, theirs)), 2):
-        if [other if word == one else one if word == other else word for word in ours] == theirs:
+
+    sentence_texts = [word.text for word in sentence]
+    fact_texts = [word.text for word in closest]
+    for first, second in combinations(sorted(set(keys).intersection(sentence_texts, fact_texts)), 2):
+        swap = {first: second, second: first}
+        if [swap.get(text, text) for text in sentence_texts] == fact_texts:
             return "is reversed"
     return None

@@ -7,66 +7,102 @@ from sapwood.features.grounding.words import Word, is_number, likeness, shares_s
 
 Phrase = tuple[str, ...]
 
-_LEAST_SHARE, _TELLING_WEIGHT = 0.3, 4
+_MIN_SHARE = 0.3
+_DISTINCTIVE_WEIGHT = 4  # A part of a phrase stands for it only if it has a word of at least this weight.
 
 
 class Span(NamedTuple):
+    """The words from `start` up to `end`, which match a phrase of the evidence."""
+
     start: int
     end: int
-    share: float  # of the phrase that it holds
+    share: float  # This is how much of the phrase they match, from 0 to 1.
 
 
 def mentions(words: Sequence[Word], entities: Iterable[Phrase]) -> dict[Phrase, list[Span]]:
-    """The fullest come first, and no word serves two: "New York Times" is no mention of York."""
-    found: dict[Phrase, list[Span]] = {entity: [] for entity in entities}
-    candidates = [
-        (span, entity)
-        for entity in found
-        for start in range(len(words))
-        if (span := _mention_at(words, start, entity))
-    ]
+    """Returns where the text names each entity, with the most complete mentions first.
+
+    No word belongs to two mentions, so "New York Times" is not also a mention of York.
+    """
+    by_entity: dict[Phrase, list[Span]] = {entity: [] for entity in entities}
+    candidates = []
+    for entity in by_entity:
+        for start in range(len(words)):
+            if span := _mention_at(words, start, entity):
+                candidates.append((span, entity))
+
+    def fullest_then_longest(candidate: tuple[Span, Phrase]) -> tuple[float, int]:
+        span, _ = candidate
+        return -span.share, span.start - span.end
+
     taken: set[int] = set()
-    for span, entity in sorted(candidates, key=lambda one: (-one[0].share, one[0].start - one[0].end)):
-        if taken.isdisjoint(places := range(span.start, span.end)):
-            taken.update(places)
-            found[entity].append(span)
-    return found
+    for span, entity in sorted(candidates, key=fullest_then_longest):
+        indices = range(span.start, span.end)
+        if taken.isdisjoint(indices):
+            taken.update(indices)
+            by_entity[entity].append(span)
+    return by_entity
 
 
 def _mention_at(words: Sequence[Word], start: int, entity: Phrase) -> Span | None:
-    held: dict[int, float] = {}
+    """Returns the mention of the entity that begins at `start`, if any. It may be partial or reordered."""
+    matched: dict[int, float] = {}  # This has the likeness of each matched word, by its index in the entity.
     for word in words[start : start + len(entity)]:
-        free = [(likeness(word.text, known), -at) for at, known in enumerate(entity) if at not in held]
-        if word.sentence != words[start].sentence or not (best := max(free))[0]:
+        if word.sentence != words[start].sentence:
             break
-        held[-best[1]] = best[0]
-    if not held or (len(held) < len(entity) and max(weight(entity[at]) for at in held) < _TELLING_WEIGHT):
+        unmatched = {
+            index: likeness(word.text, known) for index, known in enumerate(entity) if index not in matched
+        }
+        best = max(unmatched, key=unmatched.__getitem__)
+        if not unmatched[best]:
+            break
+        matched[best] = unmatched[best]
+    if not matched:
         return None
-    share = sum(weight(entity[at]) * like for at, like in held.items()) / sum(map(weight, entity))
-    if share < _LEAST_SHARE:
+    if len(matched) < len(entity) and max(weight(entity[index]) for index in matched) < _DISTINCTIVE_WEIGHT:
         return None
-    lacks_number = any(is_number(known) and at not in held for at, known in enumerate(entity))
-    return Span(
-        start, start + len(held), share * (0.5 if lacks_number else 1 if [*held] == sorted(held) else 0.9)
-    )
+    share = sum(weight(entity[index]) * matched[index] for index in matched) / sum(map(weight, entity))
+    if share < _MIN_SHARE:
+        return None
+    lacks_number = any(is_number(known) and index not in matched for index, known in enumerate(entity))
+    if lacks_number:
+        share *= 0.5
+    elif list(matched) != sorted(matched):
+        share *= 0.9
+    return Span(start, start + len(matched), share)
 
 
 def cues(words: Sequence[Word], relation: Phrase, taken: Collection[int]) -> list[Span]:
-    """Runs of the relation's words, outside of mentions, that hold more than its small words."""
-    spans, start, held = [], 0, set[str]()
-    telling = min(_TELLING_WEIGHT, max(map(weight, relation), default=0))
-    for at, word in enumerate([*words, None]):
-        own = {known for known in relation if word and at not in taken and shares_stem(word.text, known)}
-        if held and not (own and word and word.clause == words[start].clause):
-            if max(map(weight, held)) >= telling:
-                spans.append(Span(start, at, sum(map(weight, held)) / sum(map(weight, set(relation)))))
-            held = set()
-        start, held = start if held else at, held | own
+    """Returns the runs of words that express a relation, such as "born in".
+
+    A run stays within one clause, avoids the indices in `taken`, and holds more than the relation's short
+    words.
+    """
+    spans = []
+    start = 0
+    matched: set[str] = set()  # These are the relation's words in the current run.
+    needed_weight = min(_DISTINCTIVE_WEIGHT, max(map(weight, relation), default=0))
+    for index, word in enumerate([*words, None]):  # The final None ends the last run.
+        here: set[str] = set()
+        if word and index not in taken:
+            here = {known for known in relation if shares_stem(word.text, known)}
+        continues_run = here and word and word.clause == words[start].clause
+        if matched and not continues_run:
+            if max(map(weight, matched)) >= needed_weight:
+                spans.append(Span(start, index, sum(map(weight, matched)) / sum(map(weight, set(relation)))))
+            matched = set()
+        if not matched:
+            start = index
+        matched |= here
     return spans
 
 
 def distance(words: Sequence[Word], cue: Span, value: Span) -> float:
-    """In words. Punctuation parts them further, and a value more often follows its relation."""
-    one, other = words[cue.start], words[value.start]
+    """Returns how far a value is from a relation's cue, in words, with penalties for crossing punctuation."""
+    # A value more often follows its relation, so one that comes before is a little further.
     gap = value.start - cue.end if value.start >= cue.end else cue.start - value.end + 0.5
-    return gap + 3 * (one.clause != other.clause) + 10 * (one.sentence != other.sentence)
+    if words[cue.start].clause != words[value.start].clause:
+        gap += 3
+    if words[cue.start].sentence != words[value.start].sentence:
+        gap += 10
+    return gap

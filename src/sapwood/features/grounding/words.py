@@ -1,4 +1,7 @@
-"""Text as words, for any language that puts spaces between them, and the few words of grammar that matter."""
+"""Splits text into words and matches them loosely, in any language that puts spaces between words.
+
+The short lists of grammar words here are all that the grounding rules know beyond a row's evidence.
+"""
 
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -14,17 +17,21 @@ _TOKEN = regex.compile(
 )
 _THOUSANDS = regex.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 _ACCENT = regex.compile(r"[\u0300-\u036f]")
-_HUMP = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
-_NUMBER_WEIGHT, _MOST_WEIGHT, _INFLECTED = 6, 8, 0.9
+_CAMEL_CASE_BOUNDARY = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})")
+_NUMBER_WEIGHT = 6
+_MAX_WEIGHT = 8
+_INFLECTED_LIKENESS = 0.9
 
 
 class Word(NamedTuple):
-    text: str  # without case and accents
+    """A word or number of a text, with the indices of its sentence and its clause."""
+
+    text: str  # This is the form that is compared, without case or accents.
     written: str
     sentence: int
     clause: int
-    is_name: bool  # it has a capital, and does not open its sentence
-    is_set_off: bool  # punctuation parts it from the word before
+    is_name: bool  # It has a capital, and does not open its sentence.
+    is_set_off: bool  # Punctuation separates it from the word before.
 
 
 def is_number(word: str) -> bool:
@@ -33,105 +40,127 @@ def is_number(word: str) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def fold(word: str) -> str:
+    """Returns the form in which words are compared: no case or accents, and one spelling for a number."""
     if is_number(word):
         word = word.replace(",", "" if _THOUSANDS.fullmatch(word) else ".")
         return word.rstrip("0").rstrip(".") if word.count(".") == 1 else word
     return _ACCENT.sub("", unicodedata.normalize("NFKD", word.casefold()))
 
 
-def _listed(text: str) -> frozenset[str]:
+def _word_set(text: str) -> frozenset[str]:
     return frozenset(map(fold, text.split()))
 
 
-# Everything else is read from the row's own evidence.
-NEGATIONS = _listed(
+NEGATIONS = _word_set(
     "not no non never neither nor cannot without nicht kein keine keinen nie niemals ne pas jamais nunca não "
     "niet geen nooit inte aldrig ikke ei nem değil tidak bukan không не нет ні δεν לא لا ليس لم नहीं"
 )
-REASONS = _listed(
+REASONS = _word_set(
     "because therefore thus hence consequently weil deshalb daher donc parce porque perché omdat потому"
 )
-JOINS = _listed("and or so also however moreover furthermore und oder et ou y e en och og i и")
-ARTICLES = _listed("the a an der die das ein eine le la les un une el los las una il lo het een")
-PRONOUNS = _listed(
+JOINS = _word_set("and or so also however moreover furthermore und oder et ou y e en och og i и")
+ARTICLES = _word_set("the a an der die das ein eine le la les un une el los las una il lo het een")
+PRONOUNS = _word_set(
     "he she it they his her its their this that these there you we both er sie es elle ils elles él ella "
     "ele ela lui lei hij zij ze han hon hun hän se on ona ono dia он она оно они"
 )
-LINKS = _listed("of by von der des de du par por del di da van av af")  # "Paris is the capital of France"
-TRUTH = dict.fromkeys(_listed("true yes ja oui sí sim да"), True)
-TRUTH |= dict.fromkeys(_listed("false no nein non nee nej não нет"), False)
+# These tie a noun to its owner, as in "Paris is the capital of France".
+LINKS = _word_set("of by von der des de du par por del di da van av af")
+TRUTH = dict.fromkeys(_word_set("true yes ja oui sí sim да"), True)
+TRUTH |= dict.fromkeys(_word_set("false no nein non nee nej não нет"), False)
 
 
 def tokens(text: str) -> list[str]:
-    """Punctuation too."""
-    return [fold(found[0]) for found in _TOKEN.finditer(text)]
+    """Returns the folded words, numbers and punctuation marks of a text."""
+    return [fold(match[0]) for match in _TOKEN.finditer(text)]
 
 
-def _is_short(word: Word, abbreviations: Collection[str]) -> bool:
-    """An initial or a title, such as "Dr", or a word that the evidence itself writes with a stop."""
+def _is_abbreviation(word: Word, abbreviations: Collection[str]) -> bool:
+    """Returns whether a full stop after this word leaves the sentence open, as after an initial or "Dr"."""
     return word.text in abbreviations or (
         len(word.text) <= 2 and word.written.istitle() and word.written.isascii()
     )
 
 
 def read_words(text: str, abbreviations: Collection[str] = ()) -> list[Word]:
+    """Splits a text into words. A full stop after one of `abbreviations` does not end a sentence."""
     words: list[Word] = []
     sentence = clause = 0
-    set_off = False
-    for found in _TOKEN.finditer(text.replace("\u2019", "'").replace("\u2212", "-")):
-        opens = not words or words[-1].sentence != sentence
-        if found.lastgroup in ("number", "word"):
-            is_name = found[0][0].isupper() and len(found[0]) > 1 and not opens
-            words.append(Word(fold(found[0]), found[0], sentence, clause, is_name, set_off))
-            set_off = False
-        elif found.lastgroup == "mark":
-            set_off = True
-        elif found.lastgroup and not opens and not (found[0] == "." and _is_short(words[-1], abbreviations)):
-            sentence, clause = sentence + (found.lastgroup == "end"), clause + 1
-            set_off = found[0] in ",;:"
+    is_set_off = False
+    for match in _TOKEN.finditer(text.replace("\u2019", "'").replace("\u2212", "-")):
+        written = match[0]
+        at_sentence_start = not words or words[-1].sentence != sentence
+        if match.lastgroup in ("number", "word"):
+            is_name = written[0].isupper() and len(written) > 1 and not at_sentence_start
+            words.append(Word(fold(written), written, sentence, clause, is_name, is_set_off))
+            is_set_off = False
+        elif match.lastgroup == "mark":
+            is_set_off = True
+        elif match.lastgroup in ("end", "pause") and not at_sentence_start:
+            if written == "." and _is_abbreviation(words[-1], abbreviations):
+                continue
+            if match.lastgroup == "end":
+                sentence += 1
+            clause += 1
+            is_set_off = written in ",;:"
     return words
 
 
 @lru_cache(maxsize=1 << 14)
 def words_of(text: str) -> tuple[str, ...]:
+    """Returns the folded words of a text, without their positions."""
     return tuple(word.text for word in read_words(text))
 
 
 def denials(words: Sequence[Word], negations: Collection[str]) -> list[int]:
+    """Returns the indices of the words that negate, such as "not" and "isn't". "Not only" does not."""
     texts = [word.text for word in words]
-    found = (at for at, text in enumerate(texts) if text in negations or text.endswith("'t"))
-    return [at for at in found if texts[at + 1 : at + 2] != ["only"]]
+    negating = [index for index, text in enumerate(texts) if text in negations or text.endswith("'t")]
+    return [index for index in negating if texts[index + 1 : index + 2] != ["only"]]
 
 
 def unhumped(relation: str) -> str:
-    return _HUMP.sub(" ", relation)
+    """Splits camel case, so that `birthPlace` becomes `birth Place`."""
+    return _CAMEL_CASE_BOUNDARY.sub(" ", relation)
 
 
 def abbreviations_in(value: str) -> set[str]:
+    """Returns the words that have a full stop inside a value, such as "st" for "St. Louis"."""
     return {fold(word) for word in regex.findall(r"(\p{L}+)\.(?=\s*\p{L})", value)}
 
 
 def weight(word: str) -> int:
-    """Short words are mostly grammar."""
-    return _NUMBER_WEIGHT if is_number(word) else min(len(word), _MOST_WEIGHT) or 1
+    """Returns how much a word counts in a match. Short words count less, since they are mostly grammar."""
+    if is_number(word):
+        return _NUMBER_WEIGHT
+    return min(len(word), _MAX_WEIGHT) or 1
 
 
-def _shared_start(one: str, other: str) -> int:
-    return next((at for at, letter in enumerate(one) if other[at : at + 1] != letter), len(one))
+def _common_prefix_length(first: str, second: str) -> int:
+    return next(
+        (index for index, letter in enumerate(first) if second[index : index + 1] != letter), len(first)
+    )
 
 
 @lru_cache(maxsize=1 << 16)
-def likeness(said: str, known: str) -> float:
-    """A word may change its last letter and gain an ending."""
-    if said == known:
+def likeness(word: str, known: str) -> float:
+    """Returns 1 if a word equals the evidence's word `known`, 0.9 if it is an inflection, and else 0.
+
+    An inflection may change the last letter and add an ending.
+    """
+    if word == known:
         return 1.0
-    if is_number(said) or is_number(known) or len(said) > len(known) + 4:
+    if is_number(word) or is_number(known) or len(word) > len(known) + 4:
         return 0.0
-    return _INFLECTED * (_shared_start(said, known) >= max(4, len(known) - 1))
+    is_inflection = _common_prefix_length(word, known) >= max(4, len(known) - 1)
+    return _INFLECTED_LIKENESS if is_inflection else 0.0
 
 
 @lru_cache(maxsize=1 << 16)
-def shares_stem(said: str, known: str) -> bool:
-    """Looser, for the words of a relation: `located` stands for `location`."""
-    shared = _shared_start(said, known)
-    return said == known or (not is_number(known) and shared >= max(4, 0.7 * min(len(said), len(known))))
+def shares_stem(word: str, known: str) -> bool:
+    """Returns whether two words start alike, as `located` and `location` do.
+
+    This is a looser test than `likeness`.
+    """
+    shared = _common_prefix_length(word, known)
+    return word == known or (not is_number(known) and shared >= max(4, 0.7 * min(len(word), len(known))))

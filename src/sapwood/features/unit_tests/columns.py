@@ -12,96 +12,126 @@ from typing import Any, NamedTuple
 
 from sapwood.errors import BadInput
 
-_OWN_COLUMNS = ("tests", "test_list", "test")
-_SHAPE = 'a list of Python snippets, or of {"input": ..., "output": ...} cases'
-_MOST_UNPACKED_BYTES = 1 << 29
+_TEST_COLUMNS = ("tests", "test_list", "test")
+_EXPECTED_FORM = 'a list of Python snippets, or of {"input": ..., "output": ...} cases'
+_MAX_UNPACKED_BYTES = 1 << 29
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
+class StdioTest(NamedTuple):
+    """A test that runs the solution as a script, and compares what it prints."""
+
+    stdin: str
+    stdout: str
+
+
 class CallTest(NamedTuple):
-    """A call-based test. Both parts are JSON text, so that a suite can be hashed."""
+    """A test that calls a function of the solution. Both fields are JSON, so that a suite can be hashed."""
 
     arguments: str
-    accepted: str  # a list of the results that pass
+    accepted: str  # This is a list of the results that pass.
 
 
 @dataclass(frozen=True)
-class Tests:
-    snippets: dict[int, str]  # by their number in the row
-    cases: tuple[tuple[str, str], ...]  # stdin, and the expected stdout
+class RowTests:
+    """The tests of one row, sorted into Python snippets, stdin and stdout cases, and function calls."""
+
+    snippets: dict[int, str]  # The key is the test's number in the row.
+    cases: tuple[StdioTest, ...]
     calls: tuple[CallTest, ...]
-    function: str  # the name that the calls go to
-    assumes_imports: bool  # the data set's own grader imports the usual modules for the solution
+    function: str  # The calls go to the function of this name.
+    assumes_imports: bool  # The data set's grader imports the usual modules for the solution.
 
 
-def read_tests(row: Mapping[str, Any]) -> Tests:
-    own = next((row[name] for name in _OWN_COLUMNS if row.get(name)), None)
-    table = _parsed(own or row.get("input_output"))
-    tests = _listed(table) if table else _public_and_private(row)
+def read_tests(row: Mapping[str, Any]) -> RowTests:
+    """Returns a row's tests, from whichever known column has them. Raises BadInput if they are malformed."""
+    plain_column = next((row[name] for name in _TEST_COLUMNS if row.get(name)), None)
+    table = _decoded(plain_column or row.get("input_output"))
+    tests = _as_list(table) if table else _public_and_private(row)
     if not tests:
-        raise BadInput(f"there are no tests; the column `tests` or `test_list` must hold {_SHAPE}")
+        raise BadInput(f"there are no tests; the column `tests` or `test_list` must hold {_EXPECTED_FORM}")
 
-    snippets, cases, calls, functions = {}, [], {}, set()
+    snippets = {}
+    cases = []
+    calls = {}
+    functions = set()
     for number, test in enumerate(tests, 1):
-        if isinstance(parsed := _parsed(test), Mapping):
-            if function := _function(parsed, table, row):
+        decoded = _decoded(test)
+        if isinstance(decoded, Mapping):
+            if function := _function_name(decoded, table, row):
                 functions.add(function)
-                calls[number] = parsed
+                calls[number] = decoded
             else:
-                cases.append(_case(parsed, number))
+                cases.append(_stdio_test(decoded, number))
         elif isinstance(test, str):
             snippets[number] = test
         else:
-            raise BadInput(f"test {number} is {test!r:.60}; tests must be {_SHAPE}")
+            raise BadInput(f"test {number} is {test!r:.60}; tests must be {_EXPECTED_FORM}")
     if len(functions) > 1:
         raise BadInput(f"the tests call several functions ({', '.join(sorted(functions))}); a row has one")
-    return Tests(snippets, tuple(cases), _calls(calls), "".join(functions), bool(calls) or not own)
+    return RowTests(
+        snippets=snippets,
+        cases=tuple(cases),
+        calls=_call_tests(calls),
+        function=next(iter(functions), ""),
+        assumes_imports=bool(calls) or not plain_column,
+    )
 
 
 def _literal(text: str) -> Any:
+    """Reads a value written as JSON or as a Python literal."""
     try:
         return json.loads(text)
     except _UNREADABLE:
         return ast.literal_eval(text.strip())
 
 
-def _parsed(value: Any) -> Any:
-    """A nested value may have been saved as text, even twice. Other text is left as it is."""
+def _decoded(value: Any) -> Any:
+    """Decodes a list or dict that was saved as text, even twice over. Anything else is left as it is."""
     if isinstance(value, str) and re.match(r'\s*"?[\[{]', value):
         try:
-            return _parsed(_literal(value))
+            return _decoded(_literal(value))
         except _UNREADABLE:
             pass
     return value
 
 
-def _listed(tests: Any) -> list[Any]:
+def _as_list(tests: Any) -> list[Any]:
+    """Returns the tests as a list, pairing up the `inputs` and `outputs` of APPS and TACO."""
     if isinstance(tests, Mapping):
-        inputs, outputs = _parsed(tests.get("inputs")), _parsed(tests.get("outputs"))
+        inputs = _decoded(tests.get("inputs"))
+        outputs = _decoded(tests.get("outputs"))
         if isinstance(inputs, list) and isinstance(outputs, list):
             if len(inputs) != len(outputs):
                 raise BadInput("`inputs` and `outputs` differ in length")
-            return [{"input": i, "output": o} for i, o in zip(inputs, outputs, strict=True)]
+            return [
+                {"input": given, "output": expected} for given, expected in zip(inputs, outputs, strict=True)
+            ]
     return list(tests) if isinstance(tests, list | tuple) else [tests]
 
 
 def _public_and_private(row: Mapping[str, Any]) -> list[Any]:
+    """Returns the tests in LiveCodeBench's two columns."""
     tests = []
     for column in ("public_test_cases", "private_test_cases"):
-        listed = _parsed(row.get(column))
+        listed = _decoded(row.get(column))
         if listed and isinstance(listed, str):
-            listed = _parsed(_unpacked(listed, column))
-        tests += _listed(listed) if listed else []
+            listed = _decoded(_unpacked(listed, column))
+        if listed:
+            tests += _as_list(listed)
     return tests
 
 
 def _unpacked(text: str, column: str) -> str:
-    """LiveCodeBench pickles one string of JSON and compresses it. It is read here, and never unpickled."""
+    """Returns the JSON text that LiveCodeBench stores pickled, compressed and in base64.
+
+    Unpickling could run code, so the string is taken from the pickle's opcodes instead.
+    """
     try:
-        packed = zlib.decompressobj().decompress(base64.b64decode(text), _MOST_UNPACKED_BYTES)
+        packed = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_UNPACKED_BYTES)
         (content,) = (
-            value for code, value, _ in pickletools.genops(packed) if code.name not in _PICKLE_FRAMING
+            value for opcode, value, _ in pickletools.genops(packed) if opcode.name not in _PICKLE_FRAMING
         )
     except (ValueError, zlib.error):
         content = None
@@ -113,17 +143,19 @@ def _unpacked(text: str, column: str) -> str:
     return content
 
 
-def _function(test: Mapping[str, Any], table: Any, row: Mapping[str, Any]) -> str:
-    """The name of the function that a test calls, or nothing if the test is of stdin and stdout."""
-    kind = test.get("testtype")
-    if kind == "stdin" or (test.get("stdin") is not None and test.get("input") is None):
+def _function_name(test: Mapping[str, Any], table: Any, row: Mapping[str, Any]) -> str:
+    """Returns the name of the function that a test calls, or "" for a test of stdin and stdout."""
+    test_type = test.get("testtype")
+    if test_type == "stdin" or (test.get("stdin") is not None and test.get("input") is None):
         return ""
-    holders = [one for one in (test, table, _parsed(row.get("metadata")), row) if isinstance(one, Mapping)]
-    names = [holder.get(key) for holder in holders for key in ("fn_name", "func_name")]
-    if kind == "functional":
+    sources = [
+        source for source in (test, table, _decoded(row.get("metadata")), row) if isinstance(source, Mapping)
+    ]
+    names = [source.get(key) for source in sources for key in ("fn_name", "func_name")]
+    if test_type == "functional":
         names.append(row.get("entry_point"))
     name = next(filter(None, names), "")
-    if kind == "functional" and not name:
+    if test_type == "functional" and not name:
         raise BadInput("a `functional` test needs its function's name, in `metadata.func_name` or `fn_name`")
     if name and not (isinstance(name, str) and name.isidentifier()):
         raise BadInput(f"`fn_name` or `func_name` must be the name of a function, not {name!r:.60}")
@@ -131,24 +163,25 @@ def _function(test: Mapping[str, Any], table: Any, row: Mapping[str, Any]) -> st
 
 
 def _as_text(value: Any) -> str | None:
-    """APPS and TACO sometimes list the lines."""
+    """Returns text as it is, joins a list of lines as APPS and TACO sometimes give, or else returns None."""
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "\n".join(value)
     return value if isinstance(value, str) else None
 
 
-def _case(test: Mapping[str, Any], number: int) -> tuple[str, str]:
-    for keys in (("input", "output"), ("stdin", "stdout")):
-        given, expected = (_as_text(test.get(key)) for key in keys)
-        if given is not None and expected is not None:
-            return given, expected
+def _stdio_test(test: Mapping[str, Any], number: int) -> StdioTest:
+    for input_key, output_key in (("input", "output"), ("stdin", "stdout")):
+        stdin = _as_text(test.get(input_key))
+        stdout = _as_text(test.get(output_key))
+        if stdin is not None and stdout is not None:
+            return StdioTest(stdin, stdout)
     raise BadInput(
-        f"test {number} is {test!r:.60}; tests must be {_SHAPE} with text in both. "
+        f"test {number} is {test!r:.60}; tests must be {_EXPECTED_FORM} with text in both. "
         "If they call a function, give its name in `fn_name`"
     )
 
 
-def _calls(tests: Mapping[int, Mapping[str, Any]]) -> tuple[CallTest, ...]:
+def _call_tests(tests: Mapping[int, Mapping[str, Any]]) -> tuple[CallTest, ...]:
     # APPS and TACO put every result of some rows in a list of one, and do not say which rows.
     may_be_wrapped = all(
         isinstance(test.get("output"), list) and len(test["output"]) == 1 for test in tests.values()
@@ -157,9 +190,8 @@ def _calls(tests: Mapping[int, Mapping[str, Any]]) -> tuple[CallTest, ...]:
     for number, test in tests.items():
         try:
             arguments, result = _arguments_and_result(test)
-            calls.append(
-                CallTest(json.dumps(arguments), json.dumps([result, *(result if may_be_wrapped else ())]))
-            )
+            accepted = [result, *result] if may_be_wrapped else [result]
+            calls.append(CallTest(json.dumps(arguments), json.dumps(accepted)))
         except (*_UNREADABLE, KeyError):
             raise BadInput(
                 f"test {number} is {test!r:.60}; a call needs an `output`, and an `input` that is "
@@ -169,10 +201,14 @@ def _calls(tests: Mapping[int, Mapping[str, Any]]) -> tuple[CallTest, ...]:
 
 
 def _arguments_and_result(test: Mapping[str, Any]) -> tuple[list[Any], Any]:
-    given, result = test["input"], test["output"]
+    """Returns a call's arguments and expected result. An `input` that is text has one argument a line."""
+    given = test["input"]
+    result = test["output"]
     if isinstance(given, list | tuple):
         return list(given), result
     if not isinstance(given, str):
         raise TypeError(given)
     arguments = [_literal(line) for line in given.split("\n") if line.strip()]
-    return arguments, _literal(result) if isinstance(result, str) else result
+    if isinstance(result, str):
+        result = _literal(result)
+    return arguments, result

@@ -1,4 +1,4 @@
-"""The imports that LeetCode, APPS, TACO and LiveCodeBench make on a solution's behalf."""
+"""Supplies the imports that the graders of LeetCode, APPS, TACO and LiveCodeBench make for a solution."""
 
 import builtins
 import importlib
@@ -6,8 +6,8 @@ from functools import cache
 
 from sapwood.features.unit_tests.syntax import bound, loaded, parse
 
-# Of two modules with the same member, the first supplies it.
-_OPENED = (
+# The members of these modules can be used unqualified. If two have the same member, the first supplies it.
+_STAR_IMPORTED = (
     "collections typing functools itertools math heapq bisect operator random statistics copy string re "
     "datetime io sys json"
 )
@@ -16,24 +16,25 @@ _PACKAGES = {
     "np": "import numpy as np",
     **{name: f"from sortedcontainers import {name}" for name in ("SortedList", "SortedDict", "SortedSet")},
 }
-_RECURSION_LIMIT = 50_000  # LiveCodeBench's
+_RECURSION_LIMIT = 50_000  # This is LiveCodeBench's limit.
 
 
 @cache
-def _statements() -> dict[str, str]:
-    statements = {name: f"import {name}" for name in (*_OPENED.split(), *_OTHER_MODULES)}
-    for module in map(importlib.import_module, _OPENED.split()):
+def _import_statements() -> dict[str, str]:
+    """Maps each standard-library name that a solution may take for granted to its import statement."""
+    statements = {name: f"import {name}" for name in (*_STAR_IMPORTED.split(), *_OTHER_MODULES)}
+    for module in map(importlib.import_module, _STAR_IMPORTED.split()):
         for name in getattr(module, "__all__", dir(module)):
-            if not name.startswith("_") and not hasattr(builtins, name):  # `pow` stays the built-in
+            if not name.startswith("_") and not hasattr(builtins, name):  # `pow` stays the built-in.
                 statements.setdefault(name, f"from {module.__name__} import {name}")
     return statements
 
 
 def usual_imports(code: str, function: str) -> str:
-    """Code to run before a solution. It imports only what the solution names, so it is quick."""
+    """Returns the code to run before a solution. It imports only the names that `code` uses, for speed."""
     tree = parse(code)
-    used = loaded(tree) - {function}  # or `math` would solve a task that asks for `gcd`
+    used = loaded(tree) - {function}  # Otherwise `math` would solve a task that asks for `gcd`.
     lines = [f"__import__('sys').setrecursionlimit({_RECURSION_LIMIT})"]
-    lines += [_statements()[name] for name in sorted(used & _statements().keys())]
+    lines += [_import_statements()[name] for name in sorted(used & _import_statements().keys())]
     lines += [_PACKAGES[name] for name in sorted((used - bound(tree)) & _PACKAGES.keys())]
     return "\n".join(lines)

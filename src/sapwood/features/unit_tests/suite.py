@@ -1,4 +1,4 @@
-"""Reads a row's tests, and refuses those that could not tell a solution from nothing."""
+"""Builds a row's test suite, and refuses tests that would pass without any solution."""
 
 import ast
 import builtins
@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.episode import Task
 from sapwood.errors import BadInput
-from sapwood.features.unit_tests.columns import CallTest, read_tests
+from sapwood.features.unit_tests.columns import CallTest, StdioTest, read_tests
 from sapwood.features.unit_tests.syntax import DEFINITIONS, bound, defined, loaded, parse, try_parse
 
 _BUILT_INS = frozenset(vars(builtins))
@@ -17,29 +17,33 @@ _BUILT_INS = frozenset(vars(builtins))
 
 @dataclass(frozen=True)
 class Suite:
-    snippets: tuple[str, ...] = ()
-    cases: tuple[tuple[str, str], ...] = ()  # stdin, and the expected stdout
-    setup: str = ""
-    wanted: frozenset[str] = frozenset()  # the names that the solution must supply
-    modules: tuple[str, ...] = ()  # used by the tests without an import
-    stub: str = ""  # a prompt that is itself the start of the solution
-    reference: str | None = None
+    """Everything that is needed to grade a solution to one row. Its length is the number of tests."""
+
+    snippets: tuple[str, ...] = ()  # These tests are Python code with assertions.
+    cases: tuple[StdioTest, ...] = ()
+    setup: str = ""  # This code runs before the snippets.
+    wanted: frozenset[str] = frozenset()  # The solution must define these names.
+    modules: tuple[str, ...] = ()  # The snippets use these modules without importing them.
+    stub: str = ""  # This is the start of the solution, if the row gives one as HumanEval does.
+    reference: str | None = None  # This is the row's reference solution.
     calls: tuple[CallTest, ...] = ()
-    function: str = ""  # the name that the calls go to
-    assumes_imports: bool = False
+    function: str = ""  # The calls go to the function of this name.
+    assumes_imports: bool = False  # The usual modules are imported for the solution.
 
     def __len__(self) -> int:
         return len(self.snippets) + len(self.calls) + len(self.cases)
 
 
 def read_suite(task: Task) -> Suite:
+    """Returns a task's suite, or raises BadInput that names the row and what is wrong with its tests."""
     try:
-        return _read(task.columns)
+        return _build_suite(task.columns)
     except BadInput as error:
         raise BadInput(f"{task.place}: unit_tests: {error}") from None
 
 
-def _text(row: Mapping[str, Any], *names: str) -> str:
+def _text_column(row: Mapping[str, Any], *names: str) -> str:
+    """Returns the first of these columns that is filled in, or "" if none is."""
     for name in names:
         if value := row.get(name):
             if not isinstance(value, str):
@@ -55,69 +59,103 @@ def _parse(code: str, what: str) -> ast.Module:
         raise BadInput(f"{what} is not valid Python: {error}") from None
 
 
-def _read(row: Mapping[str, Any]) -> Suite:
+def _build_suite(row: Mapping[str, Any]) -> Suite:
     tests = read_tests(row)
-    entry_point, setup = _text(row, "entry_point"), _text(row, "test_setup_code")
-    if entry_point and not entry_point.isidentifier():
-        raise BadInput(f"`entry_point` must be the name of a function, not {entry_point!r:.60}")
-    reference = _text(row, "code", "solution", "canonical_solution")
+    named_entry_point = _text_column(row, "entry_point")
+    setup = _text_column(row, "test_setup_code")
+    if named_entry_point and not named_entry_point.isidentifier():
+        raise BadInput(f"`entry_point` must be the name of a function, not {named_entry_point!r:.60}")
+    reference = _text_column(row, "code", "solution", "canonical_solution")
     _parse(setup, "`test_setup_code`")
 
-    stub, prompt = "", row.get("prompt")
-    if isinstance(prompt, str) and (tree := try_parse(prompt)) and entry_point in defined(tree):
-        stub = prompt.rstrip() + "\n"
-        setup = f"{stub}del {entry_point}\n{setup}"  # the tests get their own copy of its helpers
+    stub = _stub_in_prompt(row.get("prompt"), named_entry_point)
+    if stub:
+        setup = f"{stub}del {named_entry_point}\n{setup}"  # The tests get a separate copy of its helpers.
         if reference.lstrip("\r\n")[:1] in (" ", "\t"):
             reference = stub + reference
-    solved = defined(tree) if (tree := try_parse(reference)) else set()
-    if not entry_point and len(solved) == 1:
-        (entry_point,) = solved
+    reference_tree = try_parse(reference)
+    reference_names = defined(reference_tree) if reference_tree else set()
+    entry_point = named_entry_point
+    if not entry_point and len(reference_names) == 1:
+        (entry_point,) = reference_names
 
-    snippets, trees = {}, {}
+    snippets = {}
+    trees = {}
     for number, test in tests.snippets.items():
         snippets[number] = _with_calls(test.strip(), f"test {number}", entry_point)
         trees[number] = _parse(snippets[number], f"test {number}")
     setup_tree = _parse(setup, "`test_setup_code`")
-    everything = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
-    free = loaded(everything) - (bound(everything) - ({entry_point} if stub else set()))
+
+    # The names that the tests use and never define are built-ins, modules, or the solution's.
+    test_code = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
+    bound_by_tests = bound(test_code)
+    if stub:
+        bound_by_tests.discard(entry_point)
+    free = loaded(test_code) - bound_by_tests
     # Tests often use `math` without importing it. The solution must not be the one to supply it.
-    dotted = {
-        getattr(node.value, "id", "") for node in ast.walk(everything) if isinstance(node, ast.Attribute)
-    }
-    modules = (free & dotted & sys.stdlib_module_names) - solved - {entry_point}
-    wanted = (free - _BUILT_INS - modules) | (free & {_text(row, "entry_point")}) or free & solved
+    modules = (
+        (free & _names_before_dots(test_code) & sys.stdlib_module_names) - reference_names - {entry_point}
+    )
+    wanted = free - _BUILT_INS - modules
+    if named_entry_point in free:  # It may have the name of a built-in.
+        wanted.add(named_entry_point)
+    if not wanted:
+        wanted = free & reference_names
     for number, tree in trees.items():
-        if not _asserts(tree, setup_tree):
-            raise BadInput(f"test {number} runs no `assert`, so it cannot fail")
-        if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in ast.walk(tree)):
-            raise BadInput(f"test {number} asserts a tuple, which is always true; remove the brackets")
-        outside = loaded(tree) - bound(tree) - _BUILT_INS - modules
-        if not wanted or not (outside or wanted & loaded(tree)):
-            raise BadInput(
-                f"test {number} uses nothing from the solution. "
-                "If the function has the name of a built-in, give that name in the column `entry_point`"
-            )
+        _check_can_fail(number, tree, setup_tree, wanted, modules)
+
     if tests.calls:
-        wanted = wanted | {tests.function}
-        starter = _text(row, "starter_code")
-        if starter.strip() and not stub and not try_parse(starter):  # it lacks a body, which a reply may be
+        wanted.add(tests.function)
+        starter = _text_column(row, "starter_code")
+        # Starter code that does not parse lacks its body, and a completion may be just that body.
+        if starter.strip() and not stub and not try_parse(starter):
             stub = starter.rstrip() + "\n"
     return Suite(
-        tuple(snippets.values()),
-        tests.cases,
-        setup,
-        frozenset(wanted),
-        tuple(sorted(modules)),
-        stub,
-        reference or None,
-        tests.calls,
-        tests.function,
-        tests.assumes_imports,
+        snippets=tuple(snippets.values()),
+        cases=tests.cases,
+        setup=setup,
+        wanted=frozenset(wanted),
+        modules=tuple(sorted(modules)),
+        stub=stub,
+        reference=reference or None,
+        calls=tests.calls,
+        function=tests.function,
+        assumes_imports=tests.assumes_imports,
     )
 
 
+def _stub_in_prompt(prompt: Any, entry_point: str) -> str:
+    """Returns the prompt if it is code that defines the entry point, as in HumanEval, or else no text."""
+    tree = try_parse(prompt) if isinstance(prompt, str) else None
+    if tree and entry_point in defined(tree):
+        return prompt.rstrip() + "\n"
+    return ""
+
+
+def _names_before_dots(tree: ast.Module) -> set[str]:
+    """Returns the names whose attributes are used, such as `math` in `math.pi`."""
+    owners = [node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    return {owner.id for owner in owners if isinstance(owner, ast.Name)}
+
+
+def _check_can_fail(
+    number: int, test: ast.Module, setup: ast.Module, wanted: set[str], modules: set[str]
+) -> None:
+    """Raises BadInput for a snippet whose outcome does not depend on the solution."""
+    if not _reaches_assertion(test, setup):
+        raise BadInput(f"test {number} runs no `assert`, so it cannot fail")
+    if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in ast.walk(test)):
+        raise BadInput(f"test {number} asserts a tuple, which is always true; remove the brackets")
+    outside_names = loaded(test) - bound(test) - _BUILT_INS - modules
+    if not wanted or not (outside_names or wanted & loaded(test)):
+        raise BadInput(
+            f"test {number} uses nothing from the solution. "
+            "If the function has the name of a built-in, give that name in the column `entry_point`"
+        )
+
+
 def _with_calls(test: str, what: str, entry_point: str) -> str:
-    """Adds the call of a `check(candidate)` or `test_...()` that the snippet only defines."""
+    """Appends a call of each `check(candidate)` or `test_...()` that a snippet defines and never calls."""
     tree = _parse(test, what)
     used = loaded(tree)
     for node in tree.body:
@@ -132,8 +170,8 @@ def _with_calls(test: str, what: str, entry_point: str) -> str:
     return test
 
 
-def _asserts(test: ast.Module, setup: ast.Module) -> bool:
-    """Whether an assertion is reached from the test's top level, through the functions that it names."""
+def _reaches_assertion(test: ast.Module, setup: ast.Module) -> bool:
+    """Returns whether the test's top level, or a function that it leads to, holds an assertion."""
     functions = {node.name: node for node in (*setup.body, *test.body) if isinstance(node, DEFINITIONS)}
     pending: list[ast.AST] = [node for node in test.body if not isinstance(node, DEFINITIONS)]
     while pending:

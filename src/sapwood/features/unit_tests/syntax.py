@@ -1,4 +1,4 @@
-"""Questions about Python source, answered without running it."""
+"""Parses Python source and lists the names in it, without running it."""
 
 import ast
 import warnings
@@ -8,12 +8,13 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def parse(code: str) -> ast.Module:
-    """Raises SyntaxError for all that is not a valid program."""
+    """Returns the syntax tree of a program, and raises SyntaxError for anything that would not compile."""
     if len(code) > MOST_CHARACTERS:
         raise SyntaxError(f"longer than {MOST_CHARACTERS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
-            compile(code, "code", "exec", dont_inherit=True)  # finds more, such as a stray `return`
+            # Compiling finds errors that parsing does not, such as a stray `return`.
+            compile(code, "code", "exec", dont_inherit=True)
             return ast.parse(code)
     except (ValueError, RecursionError, MemoryError) as error:
         raise SyntaxError(str(error) or "nested too deeply") from None
@@ -27,18 +28,19 @@ def try_parse(code: str) -> ast.Module | None:
 
 
 def defined(tree: ast.Module) -> set[str]:
-    """The functions and classes at the top level."""
+    """Returns the names of the functions and classes at the top level."""
     return {node.name for node in tree.body if isinstance(node, DEFINITIONS)}
 
 
 def loaded(tree: ast.AST) -> set[str]:
+    """Returns every name that is read, in any scope."""
     return {
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
     }
 
 
 def bound(tree: ast.AST) -> set[str]:
-    """Every name that is given a value, in any scope."""
+    """Returns every name that is assigned, defined, imported or a parameter, in any scope."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):

@@ -18,6 +18,7 @@ globals().pop("load")()"""
 
 @cache
 def _loader(*modules: str) -> str:
+    """Returns code that loads these modules from bytecode. Its last line evaluates to the last module."""
     names = [f"{__name__}.{module}" for module in modules]
     sources = [(Path(__file__).parent / f"{module}.py").read_text() for module in modules]
     codes = [marshal.dumps(compile(source, "<sapwood>", "exec")) for source in sources]
@@ -25,5 +26,9 @@ def _loader(*modules: str) -> str:
 
 
 def program(modules: tuple[str, ...], function: str, *arguments: object) -> str:
-    """Code that loads the modules, compiled here once, and calls a function of the last."""
+    """Returns a program for the sandbox that loads `modules`, and calls `function` of the last one.
+
+    The sandbox cannot import Sapwood, so the modules are embedded in the program. The arguments are embedded
+    by their repr.
+    """
     return f"{_loader(*modules)}.{function}(*{arguments!r})"

@@ -14,15 +14,21 @@ if TYPE_CHECKING:
 
 
 def serve(code: str, imports: str) -> None:
-    channel, names = Channel(), new_module("solution")
-    kept: dict[int, Any] = {}  # objects that are not plain stay here; the tester gets their numbers
-    numbers: dict[int, int] = {}
+    """Runs `imports` and the solution, and then answers requests until the process is ended.
+
+    A request is an action's name and its operands. Each answer starts with the count of executed lines.
+    """
+    channel = Channel()
+    names = new_module("solution")
+    kept: dict[int, Any] = {}  # Objects that cannot be sent stay here, and the tester gets their numbers.
+    numbers: dict[int, int] = {}  # This maps the id of a kept object to its number.
 
     def keep(value: Any) -> list[Any]:
+        """Keeps an object in this process, and returns the reference to send in its place."""
         number = numbers.setdefault(id(value), len(numbers))
         kept[number] = value
         if isinstance(value, type) and issubclass(value, Exception):
-            base = next(kind for kind in value.__mro__ if getattr(builtins, kind.__name__, None) is kind)
+            base = next(cls for cls in value.__mro__ if getattr(builtins, cls.__name__, None) is cls)
             return ["exception", number, value.__name__, base.__name__]
         return ["object", number]
 
@@ -32,7 +38,7 @@ def serve(code: str, imports: str) -> None:
         return names[name]
 
     def entry_point(name: str) -> Any:
-        """A method of a new `Solution`, as on LeetCode, or else a plain function."""
+        """Returns the method of a new `Solution`, as on LeetCode, or else the plain function."""
         owner: Any = names.get("Solution")
         return getattr(owner(), name) if hasattr(owner, name) else look_up(name)
 
@@ -56,6 +62,7 @@ def serve(code: str, imports: str) -> None:
         action, *operands = decode(request, lambda data: kept[data[1]])
         try:
             value = actions[action](*operands)
+            # A call that returns None may have worked in place, so its arguments are sent back.
             changed = operands[1] if action == "call" and value is None else ()
             answer = encode(("value", value, changed), keep)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Runs the tests. It holds none of the solution's code, and reaches it only through requests."""
+"""Runs the tests in a process that holds none of the solution's code, and reaches it only by requests."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-REQUEST, OUTCOME = b"?", b"="
+# Each line that the tester writes starts with one of these.
+REQUEST = b"?"
+OUTCOME = b"="
+
 _channel: Channel
-_remote: dict[int, Any] = {}  # by the candidate's number for it
-_numbers: dict[int, int] = {}  # by the id of the stand-in
+_proxies: dict[int, Any] = {}  # This maps the candidate's number for an object to its proxy here.
+_numbers: dict[int, int] = {}  # This maps the id of a proxy back to that number.
 
 
 def _forward(action: str) -> Callable[..., Any]:
@@ -23,9 +26,10 @@ def _forward(action: str) -> Callable[..., Any]:
 
 
 class SolutionObject:
-    """Stands for an object that is not plain. It equals only itself, and has no order or arithmetic.
+    """A proxy for an object that stays in the solution's process.
 
-    Comparisons and `in` are never forwarded: they would show the solution what is expected.
+    It equals only itself, and has no order or arithmetic. Comparisons and `in` are never forwarded, because
+    they would show the solution what is expected.
     """
 
     __getattr__, __setattr__ = _forward("getattr"), _forward("setattr")
@@ -41,81 +45,89 @@ class SolutionObject:
         return ask("isinstance", value, self)
 
 
-def _stand_in(data: list[Any]) -> Any:
+def _proxy_for(data: list[Any]) -> Any:
+    """Returns the proxy for one of the candidate's objects, or a local class for its exception class."""
     tag, number, *names = data
-    if number not in _remote:
+    if number not in _proxies:
         if tag == "exception":
-            name, base = names[0], getattr(builtins, names[1])
+            name = names[0]
+            base = getattr(builtins, names[1])
             if not issubclass(base, Exception):
                 raise TypeError(base)
-            _remote[number] = base if name == base.__name__ else type(name, (base,), {})
+            _proxies[number] = base if name == base.__name__ else type(name, (base,), {})
         else:
-            _remote[number] = SolutionObject()
-        _numbers[id(_remote[number])] = number
-    return _remote[number]
+            _proxies[number] = SolutionObject()
+        _numbers[id(_proxies[number])] = number
+    return _proxies[number]
 
 
-def _send_back(value: Any) -> list[Any]:
+def _encode_proxy(value: Any) -> list[Any]:
     if id(value) not in _numbers:
         raise TypeError(f"a test can give the solution only plain values, not a {type(value).__name__}")
     return ["object", _numbers[id(value)]]
 
 
 def ask(action: str, *operands: Any) -> Any:
-    _channel.send(encode((action, *operands), _send_back), REQUEST)
+    """Has the solution's process carry out an action, and returns its result or raises its exception."""
+    _channel.send(encode((action, *operands), _encode_proxy), REQUEST)
     try:
-        status, value, detail = decode(_channel.receive(), _stand_in)
+        status, value, detail = decode(_channel.receive(), _proxy_for)
         if status != "value" and not issubclass(value, Exception):
             raise TypeError(value)
     except Exception:
-        os._exit(1)  # fails the test, even one that expects an exception
+        os._exit(1)  # A malformed answer must fail the test, even one that expects an exception.
     if status != "value":
         if issubclass(value, StopIteration) and action != "next":
-            value = RuntimeError  # it would quietly end a `map` over the cases
-        error = value.__new__(value)  # some built-in exceptions want more than a message
+            value = RuntimeError  # StopIteration would quietly end a `map` over the cases.
+        error = value.__new__(value)  # Some built-in exceptions need more than a message in `__init__`.
         error.args = (detail,)
         raise error
-    # Only a call that returns None works in place. Otherwise `f(x) == sorted(x)` could empty `x`.
+    # Only a call that returns None may change its arguments. Otherwise `f` could pass `f(x) == sorted(x)`
+    # by emptying `x`.
     if action == "call" and value is None:
-        for ours, theirs in zip(operands[1], detail, strict=False):
-            _update(ours, theirs)
+        for original, changed in zip(operands[1], detail, strict=False):
+            _update_in_place(original, changed)
     return value
 
 
-def _update(ours: Any, theirs: Any) -> None:
-    if isinstance(ours, list | bytearray) and type(theirs) in (list, bytearray):
-        ours[:] = theirs
-    elif isinstance(ours, dict | set) and type(theirs) in (dict, set):
-        ours.clear()
-        ours.update(theirs)
+def _update_in_place(original: Any, changed: Any) -> None:
+    if isinstance(original, list | bytearray) and type(changed) in (list, bytearray):
+        original[:] = changed
+    elif isinstance(original, dict | set) and type(changed) in (dict, set):
+        original.clear()
+        original.update(changed)
 
 
-class _Names(dict):
-    """The tests' built-ins. The solution supplies only names that are found nowhere else."""
+class _BuiltInsThenSolution(dict):
+    """The `__builtins__` of the tests. A name that is found nowhere else is looked up in the solution."""
 
     def __missing__(self, name: str) -> Any:
         return ask("look_up", name)
 
 
 def connect() -> None:
+    """Opens this process's channel, over which `ask` and `report` write."""
     global _channel
     _channel = Channel()
 
 
-def report(attempt: Callable[[Any], object], steps: list[Any]) -> None:
-    """Sends an outcome for the set-up, which is the first step, and for each test: None, or why it failed."""
+def report(run_step: Callable[[Any], object], steps: list[Any]) -> None:
+    """Runs each step, and sends None for a pass or else why it failed. The first step is the set-up."""
     _channel.send("ready")
     for step in steps:
         failure = None
         try:
-            attempt(step)
+            run_step(step)
         except BaseException as error:
             failure = f"{type(error).__name__}: {error}"[:500].removesuffix(": ")
         _channel.send(failure, OUTCOME)
 
 
-def run(setup: str, modules: list[str], ceded: list[str], tests: list[str]) -> None:
+def run(setup: str, modules: list[str], overridden: list[str], tests: list[str]) -> None:
+    """Runs the set-up code and the snippets. `overridden` names the built-ins that the solution redefines."""
     connect()
-    built_ins = _Names({name: value for name, value in vars(builtins).items() if name not in ceded})
+    built_ins = _BuiltInsThenSolution(
+        {name: value for name, value in vars(builtins).items() if name not in overridden}
+    )
     names = {"__name__": "tests", "__builtins__": built_ins} | {name: __import__(name) for name in modules}
     report(lambda code: exec(compile(code, "test", "exec"), names), [setup, *tests])
