@@ -1,4 +1,4 @@
-"""What the learner needs of any kind of policy."""
+"""The interface between the learner and a policy, whatever model the policy is built on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,72 +14,89 @@ from sapwood.episode import Episode
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One micro-batch. An episode is never split, since some losses need all of it."""
+    """The episodes of one forward pass. An episode is never split, since some losses need all of it."""
 
-    members: list[int]  # indices of its episodes
-    size: int  # tokens, or whatever else the policy computes on
-    inputs: Any
+    members: list[int]  # The indices of its episodes, in the list that was given to `Policy.pack`.
+    size: int  # Its cost in tokens, or in whatever else the policy computes on.
+    inputs: Any  # Only the policy that made the micro-batch reads these.
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One value for each decision of a pack's episodes, in order."""
+    """What a policy computes on a micro-batch. Each tensor has one value for each action token, in order."""
 
     logprobs: Tensor
     entropy: Tensor | None = None
-    reference: Tensor | None = None  # log-probabilities under the starting policy
-    values: Tensor | None = None  # the critic's, before the decision
-    # Where only a random part of the decisions is scored: factors that keep sums unbiased, 0 for the rest.
+    reference: Tensor | None = None  # The log-probabilities under the reference policy.
+    values: Tensor | None = None  # The critic's value of the state before the action token.
+    # A policy that scores only a random subset of the tokens gives factors that keep sums unbiased.
+    # A token that it did not score has the weight 0.
     weights: Tensor | None = None
-    old: Tensor | None = None  # where `logprobs` only estimate the sampler's: that estimate under its weights
+    # A policy whose `logprobs` are only an estimate gives the same estimate under the sampler's weights.
+    old: Tensor | None = None
 
     def weighted(self, values: Tensor) -> Tensor:
+        """Multiplies per-token values by `weights`, if there are any."""
         return values if self.weights is None else values * self.weights
 
 
 class Policy(Protocol):
-    gap_tolerance: float  # the mean log-probability gap to its sampler that rounding can explain
+    """A model that the learner can train: it groups episodes into micro-batches and scores their actions."""
+
+    gap_tolerance: float  # The mean log-probability gap to its sampler that rounding can explain.
 
     @property
     def model(self) -> nn.Module:
-        """Its child `model` acts, and its child `critic`, if it has one, estimates values."""
+        """The module with all the weights. Its child `model` acts, and its child `critic` may give values."""
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[MicroBatch]:
-        """Where there is enough work, at least `shares` packs of about one size."""
+        """Groups the episodes into micro-batches.
 
-    def score(self, pack: MicroBatch, entropy: bool = False) -> Scores: ...
+        Given enough work, it makes at least `shares` of about one size, so that every learner gets one.
+        """
 
-    def score_reference(self, pack: MicroBatch) -> Tensor: ...
+    def score(self, micro_batch: MicroBatch, entropy: bool = False) -> Scores:
+        """Scores the action tokens under the current weights, with gradients."""
 
-    def values(self, pack: MicroBatch) -> Tensor:
-        """For each episode in turn: the critic's value before each decision, and then one more.
+    def score_reference(self, micro_batch: MicroBatch) -> Tensor:
+        """Returns the log-probabilities of the action tokens under the frozen reference policy."""
 
-        That is of the state in the last turn's payload as `after`, where a cap cut the episode, or else 0.
+    def values(self, micro_batch: MicroBatch) -> Tensor:
+        """Returns, episode by episode, the critic's value before each action token and then a final value.
+
+        The final value is 0, unless a limit cut the episode short. Then it is the value of the state that
+        the last turn's payload holds as `after`.
         """
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
-        """Writes the policy, and proves that what was written equals it."""
+        """Writes the policy to the folder. With `prove`, it loads the files again and compares outputs."""
 
 
 class TrainablePolicy(Policy, Protocol):
-    """What putting a run together needs of it besides."""
+    """A policy with the further methods that the trainer calls while it sets up a run."""
 
-    no_tree: str | None  # why a language model is computed in plain batches
+    no_tree: str | None  # Why the model fell back from the prefix tree to padded batches, if it did.
 
-    def facts(self) -> dict[str, object]: ...
+    def facts(self) -> dict[str, object]:
+        """Returns the device, the precision and the parameter counts, for the run's record."""
 
-    def add_critic(self, model: str | None, seed: int) -> None: ...
+    def add_critic(self, model: str | None, seed: int) -> None:
+        """Adds a value head, on the policy itself or on a separate model of that name."""
 
-    def keep_reference(self) -> None: ...
+    def keep_reference(self) -> None:
+        """Freezes a copy of the current weights as the reference policy."""
 
-    def recompute_activations(self) -> None: ...
+    def recompute_activations(self) -> None:
+        """Turns on gradient checkpointing."""
 
 
 @torch.no_grad()
 def episode_logprobs(policy: Policy, episodes: Sequence[Episode]) -> list[np.ndarray]:
-    found: dict[int, Tensor] = {}
-    for pack in policy.pack(episodes):
-        scores = policy.score(pack)
-        values = scores.weighted(scores.logprobs).cpu().split([episodes[at].length for at in pack.members])
-        found.update(zip(pack.members, values, strict=True))
-    return [found[index].numpy() for index in range(len(episodes))]
+    """Returns the log-probabilities of each episode's action tokens under the policy's current weights."""
+    by_episode: dict[int, Tensor] = {}
+    for micro_batch in policy.pack(episodes):
+        scores = policy.score(micro_batch)
+        lengths = [episodes[index].length for index in micro_batch.members]
+        logprobs = scores.weighted(scores.logprobs).cpu().split(lengths)
+        by_episode.update(zip(micro_batch.members, logprobs, strict=True))
+    return [by_episode[index].numpy() for index in range(len(episodes))]

@@ -1,4 +1,4 @@
-"""Keeps large frozen weights in the bfloat16 of their file, and everything else in float32."""
+"""Saves memory by keeping large frozen weights in bfloat16, while every other weight is float32."""
 
 from functools import partial
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_ALIGNED = 8  # `grouped_mm` needs rows of whole multiples of 16 bytes
+_ALIGNED = 8  # `grouped_mm` needs rows that are whole multiples of 16 bytes.
 
 
 class CompactLinear(nn.Linear):
-    """A frozen layer that stays in the bfloat16 of its file, and still computes in float32 when asked."""
+    """A frozen linear layer that stores its weight in bfloat16, and computes in float32 outside autocast."""
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
@@ -20,22 +20,26 @@ class CompactLinear(nn.Linear):
 
 
 def settle_dtypes(model: Any) -> None:
+    """Converts a model's parameters to float32 in place, except frozen bfloat16 linears and experts."""
     embeddings = model.get_input_embeddings().weight
     experts = set()
     for name, module in model.named_modules():
         # Mamba multiplies by this layer's weight itself, and never calls the layer.
         is_linear = type(module) is nn.Linear and "dt_proj" not in name.split(".")
         for key, parameter in module.named_parameters(recurse=False):
-            frozen_half = not parameter.requires_grad and parameter.dtype == torch.bfloat16
-            if is_linear and key == "weight" and frozen_half and parameter is not embeddings:
+            is_frozen_bfloat16 = not parameter.requires_grad and parameter.dtype == torch.bfloat16
+            if is_linear and key == "weight" and is_frozen_bfloat16 and parameter is not embeddings:
                 module.__class__ = CompactLinear
                 continue
-            stays = frozen_half and _is_stacked_experts(module, parameter)
-            if stays:
+            is_frozen_expert = is_frozen_bfloat16 and _is_stacked_experts(module, parameter)
+            if is_frozen_expert:
                 experts.add(module)
-            # A copy in any case: the loaded tensor may map the file, at any alignment.
-            parameter.data = parameter.data.to(torch.bfloat16 if stays else torch.float32, copy=True)
-    for module in model.modules():  # parents come first, so this finds the outermost of peft's wrappers
+            # The tensor is always copied, since the loaded one may map the file at any alignment.
+            parameter.data = parameter.data.to(
+                torch.bfloat16 if is_frozen_expert else torch.float32, copy=True
+            )
+    # Parents come first, so this finds the outermost of peft's wrappers.
+    for module in model.modules():
         inner = module.get_base_layer() if hasattr(module, "base_layer") else module
         if inner in experts:
             experts.remove(inner)
@@ -43,30 +47,39 @@ def settle_dtypes(model: Any) -> None:
 
 
 def _is_stacked_experts(module: nn.Module, parameter: Tensor) -> bool:
+    """Returns whether the parameter holds the matrices of all experts of a mixture-of-experts layer."""
     is_experts = hasattr(module, "num_experts") or "Experts" in type(module).__name__
     return is_experts and parameter.ndim == 3
 
 
 def _experts_forward(module: Any, experts: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`grouped_mm` ignores autocast and computes in its weights' dtype, so here they get the right one."""
+    """Runs a layer of frozen bfloat16 experts, with temporary float32 weights where those are needed.
+
+    `grouped_mm` ignores autocast and computes in the dtype of its weights. `module` is `experts` itself, or
+    peft's wrapper around it.
+    """
     forward = partial(type(module).forward, module)
-    stacked = {key: p for key, p in experts.named_parameters(recurse=False) if p.dtype == torch.bfloat16}
+    stacked = {
+        key: weight
+        for key, weight in experts.named_parameters(recurse=False)
+        if weight.dtype == torch.bfloat16
+    }
     is_aligned = not any(size % _ALIGNED for weight in stacked.values() for size in weight.shape[1:])
     # peft adds an adapter to the weights themselves, and in bfloat16 its small steps would round away.
     if module is experts and is_aligned and torch.is_autocast_enabled(x.device.type):
         return forward(x, *args, **kwargs)
 
-    def widened(*inputs: Any) -> Any:
-        narrow = {key: getattr(experts, key) for key in stacked}
+    def forward_in_float32(*inputs: Any) -> Any:
+        originals = {key: getattr(experts, key) for key in stacked}
         try:
-            for key, weight in narrow.items():
+            for key, weight in originals.items():
                 setattr(experts, key, nn.Parameter(weight.float(), requires_grad=False))
             return forward(*inputs, **kwargs)
         finally:
-            for key, weight in narrow.items():
+            for key, weight in originals.items():
                 setattr(experts, key, weight)
 
     if not torch.is_grad_enabled():
-        return widened(x, *args)
-    # Computed again in the backward pass, or the float32 copies of every layer would be kept for it.
-    return checkpoint(widened, x, *args, use_reentrant=False)
+        return forward_in_float32(x, *args)
+    # The backward pass computes this again, or it would keep the float32 copies of every layer alive.
+    return checkpoint(forward_in_float32, x, *args, use_reentrant=False)

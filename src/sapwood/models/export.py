@@ -1,4 +1,4 @@
-"""Writes the policy as an ordinary model or adapter, and proves it by loading it again."""
+"""Writes the policy as an ordinary transformers model or peft adapter, and checks it by loading it again."""
 
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,10 @@ EXPORT_TOLERANCE = 1e-3
 
 
 def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, adapter: bool) -> None:
+    """Writes the adapter alone, or else the whole model with any adapter merged in, and the tokenizer.
+
+    `wrapper` is peft's wrapper around the model, or None if all weights were trained.
+    """
     if adapter and wrapper is None:
         raise BadInput("this run trained all the weights, so it has no adapter to export")
     with live.own_attention():
@@ -25,7 +29,7 @@ def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, a
             wrapper.save_pretrained(folder, save_embedding_layers=False)
         else:
             model = live.model if wrapper is None else _merged(wrapper)
-            # In float32: rounding to bfloat16 would undo the small steps that this training takes.
+            # The export is float32: rounding to bfloat16 would undo the small steps that this training takes.
             _declare_float32(model.config)
             model.save_pretrained(folder)
     files.tokenizer.save_pretrained(folder)
@@ -34,17 +38,20 @@ def export_model(live: Network, wrapper: Any, files: ModelFiles, folder: Path, a
 
 
 def _declare_float32(config: Any) -> None:
+    """Sets float32 in a config and its sub-configs, since each part loads in the dtype of its own."""
     config.dtype = torch.float32
-    for key in config.sub_configs:  # each part of a model is loaded in the dtype of its own config
+    for key in config.sub_configs:
         if (part := getattr(config, key, None)) is not None:
             _declare_float32(part)
 
 
 def _merged(wrapper: Any) -> Any:
+    """Returns a float32 copy of the model on the CPU, with its LoRA adapter merged into the weights."""
     copy = copy_with(wrapper, lambda parameter: parameter.to("cpu", torch.float32, copy=True))
     model = copy.get_base_model()
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if any(hasattr(edge, "base_layer") or hasattr(edge, "modules_to_save") for edge in (head, embeddings)):
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    if any(hasattr(layer, "base_layer") or hasattr(layer, "modules_to_save") for layer in (head, embeddings)):
         # Head and embeddings have moved apart, so one tied matrix can no longer hold both.
         layer = getattr(head, "base_layer", getattr(head, "original_module", head))
         layer.weight = nn.Parameter(layer.weight.clone())
@@ -53,12 +60,14 @@ def _merged(wrapper: Any) -> Any:
 
 
 def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) -> None:
+    """Loads the export, and raises `RunFailed` if its logits or tokenizer differ from the live policy's."""
     model = files.load(locate(files.name, "model", weights=True) if adapter else folder)
     if adapter:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
-    gap = disagreement(type(live)(model, live.vocabulary).own_logits(), live.own_logits())
+    exported = type(live)(model, live.vocabulary)
+    gap = disagreement(exported.own_logits(), live.own_logits())
     if gap > EXPORT_TOLERANCE:
         raise RunFailed(f"the export's logits differ from the live policy's by {gap:.2g} of their size")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=files.trusted)

@@ -1,4 +1,4 @@
-"""The JSON file beside an export's weights, which says how its policy is to be played."""
+"""The JSON file beside an export's weights, which holds the settings needed to generate from it."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
 
 @contextmanager
 def reading_settings(path: Path, policy: str) -> Iterator[dict[str, Any]]:
-    """A value that is missing or wrong when the block takes it is reported as the file's fault."""
+    """Yields the file's settings. A missing or wrong value in the `with` block is blamed on the file."""
     try:
         settings = json.loads(path.read_bytes())
         if settings["format"] != _FORMAT:

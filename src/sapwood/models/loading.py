@@ -1,4 +1,4 @@
-"""Loads the weights, and makes copies that share what is frozen."""
+"""Loads a model's weights, makes copies that share the frozen ones, and sets up gradient checkpointing."""
 
 import copy
 from collections.abc import Callable
@@ -22,24 +22,25 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class _MissingWeights(BadInput):
-    pass
+    """The checkpoint lacks some weights of the class that it was loaded as."""
 
 
 def load_causal(folder: Any, dtype: torch.dtype | str = torch.float32) -> Any:
-    """An image-and-text model is loaded whole, so that it can be exported whole."""
+    """Loads a causal language model. An image-and-text model is loaded whole, so that it exports whole."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if is_multimodal(config):
         try:
             return load_plain(folder, dtype, transformers.AutoModelForImageTextToText)
-        except _MissingWeights:  # some checkpoints keep the whole config, and only the text weights
+        except _MissingWeights:  # Some checkpoints have the whole config and only the text weights.
             if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise
     return load_plain(folder, dtype, transformers.AutoModelForCausalLM)
 
 
-def load_plain(folder: Any, dtype: torch.dtype | str, kind: Any, **options: Any) -> Any:
+def load_plain(folder: Any, dtype: torch.dtype | str, model_class: Any, **options: Any) -> Any:
+    """Loads the folder as `model_class`, in eval mode. Missing or unreadable weights raise `BadInput`."""
     try:
-        model, report = kind.from_pretrained(
+        model, report = model_class.from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
@@ -52,14 +53,17 @@ def load_plain(folder: Any, dtype: torch.dtype | str, kind: Any, **options: Any)
     if missing := sorted(report["missing_keys"]):
         raise _MissingWeights(f"model: {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+        model.set_attn_implementation("eager")  # The default kernel ignores the cap.
     return model.eval()
 
 
 def load_model(
     name: str, lora: LoraConfig | None, dtype: torch.dtype, seed: int, load: Callable[..., Any] = load_causal
 ) -> tuple[Any, Any]:
-    """The model, and peft's wrapper around it if there is one. Whatever trains is float32."""
+    """Loads a model for training, and returns it with peft's wrapper around it, or None without LoRA.
+
+    Every trainable weight is float32.
+    """
     compact = lora is not None and dtype == torch.bfloat16
     model = load(locate(name, "model", weights=True), "auto" if compact else torch.float32)
     _widen_buffers(model, model)
@@ -71,46 +75,59 @@ def load_model(
     for tower in towers(model).values():
         tower.requires_grad_(False)
     settle_dtypes(model)
-    # Never in training mode: dropout would make the learner disagree with the sampler.
+    # The model is never in training mode: dropout would make the learner disagree with the sampler.
     return model.eval(), wrapper
 
 
 def _widen_buffers(module: Any, owner: Any) -> None:
-    """A constant that no file holds, such as Gemma's embedding scale, was rounded, and is computed again."""
+    """Converts the half-precision buffers of a module and its children to float32.
+
+    A constant that no file holds, such as Gemma's embedding scale, was rounded when it was made. So `owner`,
+    the nearest enclosing transformers model, computes it again.
+    """
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
-    narrow = {
+    half_precision = {
         key
         for key, buffer in module.named_buffers(recurse=False)
         if buffer.dtype in (torch.bfloat16, torch.float16)
     }
-    for key in narrow:
+    for key in half_precision:
         setattr(module, key, getattr(module, key).float())
-    if constants := narrow & module._non_persistent_buffers_set:
-        hollow = copy_with(module, lambda parameter: parameter.to("meta"))
-        owner._init_weights(hollow)
+    if constants := half_precision & module._non_persistent_buffers_set:
+        weightless = copy_with(module, lambda parameter: parameter.to("meta"))
+        owner._init_weights(weightless)
         for key in constants:
-            setattr(module, key, getattr(hollow, key))
+            setattr(module, key, getattr(weightless, key))
     for child in module.children():
         _widen_buffers(child, owner)
 
 
 def copy_with(module: M, convert: Callable[[nn.Parameter], Tensor]) -> M:
-    """A frozen copy of the structure, which holds `convert` of each parameter."""
-    memo = {id(p): nn.Parameter(convert(p).detach(), requires_grad=False) for p in module.parameters()}
+    """Returns a frozen deep copy of the module, in which each parameter is replaced by `convert` of it."""
+    memo = {
+        id(parameter): nn.Parameter(convert(parameter).detach(), requires_grad=False)
+        for parameter in module.parameters()
+    }
     return copy.deepcopy(module, memo)
 
 
 def snapshot(module: M) -> M:
+    """Returns a frozen copy that clones the trainable weights and shares the others with the original."""
     return copy_with(module, lambda parameter: parameter.clone() if parameter.requires_grad else parameter)
 
 
 def blocks(model: Any) -> list[nn.Module]:
-    """The language model's repeated layers."""
-    lists = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+    """Returns the transformer blocks, taken to be the language model's largest `ModuleList`."""
+
+    def size(layers: Any) -> int:
+        return sum(parameter.numel() for parameter in layers.parameters())
+
+    candidates = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
+    return list(max(candidates, key=size, default=[]))
 
 
 def recompute_activations(model: Any) -> None:
+    """Turns on gradient checkpointing for each of the model's blocks."""
     # The switch in transformers only works in training mode, which would turn dropout on.
     for block in blocks(model):
         block.forward = partial(_checkpointed, block.forward)

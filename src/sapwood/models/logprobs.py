@@ -1,4 +1,4 @@
-"""Log-probabilities of sampled tokens, a chunk of logits at a time."""
+"""Computes the log-probabilities of action tokens in chunks, so that all logits never exist at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +8,24 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_LOGITS = 8_000_000  # small enough for malloc to reuse; a GPU takes `KEPT_LOGITS` at once
-KEPT_LOGITS = 1 << 26  # for the backward pass, which computes any others again
+# The logits in one chunk on a CPU, few enough for malloc to reuse. A GPU takes `KEPT_LOGITS` at once.
+CHUNK_LOGITS = 8_000_000
+# The logits that are kept for the backward pass, which computes any others again.
+KEPT_LOGITS = 1 << 26
 
 
-class _Chosen(torch.autograd.Function):
-    """The chosen log-probabilities and the entropy. Autograd's own backward would make six more chunks."""
+class _ChosenLogprobs(torch.autograd.Function):
+    """Maps logits to a column of the chosen tokens' log-probabilities, and optionally one of entropies.
+
+    The backward pass is written by hand, since autograd's would allocate six more tensors of the chunk's
+    size.
+    """
 
     @staticmethod
     def forward(context: Any, logits: Tensor, rows: Tensor, tokens: Tensor, with_entropy: bool) -> Tensor:
         logprobs = torch.log_softmax(logits, -1)
-        columns, entropy = [logprobs[rows, tokens]], None
+        columns = [logprobs[rows, tokens]]
+        entropy = None
         if with_entropy:
             entropy = -logprobs.clamp_(min=-1e4).exp().mul_(logprobs).sum(-1)
             columns.append(entropy[rows])
@@ -26,14 +33,14 @@ class _Chosen(torch.autograd.Function):
         return torch.stack(columns, 1)
 
     @staticmethod
-    def backward(context: Any, given: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
         logprobs, entropy, rows, tokens = context.saved_tensors
-        totals = given.new_zeros(len(logprobs), given.shape[1]).index_add_(0, rows, -given)
+        totals = grad_output.new_zeros(len(logprobs), grad_output.shape[1]).index_add_(0, rows, -grad_output)
         factor = totals[:, :1]
         if entropy is not None:
             factor = torch.addcmul(factor + totals[:, 1:] * entropy[:, None], totals[:, 1:], logprobs)
         gradient = logprobs.exp().mul_(factor)
-        return gradient.index_put_((rows, tokens), given[:, 0], accumulate=True), None, None, None
+        return gradient.index_put_((rows, tokens), grad_output[:, 0], accumulate=True), None, None, None
 
 
 def chosen_logprobs(
@@ -45,27 +52,38 @@ def chosen_logprobs(
     temperature: float,
     with_entropy: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """For each decision, the token `chosen` after `hidden[slot]`. Decisions at one slot share its logits."""
+    """Returns the log-probability of each token `chosen[i]` after the state `hidden[slots[i]]`.
+
+    The second result is the entropy at each token, or None unless `with_entropy` is set. Tokens that follow
+    the same slot share its logits.
+    """
 
     def score(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         logits = head(states)
-        return _Chosen.apply(logits if temperature == 1 else logits / temperature, rows, tokens, with_entropy)
+        return _ChosenLogprobs.apply(
+            logits if temperature == 1 else logits / temperature, rows, tokens, with_entropy
+        )
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=hidden.device)
 
-    distinct, rows = np.unique(slots, return_inverse=True)
+    distinct_slots, rows = np.unique(slots, return_inverse=True)
     order = np.argsort(rows, kind="stable")
-    rows, chosen = rows[order], chosen[order].astype(np.int64)
-    size = max(1, (CHUNK_LOGITS if hidden.is_cpu else KEPT_LOGITS) // vocabulary)
-    kept = max(1, KEPT_LOGITS // (size * vocabulary))
-    chunks = hidden[on_device(distinct)].split(size)
+    rows = rows[order]
+    chosen = chosen[order].astype(np.int64)
+    chunk_rows = max(1, (CHUNK_LOGITS if hidden.is_cpu else KEPT_LOGITS) // vocabulary)
+    kept_chunks = max(1, KEPT_LOGITS // (chunk_rows * vocabulary))
+    chunks = hidden[on_device(distinct_slots)].split(chunk_rows)
     results = []
     for index, states in enumerate(chunks):
-        inside = slice(*np.searchsorted(rows, [index * size, (index + 1) * size]))
-        arguments = (states, on_device(rows[inside] - index * size), on_device(chosen[inside]))
-        # Backward needs the last chunks first.
-        keep = index >= len(chunks) - kept or not torch.is_grad_enabled()
-        results.append(score(*arguments) if keep else checkpoint(score, *arguments, use_reentrant=False))
+        in_chunk = slice(*np.searchsorted(rows, [index * chunk_rows, (index + 1) * chunk_rows]))
+        arguments = (states, on_device(rows[in_chunk] - index * chunk_rows), on_device(chosen[in_chunk]))
+        # The last chunks are the ones to keep, since the backward pass needs them first.
+        if index >= len(chunks) - kept_chunks or not torch.is_grad_enabled():
+            results.append(score(*arguments))
+        else:
+            results.append(checkpoint(score, *arguments, use_reentrant=False))
     scores = torch.cat(results)[on_device(np.argsort(order))]
-    return scores[:, 0], scores[:, 1] if with_entropy else None
+    logprobs = scores[:, 0]
+    entropy = scores[:, 1] if with_entropy else None
+    return logprobs, entropy

@@ -21,22 +21,27 @@ _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def is_plain_lora(module: nn.Module) -> bool:
+    """Returns whether the module is ordinary LoRA on a linear layer, and not a variant such as DoRA."""
     base = type(getattr(module, "base_layer", None))
     return base in PLAIN_LINEAR and not getattr(module, "lora_variant", True)
 
 
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
-    """peft's would scale and add the wide output, in two more passes over it each way."""
+    """Computes a LoRA layer with one fused multiply-add.
+
+    peft's own forward scales and adds the wide output, which takes two more passes over it in each direction.
+    """
     rows = x.flatten(0, -2)
     if not torch.is_autocast_enabled(x.device.type):
-        rows = rows.float()  # a model may have cast it to the dtype of the frozen weight
-    result, narrow = layer.base_layer(rows), layer.lora_A["default"](rows) * layer.scaling["default"]
-    result.addmm_(narrow, layer.lora_B["default"].weight.T.to(result.dtype))
+        rows = rows.float()  # The model may have cast it to the dtype of the frozen weight.
+    result = layer.base_layer(rows)
+    low_rank = layer.lora_A["default"](rows) * layer.scaling["default"]
+    result.addmm_(low_rank, layer.lora_B["default"].weight.T.to(result.dtype))
     return result.unflatten(0, x.shape[:-1])
 
 
 def add_lora(model: Any, lora: LoraConfig) -> Any:
-    """Changes the model in place, and returns peft's wrapper around it."""
+    """Adds the adapter to the model in place, and returns peft's wrapper around the model."""
     try:
         if lora.adapter:
             wrapper = _load_adapter(model, locate(lora.adapter, "lora.adapter", weights=True))
@@ -51,6 +56,7 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
 
 
 def _new_adapter(model: Any, lora: LoraConfig) -> Any:
+    """Adds a freshly initialised adapter, which leaves out any image towers and expert routers."""
     import peft
 
     names = [name for name, _ in model.named_modules()]
@@ -75,19 +81,23 @@ def _new_adapter(model: Any, lora: LoraConfig) -> Any:
 
 
 def _load_adapter(model: Any, folder: Path) -> Any:
+    """Loads a saved adapter for further training, even one that was trained on the text model alone."""
     import peft
 
     settings = peft.PeftConfig.from_pretrained(folder)
     if settings.peft_type != peft.PeftType.LORA:
         raise ValueError(f"{folder} is not a LoRA adapter")
-    if not (pattern := _pattern(towers(model))) or not _is_text_only(folder):
+    tower_pattern = _pattern(towers(model))
+    if not tower_pattern or not _is_text_only(folder):
         return peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
-    # It was trained on the language model alone. peft would find none of its weights, and only warn.
-    names = [name for name, _ in model.named_modules() if not re.fullmatch(pattern, name)]
-    if isinstance(targets := settings.target_modules, str):
+    # The adapter was trained on the language model alone. Unless its weights are renamed, peft would find
+    # none of them, and only warn.
+    names = [name for name, _ in model.named_modules() if not re.fullmatch(tower_pattern, name)]
+    targets = settings.target_modules
+    if isinstance(targets, str):
         targets = [name for name in names if re.fullmatch(targets, text_only_name(name))]
     settings.target_modules = set(_in_whole_model(targets or (), names))
-    settings.exclude_modules = settings.exclude_modules or pattern
+    settings.exclude_modules = settings.exclude_modules or tower_pattern
     renamed = {rf"^{re.escape(text_only_name(name))}\.": f"{name}." for name in reversed(names)}
     return peft.PeftModel.from_pretrained(
         model, folder, is_trainable=True, config=settings, key_mapping=renamed
@@ -95,12 +105,16 @@ def _load_adapter(model: Any, folder: Path) -> Any:
 
 
 def _is_text_only(adapter: Path) -> bool:
+    """Returns whether the adapter's weights are named as in a model that has no image part."""
     names = list(safe_open(adapter / "adapter_model.safetensors", "pt").keys())
     return all(text_only_name(name) == name for name in names)
 
 
 def _routers(model: nn.Module) -> list[str]:
-    """Linear layers that also choose experts, as Llama 4's do. peft cannot add to what they return."""
+    """Returns the names of linear layers that also choose experts, as Llama 4's do.
+
+    peft cannot adapt them, because they return more than one tensor.
+    """
     return [
         name
         for name, module in model.named_modules()
@@ -111,7 +125,7 @@ def _routers(model: nn.Module) -> list[str]:
 
 
 def _pattern(modules: Collection[str]) -> str | None:
-    """Matches these modules and all that they hold."""
+    """Returns a regular expression for the names of these modules and all inside them, or None for none."""
     names = "|".join(map(re.escape, modules))
     return rf"({names})(\..*)?" if names else None
 
@@ -121,11 +135,15 @@ def _ends_with(name: str, target: str) -> bool:
 
 
 def _in_whole_model(targets: Collection[str], names: Collection[str]) -> list[str]:
-    """A target may be named as it is in the language model alone."""
-    found = []
+    """Translates LoRA targets that are named as in the language model alone to the whole model's names.
+
+    A target that matches nothing either way is returned unchanged.
+    """
+    translated = []
     for target in targets:
         if any(_ends_with(name, target) for name in names):
-            found.append(target)
+            translated.append(target)
         else:
-            found += [name for name in names if _ends_with(text_only_name(name), target)] or [target]
-    return found
+            matches = [name for name in names if _ends_with(text_only_name(name), target)]
+            translated += matches or [target]
+    return translated

@@ -1,4 +1,4 @@
-"""Image-and-text checkpoints, which are loaded and exported whole while only their language model trains."""
+"""Helpers for image-and-text models, which load and export whole while only their language model trains."""
 
 import json
 import re
@@ -23,39 +23,42 @@ def is_multimodal(config: Any) -> bool:
 
 
 def language_model(model: Any) -> nn.Module:
-    """The part that reads text, which for most models is all of it."""
+    """Returns the decoder of an image-and-text model, and any other model unchanged."""
     config = getattr(model, "config", None)
     return model.get_decoder() if config is not None and is_multimodal(config) else model
 
 
 def towers(model: Any) -> dict[str, nn.Module]:
-    """The modules beside the language model and its head, by name: encoders and their projectors."""
-    text = {language_model(model), model.get_input_embeddings(), model.get_output_embeddings()}
-    found = {}
+    """Returns, by name, the modules that text never passes through: image encoders and their projectors."""
+    text_modules = {language_model(model), model.get_input_embeddings(), model.get_output_embeddings()}
+    by_name = {}
 
     def visit(name: str, module: nn.Module) -> None:
-        if text.isdisjoint(module.modules()):
-            found[name] = module
-        elif module not in text:
+        if text_modules.isdisjoint(module.modules()):
+            by_name[name] = module
+        elif module not in text_modules:
             for key, child in module.named_children():
                 visit(f"{name}.{key}".lstrip("."), child)
 
     visit("", model)
-    return found
+    return by_name
 
 
 def text_only_name(name: str) -> str:
-    """What a weight or module is called in the class that loads the language model alone."""
+    """Returns the name that a weight or module has when the language model is loaded alone."""
     return re.sub(r"(^|(?<=\.))(language_model|text_model)\.", "", name, count=1)
 
 
 def read_processor(folder: Path) -> dict[str, bytes]:
-    """The processor's files as they are. To build one, and let it save itself, would need torchvision."""
+    """Returns the bytes of the processor's files, by name, so that an export can copy them.
+
+    Building a processor and letting it save itself would need torchvision.
+    """
     return {name: (folder / name).read_bytes() for name in _PROCESSOR_FILES if (folder / name).exists()}
 
 
 def processor_template(folder: Path) -> str | None:
-    """A chat template in the files that a processor reads and a tokenizer does not."""
+    """Returns the chat template in the processor's files, where a tokenizer does not look for one."""
     for name in ("processor_config.json", "chat_template.json"):
         if (folder / name).exists():
             settings = dict(json.loads((folder / name).read_bytes()))

@@ -1,4 +1,4 @@
-"""A transformers model taken apart into body and head, with each part proved against the whole."""
+"""Splits a transformers model into body and head, and checks on a short probe that the split is exact."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +19,16 @@ _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def disagreement(ours: Tensor, theirs: Tensor) -> float:
-    """The largest difference between two sets of logits, relative to their size. NaN counts as infinite."""
+    """Returns the largest difference between two tensors, relative to the largest entry of `theirs`.
+
+    NaN counts as an infinite difference.
+    """
     gap = (ours.cpu() - theirs.cpu()).abs().max() / theirs.abs().max().cpu().clamp(min=1e-6)
     return float(gap.nan_to_num(torch.inf))
 
 
-class _Logits(torch.autograd.Function):
-    """A linear layer that adds to its weight's gradient in place, where autograd would make a new one."""
+class _InPlaceGradientLinear(torch.autograd.Function):
+    """A linear layer that adds to its weight's gradient in place, where autograd would allocate another."""
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor) -> Tensor:
@@ -34,27 +37,37 @@ class _Logits(torch.autograd.Function):
         return hidden @ weight.T
 
     @staticmethod
-    def backward(context: Any, given: Tensor) -> tuple[Tensor, None]:
-        (hidden,), weight = context.saved_tensors, context.weight
-        weight.grad = given.T @ hidden if weight.grad is None else weight.grad.addmm_(given.T, hidden)
-        return given @ weight, None
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        (hidden,) = context.saved_tensors
+        weight = context.weight
+        if weight.grad is None:
+            weight.grad = grad_output.T @ hidden
+        else:
+            weight.grad.addmm_(grad_output.T, hidden)
+        return grad_output @ weight, None
 
 
 class Network(nn.Module):
+    """A transformers model whose hidden states and logits can be computed separately.
+
+    That lets a caller compute logits only where it needs them. Call `choose_path` once after loading, to
+    decide whether the model runs on a prefix tree or on padded batches.
+    """
+
     def __init__(self, model: Any, vocabulary: int) -> None:
         super().__init__()
         self.model = model
-        self.vocabulary = vocabulary  # a head may be wider than the tokenizer; the rest is never sampled
+        self.vocabulary = vocabulary  # A head may be wider than this. Its other tokens are never sampled.
         config = model.config.get_text_config()
         self._softcap = getattr(config, "final_logit_softcapping", None)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        self._scale = multiplier / divisor
         self._own_attention = model.config._attn_implementation
-        self._head_is_known = True
-        self.no_tree: str | None = "it was not tried"  # why plain batches are used
+        self._head_is_known = True  # Whether `head` can reproduce the logits without running the model.
+        self.no_tree: str | None = "it was not tried"  # Why padded batches are used, or None on the tree.
         self.rope_switch = rotary.find_switch(model)
-        self.cache_width = 0  # numbers that the tree's cache holds for each token, as measured on the probe
+        self.cache_width = 0  # How many numbers the KV cache holds for each token, measured on the probe.
 
     @property
     def device(self) -> torch.device:
@@ -62,18 +75,19 @@ class Network(nn.Module):
 
     @property
     def runs_blocks_once(self) -> bool:
+        """Whether scoring a micro-batch runs each block exactly once, as sharding by block requires."""
         return self._head_is_known
 
     def _logits(self, tokens: Tensor, **inputs: Any) -> Tensor:
         return self.model(input_ids=tokens, use_cache=False, **inputs).logits
 
     def body(self, tokens: Tensor, **inputs: Any) -> Tensor:
-        """What the model would feed to its head, which is given nothing to compute."""
+        """Returns the hidden states that the model would feed to its head, without computing logits."""
         caught = []
 
         def catch(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             caught.append(arguments[0])
-            return arguments[0][:, :0]
+            return arguments[0][:, :0]  # The head gets no positions, so it has nothing to compute.
 
         with (
             self.model.get_output_embeddings().register_forward_pre_hook(catch),
@@ -85,15 +99,19 @@ class Network(nn.Module):
         return caught[0]
 
     def tree_body(self, tokens: np.ndarray, layout: Layout) -> Tensor:
+        """Returns the hidden state of each token of a flattened prefix tree."""
         ids = torch.as_tensor(tokens, device=self.device)[None]
         return self.body(ids, position_ids=layout.positions[None], layout=layout)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
+        """Returns the float32 logits of these hidden states, for the tokens that the tokenizer has."""
         layer = self.model.get_output_embeddings()
         if self._head_is_known:
-            is_bare = type(layer) is nn.Linear and layer.bias is None and layer.weight.requires_grad
-            if is_bare and not torch.is_autocast_enabled(hidden.device.type):
-                logits = _Logits.apply(hidden, layer.weight)
+            is_plain_and_trains = (
+                type(layer) is nn.Linear and layer.bias is None and layer.weight.requires_grad
+            )
+            if is_plain_and_trains and not torch.is_autocast_enabled(hidden.device.type):
+                logits = _InPlaceGradientLinear.apply(hidden, layer.weight)
             else:
                 logits = layer(hidden).float()
             if self._scale != 1:
@@ -101,24 +119,27 @@ class Network(nn.Module):
             if self._softcap:
                 logits = torch.tanh(logits / self._softcap) * self._softcap
         else:
-            # The model does something of its own to its logits: run it on one token, and swap ours in.
+            # The model changes its logits in an unknown way. So it runs on one dummy token, and a hook
+            # swaps these hidden states in before its head.
             with layer.register_forward_pre_hook(lambda *_: hidden[None]):
                 logits = self.model(input_ids=hidden.new_zeros((1, 1), dtype=torch.long)).logits[0].float()
         return logits if logits.shape[1] <= self.vocabulary else logits[:, : self.vocabulary]
 
     def probe_paths(self) -> list[np.ndarray]:
+        """Returns the probe: two fixed sequences of eight random tokens, which share their first four."""
         trunk, left, right = np.random.default_rng(0).integers(self.vocabulary, size=(3, 4))
         return [np.concatenate([trunk, left]), np.concatenate([trunk, right])]
 
     @torch.no_grad()
     def own_logits(self) -> Tensor:
-        """The unaltered model's, on the probe."""
+        """Returns the logits that the unaltered model gives on the probe, with one row for each token."""
         ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
         with self.own_attention():
             return self._logits(ids).flatten(0, 1)[:, : self.vocabulary].float()
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
+        """Puts back the attention implementation that the model was loaded with, inside the block."""
         before = self.model.config._attn_implementation
         self.model.config._attn_implementation = self._own_attention
         try:
@@ -128,12 +149,16 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def choose_path(self, dtype: torch.dtype) -> None:
-        """Turns the tree on if it gives what the model itself gives in float32, and runs in `dtype`."""
+        """Switches to tree attention if that reproduces the model's float32 logits and runs in `dtype`.
+
+        Otherwise `no_tree` says why not. A model that fails on the probe, or is not causal, raises
+        `BadInput`.
+        """
         if self.model.get_output_embeddings() is None:
             raise BadInput(f"model: {type(self.model).__name__} has no output head")
         try:
             expected = self.own_logits()
-        except Exception as error:  # whatever the model's code raises
+        except Exception as error:  # The model's code may raise anything.
             name = type(self.model).__name__
             raise BadInput(f"model: {name} fails on a short text: {first_line(error)}") from error
         ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
@@ -147,18 +172,21 @@ class Network(nn.Module):
         self.no_tree = None
         try:
             reason = self._try_tree(expected, dtype)
-        except Exception as error:  # any failure of foreign code means the same thing
+        except Exception as error:  # Any failure in the model's code rules the tree out.
             reason = f"its attention cannot be replaced ({type(error).__name__})"
         if reason:
             self.use_plain_batches(reason)
 
     def use_plain_batches(self, reason: str) -> None:
-        self.no_tree, self.model.config._attn_implementation = reason, self._own_attention
+        """Turns tree attention off, and records the reason for the warning that the user sees."""
+        self.no_tree = reason
+        self.model.config._attn_implementation = self._own_attention
 
     def _try_tree(self, expected: Tensor, dtype: torch.dtype) -> str | None:
+        """Runs the probe on a prefix tree, and returns why the model cannot use one, or None if it can."""
         config = self.model.config.get_text_config()
-        if others := set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS:
-            return f"it has layers of kind {', '.join(sorted(others))}"
+        if other_types := set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS:
+            return f"it has layers of kind {', '.join(sorted(other_types))}"
         if not self._head_is_known:
             return "it changes its logits in a way of its own"
         if getattr(self.model, "_is_stateful", False):
@@ -183,21 +211,29 @@ class Network(nn.Module):
         return None
 
     def _ignores_window(self, config: Any, expected: Tensor) -> bool:
-        """A config may state a window that its model never reads, and the probe is too short to show it."""
+        """Returns whether the config states a sliding window that the model never applies.
+
+        The probe is shorter than any real window, so this shrinks the window and sees if the logits change.
+        """
         if getattr(config, "is_heterogeneous", False) or not getattr(config, "sliding_window", None):
             return False
         if any(getattr(module, "sliding_window", None) for module in self.model.modules()):
             return False
-        window, config.sliding_window = config.sliding_window, 1 if config.sliding_window > 1 else 2
+        window = config.sliding_window
+        config.sliding_window = 1 if config.sliding_window > 1 else 2
         try:
             return disagreement(self.own_logits(), expected) < 1e-6
         finally:
             config.sliding_window = window
 
     def _decode_probe(self) -> Tensor:
-        """The logits of the first path, with its last token in a pass of its own, as a sampler has it."""
+        """Returns the logits of the probe's first sequence, with its last token decoded from a KV cache.
+
+        This is how a sampler calls the model. It also measures `cache_width`.
+        """
         path = self.probe_paths()[0]
-        slots, last = np.arange(len(path)), len(path) - 1
+        slots = np.arange(len(path))
+        last = len(path) - 1
         cache: list[tuple[Tensor, Tensor]] = []
 
         def fill(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
-"""The causal language model as a policy: it packs episodes into prefix trees, and scores them."""
+"""The policy for causal language models, which packs episodes into prefix trees and scores their tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,27 +27,34 @@ from sapwood.utils.hardware import Precision, choose_dtype, compute_in, keep_fre
 
 @dataclass(frozen=True)
 class PackedInputs:
-    tokens: np.ndarray  # a flat tree, or padded rows
-    branches: list[Branch] | None
-    slots: np.ndarray  # for each decision, the token that it followed
-    chosen: np.ndarray
-    valued: np.ndarray  # as `slots`, with one more for each episode: where it was cut, or -1
+    """The model's inputs for one micro-batch. A slot is an index into the flattened `tokens`."""
+
+    tokens: np.ndarray  # A flattened prefix tree, or padded rows.
+    branches: list[Branch] | None  # None with padded rows.
+    slots: np.ndarray  # For each action token, the slot whose hidden state predicts it.
+    chosen: np.ndarray  # The ids of the action tokens.
+    # As `slots`, with one more after each episode: the slot at which a limit cut it short, or else -1.
+    value_slots: np.ndarray
 
 
-def _decided(episode: Episode) -> list[Turn]:
+def _turns_with_actions(episode: Episode) -> list[Turn]:
     return [turn for turn in episode.turns if len(turn.decisions)]
 
 
 def _readings(episode: Episode, switch: int | None) -> list[tuple[np.ndarray, int]]:
-    """Each turn in the context that it was sampled in. Turns that extend each other merge in the tree."""
+    """Returns the sequences that score an episode, each with its number of action tokens.
+
+    Every turn is read in the context that it was sampled in. Turns that extend each other merge in the tree.
+    """
     return [
         reading
-        for turn in _decided(episode)
+        for turn in _turns_with_actions(episode)
         for reading in readings(turn.payload["context"], turn.decisions, switch)
     ]
 
 
-def _hidden(network: Network, inputs: PackedInputs, layout: Layout | None) -> Tensor:
+def _hidden_states(network: Network, inputs: PackedInputs, layout: Layout | None) -> Tensor:
+    """Returns the network's last hidden state at every slot of the micro-batch."""
     if layout is not None:
         return network.tree_body(inputs.tokens, layout)
     # Padding is on the right, where no causal layer can see it.
@@ -54,7 +62,10 @@ def _hidden(network: Network, inputs: PackedInputs, layout: Layout | None) -> Te
 
 
 class ScoringNetwork(Network):
-    """All of a pack's work happens inside `forward`, where a sharded model has its weights."""
+    """A network, with an optional critic, that scores a whole micro-batch in one call.
+
+    All the work happens inside `forward`, because a sharded model has its weights only there.
+    """
 
     critic: Critic | None
 
@@ -63,30 +74,52 @@ class ScoringNetwork(Network):
         self.critic = None
 
     def hidden(self, inputs: PackedInputs, layout: Layout | None) -> Tensor:
-        return _hidden(self, inputs, layout)
+        """Returns the policy's last hidden state at every slot. A subclass may change how it is computed."""
+        return _hidden_states(self, inputs, layout)
 
     def forward(
         self, inputs: PackedInputs, temperature: float | None, entropy: bool = False
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """Log-probabilities, entropy and values. Without a temperature, only what `Policy.values` gives."""
+        """Returns the log-probabilities, entropies and values of the action tokens.
+
+        Without a temperature it computes only the values, in the layout that `Policy.values` describes.
+        """
         layout = None if inputs.branches is None else Layout(inputs.branches, self.device)
-        own = None if self.critic is None else self.critic.body
-        hidden = self.hidden(inputs, layout) if temperature or own is None else _hidden(own, inputs, layout)
-        values = None
-        if self.critic is not None:
-            # Detached, so that the critic's errors never move the policy.
-            states = _hidden(own, inputs, layout) if temperature and own is not None else hidden.detach()
-            slots = torch.as_tensor(inputs.slots if temperature else inputs.valued, device=self.device)
-            values = torch.where(slots >= 0, self.critic(states[slots]), 0)
         if not temperature:
-            return None, None, values
-        scores = chosen_logprobs(
+            return None, None, self._values(inputs, layout, inputs.value_slots)
+        hidden = self.hidden(inputs, layout)
+        values = self._values(inputs, layout, inputs.slots, hidden)
+        logprobs, entropies = chosen_logprobs(
             self.head, self.vocabulary, hidden, inputs.slots, inputs.chosen, temperature, entropy
         )
-        return *scores, values
+        return logprobs, entropies, values
+
+    def _values(
+        self, inputs: PackedInputs, layout: Layout | None, slots: np.ndarray, hidden: Tensor | None = None
+    ) -> Tensor | None:
+        """Returns the critic's value at each slot, and 0 for the slot -1.
+
+        `hidden` holds the policy's hidden states, if they have been computed already.
+        """
+        if self.critic is None:
+            return None
+        if self.critic.body is not None:
+            states = _hidden_states(self.critic.body, inputs, layout)
+        else:
+            if hidden is None:
+                hidden = self.hidden(inputs, layout)
+            states = hidden.detach()  # The critic's errors must never move the policy.
+        indices = torch.as_tensor(slots, device=self.device)
+        return torch.where(indices >= 0, self.critic(states[indices]), 0)
 
 
 class CausalPolicy:
+    """A causal language model, with or without LoRA, that the learner can train.
+
+    `pack_tokens` is the token budget of one micro-batch. A subclass sets `network` to use another network
+    class.
+    """
+
     network = ScoringNetwork
 
     def __init__(
@@ -100,30 +133,33 @@ class CausalPolicy:
         pack_tokens: int = 2048,
         seed: int = 0,
     ) -> None:
-        self.files, self.device, self.temperature, self.pack_tokens = files, device, temperature, pack_tokens
+        self.files = files
+        self.device = device
+        self.temperature = temperature
+        self.pack_tokens = pack_tokens
         self.dtype = choose_dtype(precision, device, files.width)
         self.gap_tolerance = (0.15 if self.dtype == torch.bfloat16 else 0.01) / min(temperature, 1)
-        if (
-            device.type == "cuda"
-        ):  # cuDNN's attention builds a plan for each new shape, and tiles seldom repeat
+        if device.type == "cuda":
+            # cuDNN's attention builds a plan for each new shape, and the shapes of tiles seldom repeat.
             torch.backends.cuda.enable_cudnn_sdp(False)
         model, self._wrapper = load_model(files.name, lora, self.dtype, seed, files.load)
-        vocabulary = min(
-            max(files.tokenizer.get_vocab().values()) + 1, len(model.get_input_embeddings().weight)
-        )
+        tokenizer_size = max(files.tokenizer.get_vocab().values()) + 1
+        vocabulary = min(tokenizer_size, len(model.get_input_embeddings().weight))
         self.model = self.network(model, vocabulary).to(device)
         self.model.choose_path(self.dtype)
         if device.type == "cpu":
             return_free_memory()
             keep_freed_memory()
             embeddings = model.get_input_embeddings()
-            # The few rows that were looked up are then added to the head's gradient, not to a table of zeros.
+            # With tied weights, a sparse gradient adds the few rows that were looked up to the head's
+            # gradient, and no table of zeros has to be allocated.
             embeddings.sparse = embeddings.weight is model.get_output_embeddings().weight
         self.no_tree = self.model.no_tree
         self.reference: Network | None = None
         self._lora = lora
 
     def facts(self) -> dict[str, object]:
+        """Returns the device, precision, packing and parameter counts, for the run's record."""
         parameters = list(self.model.parameters())
         return {
             "device": str(self.device),
@@ -134,81 +170,121 @@ class CausalPolicy:
         }
 
     def keep_reference(self) -> None:
-        """Freezes a copy of the policy as it is now. With LoRA it shares all but the adapter."""
+        """Freezes a copy of the policy as the reference. With LoRA, only the adapter is copied."""
         self.reference = snapshot(self.model)
 
     def recompute_activations(self) -> None:
-        """Call it after every copy has been made: the wrapped layers would be shared with later ones."""
-        for model in self.stacks():
+        """Turns on gradient checkpointing.
+
+        Call it after every copy of the model has been made, since a later copy would share the wrapped
+        layers.
+        """
+        for model in self.transformers_models():
             recompute_activations(model)
 
-    def stacks(self) -> list[Any]:
-        """The transformers models in it: the policy's, and a separate critic's."""
-        body = self.model.critic and self.model.critic.body
-        return [self.model.model, *([body.model] if body else [])]
+    def transformers_models(self) -> list[Any]:
+        """Returns the policy's transformers model, followed by the critic's if it has a separate one."""
+        models = [self.model.model]
+        critic = self.model.critic
+        if critic is not None and critic.body is not None:
+            models.append(critic.body.model)
+        return models
 
     def add_critic(self, name: str | None, seed: int) -> None:
-        """A head on the policy, or on the model of that name. Call it after the sampler has made its copy."""
+        """Adds a value head, on the policy itself or on a separate model of that name.
+
+        Call it after the sampler has made its copy of the policy.
+        """
         body = load_body(name, self.model, self._lora, self.dtype, seed) if name else None
         head = (body or self.model).model.get_output_embeddings()
         self.model.critic = Critic(head.weight.shape[1], body).to(self.device)
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[MicroBatch]:
-        scored = [_readings(episode, self.model.rope_switch) for episode in episodes]
-        paths = [[path for path, _ in own] for own in scored]
-        for episode, own_paths in zip(episodes, paths, strict=True):
-            if (
-                self.model.critic is not None
-                and (after := episode.turns[-1].payload.get("after")) is not None
-            ):
-                own_paths.append(after + mark(len(after), self.model.rope_switch))
-        plain = self.model.no_tree is not None
-        packs = []
-        for members in self._cut_rows(paths, shares) if plain else cut(paths, self.pack_tokens, shares):
-            tree = Tree.grow([path for index in members for path in paths[index]])
-            tokens, slots = _as_rows(tree) if plain else (tree.tokens, tree.slots)
-            places, decided, valued = iter(slots), [], []
-            for index in members:
-                own = [next(places)[-count:] for _, count in scored[index]]
-                decided += own
-                valued += [*own, next(places)[-1:] if len(paths[index]) > len(own) else np.array([-1])]
-            chosen = [turn.decisions for index in members for turn in _decided(episodes[index])]
-            arrays = map(np.concatenate, (decided, chosen, valued))
-            packs.append(
-                MicroBatch(
-                    members, tokens.size, PackedInputs(tokens, None if plain else tree.branches, *arrays)
-                )
-            )
-        return packs
+        """Groups the episodes into micro-batches, each a prefix tree or else a batch of padded rows."""
+        paths: list[list[np.ndarray]] = []
+        action_counts: list[list[int]] = []
+        for episode in episodes:
+            scored = _readings(episode, self.model.rope_switch)
+            paths.append([path for path, _ in scored])
+            action_counts.append([count for _, count in scored])
+            # The critic also values the state at which a limit cut the episode short.
+            after = None if self.model.critic is None else episode.turns[-1].payload.get("after")
+            if after is not None:
+                paths[-1].append(after + mark(len(after), self.model.rope_switch))
+        if self.model.no_tree is None:
+            batches = cut(paths, self.pack_tokens, shares)
+        else:
+            batches = self._cut_rows(paths, shares)
+        return [self._micro_batch(members, episodes, paths, action_counts) for members in batches]
+
+    def _micro_batch(
+        self,
+        members: list[int],
+        episodes: Sequence[Episode],
+        paths: list[list[np.ndarray]],
+        action_counts: list[list[int]],
+    ) -> MicroBatch:
+        """Builds the micro-batch of the episodes whose indices are `members`.
+
+        An episode has one action count for each of its paths, except a last path that only the critic reads.
+        """
+        tree = Tree.grow([path for index in members for path in paths[index]])
+        if self.model.no_tree is None:
+            tokens = tree.tokens
+            branches = tree.branches
+            path_slots = iter(tree.slots)
+        else:
+            tokens, slots_in_rows = _as_rows(tree)
+            branches = None
+            path_slots = iter(slots_in_rows)
+        action_slots = []
+        value_slots = []
+        for index in members:
+            slots = [next(path_slots)[-count:] for count in action_counts[index]]
+            was_cut_short = len(paths[index]) > len(slots)
+            final_slot = next(path_slots)[-1:] if was_cut_short else np.array([-1])
+            action_slots += slots
+            value_slots += [*slots, final_slot]
+        chosen = [turn.decisions for index in members for turn in _turns_with_actions(episodes[index])]
+        inputs = PackedInputs(
+            tokens,
+            branches,
+            np.concatenate(action_slots),
+            np.concatenate(chosen),
+            np.concatenate(value_slots),
+        )
+        return MicroBatch(members, tokens.size, inputs)
 
     def _cut_rows(self, paths: list[list[np.ndarray]], shares: int) -> list[list[int]]:
-        most = -(-len(paths) // shares)  # episodes in one
+        """Splits episodes into padded batches of similar lengths, and returns the episode indices of each."""
+        most_episodes = math.ceil(len(paths) / shares)
         batches: list[list[int]] = []
         rows = 0
         for index in sorted(range(len(paths)), key=lambda index: max(map(len, paths[index]))):
-            own = len(_leaves(Tree.grow(paths[index])))
-            is_full = (rows + own) * max(map(len, paths[index])) > self.pack_tokens
-            if not batches or is_full or len(batches[-1]) == most:
+            new_rows = len(_leaves(Tree.grow(paths[index])))
+            is_full = (rows + new_rows) * max(map(len, paths[index])) > self.pack_tokens
+            if not batches or is_full or len(batches[-1]) == most_episodes:
                 batches.append([])
                 rows = 0
             batches[-1].append(index)
-            rows += own
+            rows += new_rows
         return batches
 
-    def score(self, pack: MicroBatch, entropy: bool = False) -> Scores:
+    def score(self, micro_batch: MicroBatch, entropy: bool = False) -> Scores:
         with compute_in(self.dtype, self.device):
-            logprobs, entropies, values = self.model(pack.inputs, self.temperature, entropy)
+            logprobs, entropies, values = self.model(micro_batch.inputs, self.temperature, entropy)
         return Scores(logprobs, entropies, values=values)
 
-    def values(self, pack: MicroBatch) -> Tensor:
+    def values(self, micro_batch: MicroBatch) -> Tensor:
         with compute_in(self.dtype, self.device):
-            return self.model(pack.inputs, None)[2]
+            _, _, values = self.model(micro_batch.inputs, None)
+        return values
 
     @torch.no_grad()
-    def score_reference(self, pack: MicroBatch) -> Tensor:
+    def score_reference(self, micro_batch: MicroBatch) -> Tensor:
         assert self.reference is not None
         with compute_in(self.dtype, self.device):
-            return self.reference(pack.inputs, self.temperature, False)[0]
+            return self.reference(micro_batch.inputs, self.temperature, False)[0]
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         return_free_memory()
@@ -218,16 +294,21 @@ class CausalPolicy:
 
 
 def _leaves(tree: Tree) -> list[np.ndarray]:
-    """The paths that no other path extends."""
-    following = [branch.start for branch in tree.branches[1:]] + [-1]
-    return [b.slots for b, start in zip(tree.branches, following, strict=True) if start != len(b.slots)]
+    """Returns the slots of each path that no other path extends."""
+    next_starts = [branch.start for branch in tree.branches[1:]] + [-1]
+    return [
+        branch.slots
+        for branch, next_start in zip(tree.branches, next_starts, strict=True)
+        if next_start != len(branch.slots)
+    ]
 
 
 def _as_rows(tree: Tree) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Lays a tree out as right-padded rows, and returns them with each path's slots in the flattened rows."""
     leaves = _leaves(tree)
     rows = np.zeros((len(leaves), max(map(len, leaves))), np.int64)
-    place = np.zeros(len(tree.tokens), np.int64)
+    slot_in_rows = np.zeros(len(tree.tokens), np.int64)
     for index, leaf in enumerate(leaves):
         rows[index, : len(leaf)] = tree.tokens[leaf]
-        place[leaf] = index * rows.shape[1] + np.arange(len(leaf))
-    return rows, [place[slots] for slots in tree.slots]
+        slot_in_rows[leaf] = index * rows.shape[1] + np.arange(len(leaf))
+    return rows, [slot_in_rows[slots] for slots in tree.slots]
