@@ -1,4 +1,4 @@
-"""Keys and values of every distinct token, one slot each, found again by the path that leads to it."""
+"""The KV cache of the built-in engine, in which sequences with a common prefix share its keys and values."""
 
 from collections.abc import Iterable, Sequence
 from itertools import count
@@ -9,45 +9,53 @@ from torch import Tensor
 
 from sapwood.models.attention import Store
 
-ROOT = -1
+ROOT = -1  # The parent of a sequence's first token.
 
 
 class PrefixCache:
+    """A trie of tokens. Each node has one slot, which holds its keys and values in every layer."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.clear()
 
     def clear(self) -> None:
-        """Also frees the memory, which the update can then use."""
-        self._children: dict[tuple[int, int], int] = {}
+        """Empties the cache and frees its memory, which the learner's update can then use."""
+        self._children: dict[tuple[int, int], int] = {}  # Maps a parent's slot and a token to a slot.
         self._free: list[int] = []
-        self._layers: list[list[Tensor]] = []
+        self._layers: list[list[Tensor]] = []  # Each layer has a pool of keys and a pool of values.
         self._size = 0
-        self.planned = 0  # slots to allocate at once, so that growing seldom copies
+        self.planned = 0  # How many slots to allocate at once, so that growing seldom copies.
 
     @property
     def room(self) -> int:
+        """The number of tokens that can still be added."""
         return self.capacity - len(self._children)
 
     def find(self, parent: int, tokens: Sequence[int]) -> list[int]:
-        """The slots of as many of the tokens as are cached."""
+        """Returns the slots of the longest prefix of `tokens` that is cached below the slot `parent`."""
         slots = []
         for token in tokens:
-            if (slot := self._children.get((parent, token))) is None:
+            slot = self._children.get((parent, token))
+            if slot is None:
                 break
-            slots.append(parent := slot)
+            slots.append(slot)
+            parent = slot
         return slots
 
     def add(self, parent: int, tokens: Sequence[int]) -> list[int]:
+        """Allocates slots for tokens that follow the slot `parent`, and returns them."""
         slots = []
         for token in tokens:
             slot = self._free.pop() if self._free else self._size
             self._size = max(self._size, slot + 1)
             self._children[parent, token] = slot
-            slots.append(parent := slot)
+            slots.append(slot)
+            parent = slot
         return slots
 
     def keep_only(self, paths: Iterable[np.ndarray]) -> None:
+        """Evicts every token whose slot is on none of these paths."""
         live = np.zeros(self._size, bool)
         for path in paths:
             live[path] = True
@@ -55,18 +63,23 @@ class PrefixCache:
         self._free = np.flatnonzero(~live)[::-1].tolist()
 
     def writer(self, slots: Tensor) -> Store:
-        """For one forward pass, whose attention layers call it in order."""
-        layers = count()
+        """Returns a function that writes one layer's new keys and values to `slots`, and returns its pools.
+
+        The function serves one forward pass, whose attention layers must call it in order.
+        """
+        layer_indices = count()
 
         def store(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            if (index := next(layers)) == len(self._layers):
+            index = next(layer_indices)
+            if index == len(self._layers):
                 self._layers.append([key[:0], value[:0]])
             pools = self._layers[index]
             for side, states in enumerate((key, value)):
-                if (held := pools[side].shape[0]) < self._size:
-                    size = max(self._size, min(self.capacity, max(self.planned, held * 3 // 2)))
+                allocated = pools[side].shape[0]
+                if allocated < self._size:
+                    size = max(self._size, min(self.capacity, max(self.planned, allocated * 3 // 2)))
                     grown = torch.empty((size, *states.shape[1:]), dtype=states.dtype, device=states.device)
-                    grown[:held] = pools[side]
+                    grown[:allocated] = pools[side]
                     pools[side] = grown
                 pools[side].index_copy_(0, slots, states)
             return pools[0], pools[1]

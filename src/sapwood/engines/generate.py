@@ -1,4 +1,4 @@
-"""What the classes that generate from a trained policy share."""
+"""Helpers for the public classes that generate from a trained policy outside a run."""
 
 import os
 from collections.abc import Callable
@@ -15,18 +15,21 @@ Location = str | os.PathLike[str]
 
 
 def find_export(folder: Location) -> Path:
-    """In a run, or the folder itself."""
+    """Returns the `model` folder of a run, or the folder itself if it has none and so is an export."""
     return Path(folder, "model") if Path(folder, "model").is_dir() else Path(folder)
 
 
 def draw_seed(seed: int | None) -> int:
+    """Returns a seed for one request. It is derived from `seed`, or is random if that is None."""
     return int(np.random.default_rng(seed).integers(2**32))
 
 
 def complete(engine: Any, request: Request, decode: Callable[[list[int]], str]) -> Generation:
+    """Runs the engine on one request until it has finished, and returns the generation."""
     if not request.temperature >= 0:
         raise BadInput(f"temperature: must not be negative (got {request.temperature})")
-    engine.waiting.append(draft := SequenceState(request, decode))
+    sequence = SequenceState(request, decode)
+    engine.waiting.append(sequence)
     while engine.busy:
         engine.step(0)
-    return draft.reply()
+    return sequence.reply()

@@ -1,4 +1,4 @@
-"""Linear layers for sampling, where a pass has few rows and its time goes on reading the weights."""
+"""Linear layers tuned for sampling, where a pass has few rows and most time goes on reading the weights."""
 
 from typing import Any
 
@@ -7,48 +7,58 @@ from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32
 _SMALLEST_FOR_ONEDNN = 1 << 16
-_FEW_ROWS = range(3, 65)  # outside it, the usual product is as fast
+_FEW_ROWS = range(3, 65)  # Outside this range, the usual product is as fast.
 _MOST_ROWS_FOR_MKL = 24
-_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")  # MKL is tuned for no other
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")  # MKL is tuned only for Intel.
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
+    """Returns whether this CPU has oneDNN's kernels for the dtype."""
     x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return x86 and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _onednn(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes `x @ matrix.T + bias` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise.default(x, matrix, bias, "none", [], "")
 
 
 class Linear(nn.Module):
-    """On a CPU, float32 weights are read where they lie. A bfloat16 copy is packed for oneDNN."""
+    """An inference-only linear layer that picks the fastest matrix product for its device and batch.
+
+    On a CPU, float32 weights are shared with the learner, and bfloat16 weights are copied into oneDNN's
+    layout. The real weight is `matrix`, and the bias is `offset`.
+    """
 
     def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.offset = dtype, None
-        onednn = layer.weight.is_cpu and layer.weight.numel() >= _SMALLEST_FOR_ONEDNN and _has_onednn(dtype)
-        self._swaps, self._packs = onednn and dtype == torch.float32, onednn and dtype != torch.float32
+        self.dtype = dtype
+        self.offset: Tensor | None = None
+        use_onednn = (
+            layer.weight.is_cpu and layer.weight.numel() >= _SMALLEST_FOR_ONEDNN and _has_onednn(dtype)
+        )
+        self._swaps_operands = use_onednn and dtype == torch.float32
+        self._is_reordered = use_onednn and dtype != torch.float32
         self.set_weight(layer.weight)
         if layer.bias is not None:
             self.set_bias(layer.bias)
-        self.weight = layer.weight.new_empty(0)  # models read its type and device
+        self.weight = layer.weight.new_empty(0)  # Models read the dtype and device of `weight`.
 
     def set_weight(self, weight: Tensor) -> None:
         matrix = weight.detach().to(self.dtype)
-        self.matrix = (
-            torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS) if self._packs else matrix
-        )
+        if self._is_reordered:
+            matrix = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+        self.matrix = matrix
 
     def set_bias(self, bias: Tensor) -> None:
-        self.offset = bias.detach().to(self.dtype)  # type: ignore[assignment]
+        self.offset = bias.detach().to(self.dtype)
 
     def product(self, rows: Tensor) -> Tensor:
-        """The result may lie column by column."""
-        if self._packs:
+        """Applies the layer to a matrix of rows. The result may be in column-major order."""
+        if self._is_reordered:
             return _onednn(rows.to(self.dtype), self.matrix, self.offset)
-        if self._swaps and (count := rows.shape[0]) in _FEW_ROWS:
-            # A library repacks its second operand on every call, so that had better be the small one.
+        if self._swaps_operands and (count := rows.shape[0]) in _FEW_ROWS:
+            # The libraries repack their second operand on every call, so the small one goes second.
             if _IS_INTEL and count <= _MOST_ROWS_FOR_MKL:
                 result = torch.mm(self.matrix, rows.T.contiguous()).T
             else:
@@ -63,15 +73,22 @@ class Linear(nn.Module):
 
 
 class Lora(nn.Module):
-    """Plain LoRA without peft's work on each call. Merged into bfloat16, small steps would round away."""
+    """An inference-only LoRA layer, without peft's overhead on each call.
+
+    The adapter is not merged into the base weight, where its small steps would round away in bfloat16.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.base, self.scale = layer.base_layer, layer.scaling["default"]
-        self.down, self.up = layer.lora_A["default"], layer.lora_B["default"]
+        self.base = layer.base_layer
+        self.scale = layer.scaling["default"]
+        self.down = layer.lora_A["default"]
+        self.up = layer.lora_B["default"]
 
     def product(self, rows: Tensor) -> Tensor:
-        rows, up = rows.to(self.base.dtype), self.up
+        """Applies the base layer and the adapter to a matrix of rows."""
+        rows = rows.to(self.base.dtype)
+        up = self.up
         result = self.base.product(rows)
         if up.offset is None and not up.matrix.is_mkldnn:
             return result.addmm_(self.down.product(rows), up.matrix.T, alpha=self.scale)

@@ -1,4 +1,4 @@
-"""The sampler's copy of the policy: it shares the weights where it can, and has faster layers."""
+"""The sampler's copy of the policy, which shares the learner's weights where it can and has faster layers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,29 +22,38 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 
 
 class ModelRunner:
-    """With `own_weights` it keeps a copy of what trains, so that it can sample while the learner steps."""
+    """Holds an inference-only copy of a network, and takes in new weights after each update.
+
+    With `own_weights` it copies the trainable weights instead of sharing them, so that it can sample while
+    the learner steps.
+    """
 
     def __init__(self, network: Network, dtype: torch.dtype, own_weights: bool) -> None:
-        self.dtype, self.device, self._own_weights = dtype, network.device, own_weights
+        self.dtype = dtype
+        self.device = network.device
+        self._own_weights = own_weights
         self._build(network, fast=network.no_tree is None)
         if network.no_tree is None and not self._agrees(network):
             self._build(network, fast=False)
 
     def _build(self, network: Network, fast: bool) -> None:
+        """Copies the network, with the faster layers if `fast`, and records where each weight must be set."""
         self.network = copy_with(network, lambda parameter: parameter)
         self._names = {id(parameter): name for name, parameter in self.network.named_parameters()}
         self._setters: dict[str, list[Callable[[Tensor], Any]]] = {name: [] for name in self._names.values()}
         self._layers: dict[str, list[Linear]] = {name: [] for name in self._names.values()}
-        self._towers = set(towers(self.network.model).values())  # text never runs them, so they need no copy
+        # Text never runs through an image tower, so its layers need no converted copy.
+        self._towers = set(towers(self.network.model).values())
         if fast:
             self._speed_up(self.network)
             shorten_blocks(self.network)
         for parameter in self.network.parameters():
             self._setters[self._names[id(parameter)]].append(partial(setattr, parameter, "data"))
         if self._own_weights:
-            self.load({name: p for name, p in network.named_parameters() if p.requires_grad})
+            self.load({name: weight for name, weight in network.named_parameters() if weight.requires_grad})
 
     def _speed_up(self, parent: nn.Module) -> None:
+        """Replaces the plain linear and LoRA layers below `parent` with their inference-only versions."""
         for key, child in list(parent.named_children()):
             if child in self._towers:
                 continue
@@ -62,30 +71,35 @@ class ModelRunner:
                 self._speed_up(child)
 
     def _agrees(self, network: Network) -> bool:
-        """A model that reads a layer's weight directly, instead of calling the layer, needs the real one."""
+        """Returns whether the copy with faster layers gives the original network's logits on the probe.
+
+        It does not if the model reads a layer's weight directly instead of calling the layer.
+        """
         tree = Tree.grow(network.probe_paths())
 
-        def logits(of: Network) -> Tensor:
+        def logits(candidate: Network) -> Tensor:
             with torch.no_grad(), compute_in(self.dtype, self.device):
-                return of.head(of.tree_body(tree.tokens, Layout(tree.branches, self.device)))
+                return candidate.head(candidate.tree_body(tree.tokens, Layout(tree.branches, self.device)))
 
         try:
             return disagreement(logits(self.network), logits(network)) < _TOLERANCE[self.dtype]
-        except Exception:  # any failure of foreign code means the same thing
+        except Exception:  # Any failure in the model's code rules the faster layers out.
             return False
 
     @contextmanager
     def computing(self) -> Iterator[None]:
+        """Turns on inference mode and the runner's precision inside the block."""
         with torch.inference_mode(), compute_in(self.dtype, self.device):
             yield
 
     def drop(self, names: Iterable[str]) -> None:
-        """Frees its converted copies of these weights. They must be loaded again before it computes."""
+        """Frees the converted copies of these weights. They must be loaded again before the next pass."""
         for name in names:
             for layer in self._layers[name]:
                 layer.matrix = layer.weight
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Sets these weights, by parameter name, in every layer that uses them."""
         for name, weight in weights.items():
             value = weight.detach().to(self.device, copy=self._own_weights)
             for setter in self._setters[name]:
