@@ -1,21 +1,31 @@
-"""The epochs of one update. The launcher drives them, so that callbacks hear of each as it happens."""
+"""The loop over the epochs of one update.
+
+It runs in the launching process, even with learners on a cluster, so that callbacks hear of each epoch as it
+happens.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from sapwood.protocols import Emit, LearningRates, Metrics, Objective, Target
 
+# These metrics add up over the epochs. Any other is reported as the last epoch measured it.
 _SUMMED = ("update_passes", "optimizer_steps", "seconds_optimizer")
 
 
 class BaseLearner(ABC):
+    """A learner that splits an update into `begin`, which prepares it, and one call of `epoch` per epoch."""
+
     @abstractmethod
     def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
-        """Packs the episodes, and computes whatever stays the same for all epochs."""
+        """Packs the episodes into micro-batches, and computes what stays the same in all epochs."""
 
     @abstractmethod
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:
-        """One pass and at most one optimizer step. Gives its metrics, and the groups that it changed."""
+        """Makes one pass over the micro-batches, and at most one optimizer step.
+
+        It returns its metrics, and which of the groups "policy" and "critic" it changed.
+        """
 
     def update(
         self,
@@ -24,16 +34,22 @@ class BaseLearner(ABC):
         rates: LearningRates | float,
         tell: Emit | None = None,
     ) -> Metrics:
-        tell = tell or (lambda *_, **__: None)
+        """Trains on the targets for the objective's epochs, and returns the update's metrics.
+
+        It stops early after an epoch that changed no weight. `tell` passes events on to the callbacks.
+        """
+        emit = tell or (lambda *_, **__: None)
         metrics = self.begin(objective, targets, rates)
-        for number in range(objective.epochs if targets else 0):
-            tell("epoch_start", epoch=number)
-            measured, changed = self.epoch(number)
-            counts = {key: metrics[key] + measured[key] for key in _SUMMED}
-            metrics |= measured | counts
-            for group in changed:
-                tell(f"{group}_update", epoch=number, metrics=measured)
-            tell("epoch_end", epoch=number, metrics=measured)
-            if not changed:
+        if not targets:
+            return metrics
+        for number in range(objective.epochs):
+            emit("epoch_start", epoch=number)
+            epoch_metrics, changed_groups = self.epoch(number)
+            totals = {key: metrics[key] + epoch_metrics[key] for key in _SUMMED}
+            metrics |= epoch_metrics | totals
+            for group in changed_groups:
+                emit(f"{group}_update", epoch=number, metrics=epoch_metrics)
+            emit("epoch_end", epoch=number, metrics=epoch_metrics)
+            if not changed_groups:
                 break
         return metrics

@@ -1,7 +1,8 @@
-"""Names in checkpoints and recipes of the first release, which loaded image-and-text models in other ways.
+"""Maps the weight names in the first release's checkpoints and recipes to today's names.
 
-It loaded some as their language model alone, and others whole, with their towers among what trains. Text gave
-those no gradient, so what a checkpoint holds of them is what the base model has.
+That release loaded some image-and-text models as their language model alone, and others whole, with their
+towers among the trainable weights. Text gave the towers no gradient, so a checkpoint's copy of them equals
+the base model's.
 """
 
 from collections.abc import Collection
@@ -19,7 +20,7 @@ TOWERS = (
 
 
 def present_names(saved: Collection[str], present: Collection[str]) -> dict[str, str]:
-    """The name that each saved weight has now. Those of towers that no longer train are left out."""
+    """Maps each saved weight's name to the name that it has now. Towers that no longer train are left out."""
     known = {text_only_name(name): name for name in present} | {name: name for name in present}
     kept = [name for name in saved if name in known or set(TOWERS).isdisjoint(name.split("."))]
     return {name: known.get(name, name) for name in kept}

@@ -1,4 +1,4 @@
-"""The update. Only this calls backward."""
+"""The learner, which turns an objective's loss into optimizer steps. Nothing else in a run calls backward."""
 
 import math
 from collections import defaultdict
@@ -16,29 +16,49 @@ from sapwood.errors import RunFailed
 from sapwood.learner import parameters, state
 from sapwood.learner.epochs import BaseLearner
 from sapwood.learner.peak_memory import peak_memory
-from sapwood.learner.ranks import Ranks
-from sapwood.models.base import MicroBatch, Policy, episode_logprobs
+from sapwood.learner.ranks import AssignedBatch, Ranks
+from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs
 from sapwood.protocols import LearningRates, Metrics, Objective, Target
 from sapwood.utils.stopwatch import Stopwatch
 
+# The `skipped` metric gives one of these as the reason why no optimizer step was taken.
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
 NOT_FINITE = "the loss or the gradient was not finite"
 ZERO_GRADIENT = "the gradient was zero"
 
 
 @dataclass(frozen=True)
-class _Work:
+class _PreparedUpdate:
+    """What `begin` computes once, and every epoch of the update then uses."""
+
     objective: Objective
     targets: Sequence[Target]
-    packs: Sequence[tuple[MicroBatch, bool]]  # this rank's, each with whether it counts
-    references: Sequence[Tensor | None]
-    passes: int  # of all ranks, in one epoch
+    assigned: Sequence[AssignedBatch]  # This rank's micro-batches.
+    references: Sequence[Tensor | None]  # The reference log-probabilities of each, if the loss needs them.
+    passes: int  # The number of micro-batches in one epoch, over all ranks.
+
+
+def _logprob_gap(targets: Sequence[Target], scores: Scores) -> Tensor:
+    """Sums the absolute difference between the learner's and the sampler's log-probabilities.
+
+    Tokens that a demonstration or a teacher wrote are left out, since no sampler scored them.
+    """
+    turns = [turn for target in targets for turn in target.episode.turns]
+    was_sampled = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])
+    sampler_logprobs = np.concatenate([turn.logprobs for turn in turns])
+    old_logprobs, mask = scores.logprobs.new_tensor(np.stack([sampler_logprobs, was_sampled]))
+    if scores.old is not None:
+        old_logprobs = scores.old
+    difference = scores.weighted(scores.logprobs.detach() - old_logprobs)
+    return (difference.abs() * mask).sum()
 
 
 class LocalLearner(BaseLearner):
-    _work: _Work
-    _is_estimate: bool  # the scores are not the sampler's probabilities, so their gap is not reported
-    _held: list[Tensor]  # frozen for this step, with their optimizer state kept
+    """Trains a policy in this process, with gradients accumulated over micro-batches."""
+
+    _prepared: _PreparedUpdate
+    _is_estimate: bool  # The scores only estimate the sampler's log-probabilities, so no gap is reported.
+    _paused: list[Tensor]  # These parameters have a learning rate of 0 in this step, and keep their state.
 
     def __init__(
         self,
@@ -47,104 +67,132 @@ class LocalLearner(BaseLearner):
         max_grad_norm: float,
         ranks: Ranks | None = None,
     ) -> None:
-        self.policy, self.optimizer, self.max_grad_norm = policy, optimizer, max_grad_norm
+        self.policy = policy
+        self.optimizer = optimizer
+        self.max_grad_norm = max_grad_norm
         self.ranks = ranks or Ranks()
-        self._trainable, self._kept = parameters.trainable(policy.model), parameters.kept(policy.model)
-        self.parameters = parameters.only("policy", self._trainable)  # what a sampler needs
-        self._rates = [group["lr"] for group in optimizer.param_groups]
+        self._trainable = parameters.trainable(policy.model)
+        self._checkpointed = parameters.kept(policy.model)
+        self.parameters = parameters.only("policy", self._trainable)  # A sampler needs only these.
+        self._base_learning_rates = [group["lr"] for group in optimizer.param_groups]
         self._has_stepped = False
 
     def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
-        self._set_rates(rates if isinstance(rates, LearningRates) else LearningRates(rates))
-        metrics: Metrics = dict.fromkeys(("loss", "grad_norm", "logprob_gap", "kl", "clip_share"))
-        metrics |= {"lr": self.optimizer.param_groups[0]["lr"], "skipped": None if targets else NO_SIGNAL}
-        metrics |= {"tokens_trained": 0, "optimizer_steps": 0, "update_passes": 0, "seconds_optimizer": 0.0}
+        self._set_learning_rates(rates if isinstance(rates, LearningRates) else LearningRates(rates))
+        metrics: Metrics = {
+            "loss": None,
+            "grad_norm": None,
+            "logprob_gap": None,
+            "kl": None,
+            "clip_share": None,
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "skipped": None if targets else NO_SIGNAL,
+            "tokens_trained": 0,
+            "optimizer_steps": 0,
+            "update_passes": 0,
+            "seconds_optimizer": 0.0,
+        }
         if not targets:
             return metrics
-        packs = self.policy.pack([target.episode for target in targets], self.ranks.size)
-        own = self.ranks.share(packs)
-        references = self._references([pack for pack, _ in own]) if objective.needs_reference else None
+        micro_batches = self.policy.pack([target.episode for target in targets], self.ranks.size)
+        metrics["tokens_trained"] = sum(micro_batch.size for micro_batch in micro_batches)
+        assigned = self.ranks.share(micro_batches)
+        references: Sequence[Tensor | None] = [None] * len(assigned)
+        if objective.needs_reference:
+            references = self._references([batch.micro_batch for batch in assigned])
+            metrics["update_passes"] += len(micro_batches)
         if objective.needs_values:
-            targets, measured = objective.credit(targets, self._values(targets, own))
-            metrics |= measured | {"advantages": [target.advantage for target in targets]}
-        metrics["tokens_trained"] = sum(pack.size for pack in packs)
-        metrics["update_passes"] = len(packs) * (objective.needs_reference + objective.needs_values)
-        self._work = _Work(objective, targets, own, references or [None] * len(own), len(packs))
+            targets, critic_metrics = objective.credit(targets, self._values(targets, assigned))
+            metrics |= critic_metrics
+            metrics["advantages"] = [target.advantage for target in targets]
+            metrics["update_passes"] += len(micro_batches)
+        self._prepared = _PreparedUpdate(objective, targets, assigned, references, len(micro_batches))
         return metrics
 
-    def _set_rates(self, rates: LearningRates) -> None:
-        self._held = []
-        for group, usual in zip(self.optimizer.param_groups, self._rates, strict=True):
-            own = rates.own.get(group.get("part", "model"))
-            group["lr"] = (usual if own is None else own) * rates.factor
-            if own == 0:
-                self._held += group["params"]
+    def _set_learning_rates(self, rates: LearningRates) -> None:
+        """Sets each parameter group's learning rate for this step, and notes the groups that are paused."""
+        self._paused = []
+        for group, base in zip(self.optimizer.param_groups, self._base_learning_rates, strict=True):
+            override = rates.own.get(group.get("part", "model"))
+            group["lr"] = (base if override is None else override) * rates.factor
+            if override == 0:
+                self._paused += group["params"]
 
-    def _references(self, packs: Sequence[MicroBatch]) -> list[Tensor]:
-        return [self.policy.score_reference(pack) for pack in packs]
+    def _references(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Returns the reference policy's log-probabilities for each micro-batch."""
+        return [self.policy.score_reference(micro_batch) for micro_batch in micro_batches]
 
     @torch.no_grad()
-    def _values(
-        self, targets: Sequence[Target], packs: Sequence[tuple[MicroBatch, bool]]
-    ) -> list[np.ndarray]:
-        """Every rank gets those of all episodes, since advantages are normalised over the whole step."""
+    def _values(self, targets: Sequence[Target], assigned: Sequence[AssignedBatch]) -> list[np.ndarray]:
+        """Returns the critic's values for each target.
+
+        Every rank gets the values of all episodes, since advantages are normalised over the whole step.
+        """
         ends = np.cumsum([target.episode.length + 1 for target in targets])
-        places = np.split(np.arange(ends[-1]), ends[:-1])
-        found = torch.zeros(int(ends[-1]), device=self._device)
-        for pack, counts in packs:
-            values = self.policy.values(pack)
-            if counts:
-                found[np.concatenate([places[index] for index in pack.members])] = values
-        return np.split(self.ranks.add_up(found).cpu().numpy(), ends[:-1])
+        positions = np.split(np.arange(ends[-1]), ends[:-1])
+        all_values = torch.zeros(int(ends[-1]), device=self._device)
+        for batch in assigned:
+            values = self.policy.values(batch.micro_batch)
+            if not batch.is_filler:
+                all_values[np.concatenate([positions[index] for index in batch.micro_batch.members])] = values
+        return np.split(self.ranks.add_up(all_values).cpu().numpy(), ends[:-1])
 
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:
-        work = self._work
+        prepared = self._prepared
         self.optimizer.zero_grad()
-        metrics: Metrics = self._backward(work) | {"update_passes": work.passes}
+        metrics: Metrics = self._backward(prepared) | {"update_passes": prepared.passes}
         gap = metrics.pop("logprob_gap")
-        if not number and any(
-            target.episode.sampled for target in work.targets
-        ):  # later, the gap no longer tests the sampler
+        # After the first epoch the weights have moved, so the gap no longer tests the sampler.
+        if number == 0 and any(target.episode.sampled for target in prepared.targets):
             self._check_agreement(gap)
             metrics["logprob_gap"] = None if self._is_estimate else gap
-        limit = work.objective.target_kl
-        too_far = number and limit and metrics["step_kl"] > limit and math.isfinite(metrics["loss"])
-        with Stopwatch() as stepping:
-            changed = [] if too_far else self._step(metrics)
+        target_kl = prepared.objective.target_kl
+        is_past_target_kl = False
+        if number > 0 and target_kl:
+            is_past_target_kl = metrics["step_kl"] > target_kl and math.isfinite(metrics["loss"])
+        with Stopwatch() as stopwatch:
+            changed_groups = [] if is_past_target_kl else self._step(metrics)
             self.optimizer.zero_grad()
             torch.get_device_module(self._device).synchronize()
-        return metrics | {
-            "optimizer_steps": int(bool(changed)),
-            "seconds_optimizer": stepping.seconds,
-        }, changed
+        metrics["optimizer_steps"] = 1 if changed_groups else 0
+        metrics["seconds_optimizer"] = stopwatch.seconds
+        return metrics, changed_groups
 
-    def _backward(self, work: _Work) -> dict[str, float]:
+    def _backward(self, prepared: _PreparedUpdate) -> dict[str, float]:
+        """Accumulates the gradients of this rank's micro-batches, and returns the metrics of all ranks.
+
+        The objective's sums become means over the sampled action tokens. One that is named `mean:NAME` is
+        a mean already.
+        """
+        objective = prepared.objective
         totals: dict[str, Tensor | int] = defaultdict(int)
-        for (pack, counts), reference in zip(work.packs, work.references, strict=True):
-            members = [work.targets[index] for index in pack.members]
-            scores = replace(self.policy.score(pack, work.objective.needs_entropy), reference=reference)
-            loss, sums = work.objective.loss(members, scores)
-            (loss * counts).backward()
-            turns = [turn for target in members for turn in target.episode.turns]
-            is_own = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])
-            sampled = np.concatenate([turn.logprobs for turn in turns])
-            old, own = scores.logprobs.new_tensor(np.stack([sampled, is_own]))
+        for batch, reference in zip(prepared.assigned, prepared.references, strict=True):
+            # A filler runs its backward pass too, since the other ranks wait for it.
+            weight = 0 if batch.is_filler else 1
+            targets = [prepared.targets[index] for index in batch.micro_batch.members]
+            scores = self.policy.score(batch.micro_batch, objective.needs_entropy)
+            scores = replace(scores, reference=reference)
+            loss, sums = objective.loss(targets, scores)
+            (loss * weight).backward()
             self._is_estimate = scores.old is not None
-            gap = scores.weighted(scores.logprobs.detach() - (old if scores.old is None else scores.old))
-            gap = (gap.abs() * own).sum()
+            gap = _logprob_gap(targets, scores)
             for name, value in {"mean:loss": loss.detach(), "logprob_gap": gap, **sums}.items():
-                totals[name] += value.float() * counts
-        values = self.ranks.add_up(
-            torch.stack([torch.as_tensor(value) for value in totals.values()])
-        ).tolist()
-        decisions = sum(target.episode.sampled for target in work.targets) or 1
-        return {
-            name.removeprefix("mean:"): value if name.startswith("mean:") else value / decisions
-            for name, value in zip(totals, values, strict=True)
-        }
+                totals[name] += value.float() * weight
+        stacked = torch.stack([torch.as_tensor(total) for total in totals.values()])
+        sampled_tokens = sum(target.episode.sampled for target in prepared.targets) or 1
+        metrics = {}
+        for name, total in zip(totals, self.ranks.add_up(stacked).tolist(), strict=True):
+            if name.startswith("mean:"):
+                metrics[name.removeprefix("mean:")] = total
+            else:
+                metrics[name] = total / sampled_tokens
+        return metrics
 
     def _check_agreement(self, gap: float) -> None:
-        """Until its first step the learner has the very weights that the sampler was given."""
+        """Raises `RunFailed` if the sampler and the learner disagree by more than rounding explains.
+
+        The check applies only before the first optimizer step, when both are sure to have the same weights.
+        """
         if not self._has_stepped and gap > self.policy.gap_tolerance:
             raise RunFailed(
                 f"the sampler and the learner disagree before any update: their log-probabilities differ by "
@@ -153,54 +201,64 @@ class LocalLearner(BaseLearner):
             )
 
     def _step(self, metrics: Metrics) -> list[str]:
-        """Each group is clipped by itself, or a critic's large errors would shrink the policy's step."""
-        for parameter in self._held:
+        """Clips the gradients, steps the optimizer, and returns the groups that changed.
+
+        It adds the gradient norms, and any reason for skipping the step, to `metrics`. The policy and the
+        critic are clipped separately, or a critic's large errors would shrink the policy's step.
+        """
+        for parameter in self._paused:
             parameter.grad = None
         members: dict[str, list[Any]] = defaultdict(list)
         for name, parameter in self._trainable.items():
             if parameter.grad is not None:
                 members[parameters.group_of(name)].append(parameter)
-        norms = {group: self.ranks.gradient_norm([p.grad for p in own]) for group, own in members.items()}
-        metrics |= {
-            "grad_norm" if group == "policy" else f"{group}_grad_norm": n for group, n in norms.items()
-        }
+        norms = {}
+        for group in members:
+            norms[group] = self.ranks.gradient_norm([parameter.grad for parameter in members[group]])
+            metrics["grad_norm" if group == "policy" else f"{group}_grad_norm"] = norms[group]
         if not all(map(math.isfinite, [metrics["loss"], *norms.values()])):
             metrics["skipped"] = NOT_FINITE
             return []
         for group, norm in norms.items():
-            if norm == 0:  # or leftover momentum would take a full-size step
+            if norm == 0:
+                # Given a gradient of zeros, the optimizer would take a full-size step on leftover momentum.
                 for parameter in members[group]:
                     parameter.grad = None
             elif 0 < self.max_grad_norm < norm:
-                torch._foreach_mul_(
-                    [self.ranks.part(p.grad) for p in members[group]], self.max_grad_norm / norm
-                )
-        if changed := [group for group, norm in norms.items() if norm]:
+                gradients = [self.ranks.part(parameter.grad) for parameter in members[group]]
+                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
+        changed_groups = [group for group, norm in norms.items() if norm != 0]
+        if changed_groups:
             self.optimizer.step()
             self._has_stepped = True
         else:
             metrics["skipped"] = ZERO_GRADIENT
-        return changed
+        return changed_groups
 
     def weights(self) -> Mapping[str, Tensor]:
+        """Returns the policy's trainable weights by name, for the sampler."""
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+        """Returns the log-probabilities of each episode's action tokens under the current weights."""
         return episode_logprobs(self.policy, episodes)
 
     def save(self, folder: Path) -> None:
-        state.save(folder, self._kept, self.optimizer, self.ranks)
+        """Writes the weights and the optimizer's state to a checkpoint folder."""
+        state.save(folder, self._checkpointed, self.optimizer, self.ranks)
 
     def load(self, folder: Path) -> None:
-        state.load_weights(folder, self._kept, self.ranks)
-        state.load_optimizer(folder, self._kept, self.optimizer, self.ranks)
+        """Restores the weights and the optimizer's state from a checkpoint folder."""
+        state.load_weights(folder, self._checkpointed, self.ranks)
+        state.load_optimizer(folder, self._checkpointed, self.optimizer, self.ranks)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         self.policy.export(folder, adapter, prove)
 
     @property
     def _device(self) -> torch.device:
-        return next(iter(self._kept.values())).device
+        return next(iter(self._checkpointed.values())).device
 
     def memory(self) -> tuple[int, int]:
+        """Returns the most memory that was in use on the learner's device, and its total, in bytes."""
         return peak_memory(self._device)

@@ -1,4 +1,4 @@
-"""A model's named groups of parameters, the policy and the critic, and what is frozen in them."""
+"""Selects and freezes a model's parameters by name. Each belongs to the group "policy" or "critic"."""
 
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -20,6 +20,7 @@ def group_of(name: str) -> str:
 
 
 def only(group: str, named: Mapping[str, T]) -> dict[str, T]:
+    """Returns the entries whose parameter names belong to the group."""
     return {name: value for name, value in named.items() if group_of(name) == group}
 
 
@@ -28,35 +29,56 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def kept(model: nn.Module) -> dict[str, Tensor]:
-    """What a checkpoint holds: also what is frozen now, since another stage may have trained it."""
+    """Returns the parameters that a checkpoint holds.
+
+    Besides the trainable ones, these are the ones that `freeze` froze, since another stage may train them.
+    """
     frozen = getattr(model, "frozen", ())
-    return {name: p for name, p in model.named_parameters() if p.requires_grad or name in frozen}
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad or name in frozen
+    }
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
+    """Returns whether the pattern, which may hold wildcards, matches whole dotted parts of the name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def matching(names: Collection[str], patterns: Sequence[str]) -> set[str]:
-    """A pattern other than a group is dotted parts of the names of the policy's parameters."""
-    chosen = set()
-    # An image-and-text model's towers are always frozen, and a recipe may still say so.
-    has_towers = any(text_only_name(name) != name for name in names)
-    towers = [f"model.model.{tower}" for tower in (*TOWERS, "visual") if has_towers]
+    """Returns the parameter names that the patterns of a recipe's `freeze` select.
+
+    The group names "policy" and "critic" are skipped. Any other pattern that selects nothing raises
+    `BadInput`.
+    """
+    # An image-and-text model's towers are always frozen, and a recipe may still name them.
+    towers = []
+    if any(text_only_name(name) != name for name in names):
+        towers = [f"model.model.{tower}" for tower in (*TOWERS, "visual")]
+    selected = set()
     for pattern in sorted(set(patterns) - {"policy", "critic"}):
-        found = {name for name in names if _fits(name, pattern) or _fits(text_only_name(name), pattern)}
-        if not found and not any(_fits(tower, pattern) for tower in towers):
+        matches = {
+            name for name in names if _matches(name, pattern) or _matches(text_only_name(name), pattern)
+        }
+        if not matches and not any(_matches(tower, pattern) for tower in towers):
             example = next(iter(names)).partition(".")[2]
             raise BadInput(
                 f"freeze: `{pattern}` is no part of the name of a weight that trains, such as {example}"
             )
-        chosen |= found
-    return chosen
+        selected |= matches
+    return selected
 
 
 def freeze(model: nn.Module, group: str, patterns: Sequence[str]) -> None:
+    """Freezes the group's parameters that the patterns select, and records their names in `model.frozen`.
+
+    The group's own name selects all of it. Other patterns apply only to the policy.
+    """
     members = only(group, trainable(model))
-    chosen = matching(members, patterns) if group == "policy" else set()
-    for name in (chosen := set(members) if group in patterns else chosen):
+    selected = matching(members, patterns) if group == "policy" else set()
+    if group in patterns:
+        selected = set(members)
+    for name in selected:
         members[name].requires_grad_(False)
-    vars(model)["frozen"] = {*getattr(model, "frozen", ()), *chosen}
+    vars(model)["frozen"] = {*getattr(model, "frozen", ()), *selected}

@@ -1,4 +1,4 @@
-"""One rank of a learner whose weights, gradients and optimizer state are divided among several."""
+"""One rank of a learner whose weights, gradients and optimizer state are sharded over several processes."""
 
 import copy
 import warnings
@@ -24,7 +24,7 @@ from sapwood.models.policy import CausalPolicy
 
 
 class ShardedLearner(LocalLearner):
-    """Every rank must make the same calls, with the same arguments."""
+    """A learner that holds one FSDP2 shard. Every rank must make the same calls with the same arguments."""
 
     policy: CausalPolicy
     ranks: FsdpRanks
@@ -39,89 +39,98 @@ class ShardedLearner(LocalLearner):
         reference: bool = False,
         recompute: bool = False,
     ) -> None:
-        """The policy may still be in host memory: only this rank's rows of it move to the device."""
-        self._hollow = _without_weights(policy)
+        """Shards the policy. It may still be in host memory, as only this rank's rows move to the device."""
+        self._export_copy = _without_weights(policy)
         if recompute:
             policy.recompute_activations()
-        # Otherwise the blocks run as often as the rank's own pack needs, and cannot be gathered in step.
-        stacks = policy.stacks() if policy.model.runs_blocks_once else []
-        ranks.shard(policy.model, [block for stack in stacks for block in blocks(stack)])
+        # Blocks can be gathered one by one only if every rank runs each of them exactly once in a pass.
+        models = policy.transformers_models() if policy.model.runs_blocks_once else []
+        ranks.shard(policy.model, [block for model in models for block in blocks(model)])
         policy.device = ranks.device
-        # The cache would hold a whole bfloat16 copy of the model until the end of each pass.
+        # Autocast's cache would hold a whole bfloat16 copy of the model until the end of each pass.
         torch.set_autocast_cache_enabled(False)
         # Scores are views, and no objective changes them in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         super().__init__(policy, make_optimizer(policy.model), max_grad_norm, ranks)
-        self._initial = [rows.clone() for rows in self._own_rows()] if reference else []
+        self._reference_rows = [rows.clone() for rows in self._local_rows()] if reference else []
 
-    def _own_rows(self) -> list[Tensor]:
+    def _local_rows(self) -> list[Tensor]:
+        """Returns views of this rank's rows of the policy's trainable weights."""
         return [self.ranks.part(parameter.detach()) for parameter in self.parameters.values()]
 
     @torch.no_grad()
-    def _references(self, packs: Sequence[MicroBatch]) -> list[Tensor]:
-        """The starting rows take today's place for a while, so no second model is needed."""
+    def _references(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Scores under the reference weights, which are swapped in so that no second model is needed."""
 
         def swap() -> None:
-            for rows, other in zip(self._own_rows(), self._initial, strict=True):
-                kept = rows.clone()
-                rows.copy_(other)
-                other.copy_(kept)
+            for rows, stored in zip(self._local_rows(), self._reference_rows, strict=True):
+                previous = rows.clone()
+                rows.copy_(stored)
+                stored.copy_(previous)
 
         swap()
         try:
-            return [self.policy.score(pack).logprobs for pack in packs]
+            return [self.policy.score(micro_batch).logprobs for micro_batch in micro_batches]
         finally:
             swap()
 
     def weights(self) -> Mapping[str, Tensor]:
+        """Returns the policy's trainable weights. Each is gathered from the ranks when it is looked up."""
         return OneByOne(list(self.parameters), lambda name: self.ranks.whole(self.parameters[name]))
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
-        """Rank 0 collects the weights in host memory. No device ever holds them all."""
-        live = _probe(self.policy) if prove else None
-        with self._collected() as whole:
-            if self.ranks.rank:
+        """Collects the weights in rank 0's host memory and writes them there, so no device holds them all."""
+        live_logprobs = _probe(self.policy) if prove else None
+        with self._collected() as whole_policy:
+            if self.ranks.rank != 0:
                 return
-            whole.export(folder, adapter, prove)
-            if live is not None and (gap := disagreement(_probe(whole), live)) > EXPORT_TOLERANCE:
+            whole_policy.export(folder, adapter, prove)
+            if live_logprobs is None:
+                return
+            gap = disagreement(_probe(whole_policy), live_logprobs)
+            if gap > EXPORT_TOLERANCE:
                 raise RunFailed(
                     f"the export's log-probabilities differ from the learners' by {gap:.2g} of their size"
                 )
 
     @contextmanager
     def _collected(self) -> Iterator[CausalPolicy]:
-        places = dict(self._hollow.model.named_parameters())
+        """Yields an unsharded copy of the policy on the CPU. Only rank 0's has weights, inside the block."""
+        copies = dict(self._export_copy.model.named_parameters())
         try:
             for name, parameter in self.policy.model.named_parameters():
                 whole = self.ranks.whole(parameter)
-                if not self.ranks.rank:
-                    places[name].data = whole.cpu()
-            yield self._hollow
+                if self.ranks.rank == 0:
+                    copies[name].data = whole.cpu()
+            yield self._export_copy
         finally:
-            for place in places.values():
-                place.data = torch.empty(0)
+            for copied in copies.values():
+                copied.data = torch.empty(0)
 
 
 def _without_weights(policy: CausalPolicy) -> CausalPolicy:
-    """An unsharded copy on the CPU, with the same ties."""
+    """Returns a copy of the policy on the CPU whose parameters are empty, and tied as the original's are."""
     memo: dict[int, Any] = {id(policy.files): policy.files}
-    memo |= {id(p): nn.Parameter(torch.empty(0), p.requires_grad) for p in policy.model.parameters()}
-    hollow = copy.deepcopy(policy, memo)
-    hollow.device = torch.device("cpu")
-    hollow.model.to(hollow.device)
-    return hollow
+    for parameter in policy.model.parameters():
+        memo[id(parameter)] = nn.Parameter(torch.empty(0), parameter.requires_grad)
+    weightless = copy.deepcopy(policy, memo)
+    weightless.device = torch.device("cpu")
+    weightless.model.to(weightless.device)
+    return weightless
 
 
 @torch.no_grad()
 def _probe(policy: CausalPolicy) -> Tensor:
-    """In float32, where rounding cannot hide a difference."""
+    """Returns the policy's log-probabilities on a fixed probe, in float32 so that no rounding hides a gap."""
     blank = np.zeros(0)
     turns = [
         Turn(None, None, path[1:], blank, blank, {"context": path[:1]}) for path in policy.model.probe_paths()
     ]
-    dtype, policy.dtype = policy.dtype, torch.float32
+    dtype = policy.dtype
+    policy.dtype = torch.float32
     try:
-        found = policy.score(policy.pack([Episode(Task("the probe", ""), tuple(turns))])[0]).logprobs
-        return found[found != -torch.inf]  # the probe may hold a token that the policy never writes
+        micro_batch = policy.pack([Episode(Task("the probe", ""), tuple(turns))])[0]
+        logprobs = policy.score(micro_batch).logprobs
+        return logprobs[logprobs != -torch.inf]  # The probe may hold a token that the policy never writes.
     finally:
         policy.dtype = dtype

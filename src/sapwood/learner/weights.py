@@ -1,4 +1,4 @@
-"""Whole weights, each made when it is asked for, since all together may not fit."""
+"""A lazy mapping of weights, for models whose whole weights may not fit in memory together."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -6,8 +6,11 @@ from torch import Tensor
 
 
 class OneByOne(Mapping[str, Tensor]):
+    """A mapping that calls `make` to produce a weight each time it is looked up, and keeps none."""
+
     def __init__(self, names: Sequence[str], make: Callable[[str], Tensor]) -> None:
-        self._names, self._make = dict.fromkeys(names), make
+        self._names = dict.fromkeys(names)
+        self._make = make
 
     def __getitem__(self, name: str) -> Tensor:
         return self._make(name)

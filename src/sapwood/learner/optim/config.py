@@ -1,4 +1,4 @@
-"""The recipe's `[optimizer]`: which optimizer, and its rate at each step."""
+"""The recipe's `[optimizer]` section, which chooses the optimizer and its learning rate schedule."""
 
 import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
@@ -14,8 +14,13 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Config):
+    """The optimizer's settings.
+
+    With Muon, `adamw_lr` is the learning rate of the weights that AdamW takes.
+    """
+
     name: Literal["adamw", "muon"] = "adamw"
-    lr: NonNegativeFloat | None = None  # the recipe chooses one, by whether LoRA is on
+    lr: NonNegativeFloat | None = None  # The recipe chooses a default, by whether LoRA is on.
     adamw_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat = 0.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -30,7 +35,10 @@ class OptimizerConfig(Config):
         return self
 
     def rate_factor(self, step: int, steps: int) -> float:
-        """For a step counted from 1. Neither the first step nor the last is wasted at rate 0."""
+        """Returns the schedule's factor on the learning rate at `step`, which counts from 1.
+
+        The factor is never 0, so neither the first step nor the last is wasted.
+        """
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         progress = (step - self.warmup_steps - 1) / (steps - self.warmup_steps)
@@ -38,6 +46,7 @@ class OptimizerConfig(Config):
         return {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[self.schedule]
 
     def build(self, model: "torch.nn.Module") -> "torch.optim.Optimizer":
+        """Creates the optimizer for the model's trainable parameters."""
         import torch
 
         from sapwood.learner.optim.muon import Muon

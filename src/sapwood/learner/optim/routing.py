@@ -1,4 +1,4 @@
-"""Which parameters Muon takes: decided by module type and tensor identity, never by name."""
+"""Decides which parameters Muon updates and which go to AdamW, by module type and never by name."""
 
 from typing import Any
 
@@ -8,37 +8,51 @@ _NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.mod
 
 
 def _output_head(model: nn.Module) -> nn.Module | None:
-    """A transformers model names its head. In any other, it is the last linear layer."""
+    """Returns the head that a transformers model names, or in any other model its last linear layer."""
     for module in model.modules():
-        if callable(find := getattr(module, "get_output_embeddings", None)) and (head := find()) is not None:
+        get_head = getattr(module, "get_output_embeddings", None)
+        if callable(get_head) and (head := get_head()) is not None:
             return head
-    return next((m for m in reversed(list(model.modules())) if isinstance(m, nn.Linear)), None)
+    linear_layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return linear_layers[-1] if linear_layers else None
+
+
+def _adamw_parameter_ids(model: nn.Module) -> set[int]:
+    """Returns the ids of the parameters that are not hidden matrices, whatever their shape."""
+    head = _output_head(model)
+    ids = set() if head is None else {id(parameter) for parameter in head.parameters()}
+    for module in model.modules():
+        is_adapter_on_embeddings = isinstance(getattr(module, "base_layer", None), nn.Embedding)
+        if isinstance(module, _NOT_MATRICES) or is_adapter_on_embeddings:
+            ids.update(id(parameter) for parameter in module.parameters())
+        # In a module that holds stacked experts, the 2-D parameters are the experts' biases.
+        direct_parameters = list(module.parameters(recurse=False))
+        if any(parameter.ndim == 3 for parameter in direct_parameters):
+            ids.update(id(parameter) for parameter in direct_parameters if parameter.ndim == 2)
+    return ids
 
 
 def route(model: nn.Module) -> list[dict[str, Any]]:
-    """Parameter groups for `Muon`, in which each trainable parameter appears once."""
-    edges: list[nn.Module] = [module for module in model.modules() if isinstance(module, _NOT_MATRICES)]
-    # An adapter on the embeddings wraps them.
-    edges += [m for m in model.modules() if isinstance(getattr(m, "base_layer", None), nn.Embedding)]
-    if (head := _output_head(model)) is not None:
-        edges.append(head)
-    for_adamw = {id(parameter) for module in edges for parameter in module.parameters()}
-    transposed: set[int] = set()
-    for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        if type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored as inputs by outputs
-            transposed.update(map(id, own))
-        if any(parameter.ndim == 3 for parameter in own):  # beside stacked experts, 2-D means their biases
-            for_adamw.update(id(parameter) for parameter in own if parameter.ndim == 2)
+    """Returns the parameter groups for `Muon`, in which each trainable parameter appears once.
 
-    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    A group's `muon` says which rule updates it, and `transposed` marks matrices stored as inputs by outputs.
+    """
+    adamw_ids = _adamw_parameter_ids(model)
+    transposed_ids: set[int] = set()
+    for module in model.modules():
+        if type(module).__name__ == "Conv1D":  # This is GPT-2's linear layer.
+            transposed_ids.update(id(parameter) for parameter in module.parameters(recurse=False))
+
+    members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
-        if parameter.requires_grad:
-            muon = (
-                parameter.ndim in (2, 3) and min(parameter.shape[-2:]) > 1 and id(parameter) not in for_adamw
-            )
-            groups.setdefault((muon, muon and id(parameter) in transposed), []).append(parameter)
-    return [
-        {"params": parameters, "muon": muon, "transposed": flipped}
-        for (muon, flipped), parameters in sorted(groups.items(), key=lambda item: not item[0][0])
+        if not parameter.requires_grad:
+            continue
+        is_matrix = parameter.ndim in (2, 3) and min(parameter.shape[-2:]) > 1
+        uses_muon = is_matrix and id(parameter) not in adamw_ids
+        is_transposed = uses_muon and id(parameter) in transposed_ids
+        members.setdefault((uses_muon, is_transposed), []).append(parameter)
+    groups = [
+        {"params": parameters, "muon": uses_muon, "transposed": is_transposed}
+        for (uses_muon, is_transposed), parameters in members.items()
     ]
+    return sorted(groups, key=lambda group: not group["muon"])  # Muon's groups come first.
