@@ -1,4 +1,4 @@
-"""Checkpoints, which are whole or absent: each is written under another name, and then renamed."""
+"""A run's checkpoints. Each is written under a temporary name and then renamed, so it is whole or absent."""
 
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,12 +18,14 @@ _STATE = "state.json"
 
 
 class CheckpointConfig(Config):
-    every: NonNegativeInt = 10  # 0 is only when the run stops
+    """The recipe's `[checkpoint]` section: how many steps lie between checkpoints, and how many are kept."""
+
+    every: NonNegativeInt = 10  # With 0, a checkpoint is saved only when the run stops.
     keep: PositiveInt = 1
 
 
 def remove(folder: Path) -> None:
-    """Renamed first, so that a kill cannot leave half of it under its own name."""
+    """Deletes a folder. It is renamed first, so that a kill cannot leave half of it under its own name."""
     doomed = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(doomed, ignore_errors=True)
     if folder.exists():
@@ -32,6 +34,7 @@ def remove(folder: Path) -> None:
 
 @contextmanager
 def whole_folder(target: Path) -> Iterator[Path]:
+    """Yields a temporary folder to write in, which replaces `target` once the block has succeeded."""
     partial = target.with_name(f".{target.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -43,7 +46,7 @@ def whole_folder(target: Path) -> Iterator[Path]:
         partial.rename(target)
         files.sync(target.parent)
     except Exception as error:
-        if "(os error " in str(error):  # how safetensors and tokenizers report a full disk
+        if "(os error " in str(error):  # safetensors and tokenizers report a full disk in this way.
             raise OSError(f"{target}: cannot be written: {error}") from None
         raise
     finally:
@@ -51,6 +54,8 @@ def whole_folder(target: Path) -> Iterator[Path]:
 
 
 class Checkpoints:
+    """Saves, checks and deletes the checkpoints in a run folder, each of which is known by its step."""
+
     def __init__(self, run: Path) -> None:
         self._root = run / "checkpoints"
 
@@ -58,13 +63,16 @@ class Checkpoints:
         return self._root / f"step-{step:06d}"
 
     def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in ascending order."""
         names = [path.name.removeprefix("step-") for path in self._root.glob("step-*")]
         return sorted(int(name) for name in names if name.isdecimal())
 
     def state(self, step: int) -> dict[str, Any]:
+        """Returns the `state` that was saved with the checkpoint, together with the hashes of its files."""
         return files.read_json(self.path(step) / _STATE)
 
     def damage(self, step: int) -> list[str]:
+        """Returns a message for each file of the checkpoint that is missing or has changed."""
         try:
             expected = self.state(step)["files"]
         except (BadInput, KeyError, TypeError):
@@ -72,9 +80,13 @@ class Checkpoints:
         return differences(self.path(step), expected)
 
     def latest(self, notify: Callable[[str], None]) -> int | None:
-        """The newest that is whole."""
+        """Returns the step of the newest undamaged checkpoint, or None if there are no checkpoints.
+
+        It reports each damaged one that it skips to `notify`, and raises `BadInput` if all are damaged.
+        """
         for step in reversed(self.steps()):
-            if not (problems := self.damage(step)):
+            problems = self.damage(step)
+            if not problems:
                 return step
             notify(f"The checkpoint {self.path(step)} is damaged and is passed over: {'; '.join(problems)}.")
         if self.steps():
@@ -82,12 +94,14 @@ class Checkpoints:
         return None
 
     def save(self, step: int, write: Callable[[Path], None], state: Mapping[str, Any]) -> None:
+        """Saves a checkpoint with the files that `write` puts in a folder, their hashes, and `state`."""
         with whole_folder(self.path(step)) as folder:
             write(folder)
             record = {"format": FORMAT, "step": step, **state, "files": hash_files(folder)}
             (folder / _STATE).write_text(files.to_json(record, indent=2), encoding="utf-8")
 
     def keep_only(self, steps: Collection[int | None]) -> None:
+        """Deletes the checkpoints of all other steps, and anything that an interrupted save left behind."""
         for step in self.steps():
             if step not in steps:
                 remove(self.path(step))

@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a full disk, and reads that forgive a torn last line."""
+"""Writes files so that a kill or a full disk cannot corrupt them, and reads JSON and JSON Lines back."""
 
 import errno
 import json
@@ -12,6 +12,7 @@ from sapwood.errors import BadInput
 
 
 def _plain(value: Any) -> Any:
+    """Converts arrays, tensors and tuples to lists, and numbers that are not finite to None, at any depth."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
@@ -24,11 +25,12 @@ def _plain(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Returns the value as strict JSON, in which a number that is not finite becomes null."""
     return json.dumps(_plain(value), indent=indent, default=str, allow_nan=False)
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -37,6 +39,7 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
+    """Writes a file atomically, so that a reader sees either the old content or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -48,19 +51,25 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 def write_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """Replaces a JSON Lines file atomically."""
     write_whole(path, "".join(to_json(record) + "\n" for record in records))
 
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    """Appends a record to a JSON Lines file. If the disk is full, no part of the line is left behind."""
     with path.open("ab", buffering=0) as file:
-        line, end = (to_json(record) + "\n").encode(), file.tell()
+        line = (to_json(record) + "\n").encode()
+        end = file.tell()
         if file.write(line) != len(line):
             file.truncate(end)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A last line without its newline is being written, or was torn by a crash: it is left out."""
+    """Yields the records of a JSON Lines file, or nothing if it does not exist.
+
+    A last line without its newline is skipped, since it is still being written or was torn by a crash.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -73,6 +82,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def drop_torn_line(path: Path) -> None:
+    """Cuts off a last line that has no newline, so that the next append starts on a line of its own."""
     if path.exists():
         os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 

@@ -1,4 +1,4 @@
-"""The run folder: plain files, which one process at a time may write."""
+"""The run folder, which holds a run's plain files. Only one process at a time may write to it."""
 
 import fcntl
 import os
@@ -13,36 +13,46 @@ from sapwood.runs import files
 FORMAT = 1
 _LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl", "stages.jsonl")
 _LOCK = ".lock"
-_MANIFEST: dict[str, type] = {
-    **dict.fromkeys(("model", "data", "rewards", "env", "settings", "budget", "versions"), dict),
+_MANIFEST_TYPES: dict[str, type] = {
+    "model": dict,
+    "data": dict,
+    "rewards": dict,
+    "env": dict,
+    "settings": dict,
+    "budget": dict,
+    "versions": dict,
     "steps": int,
     "accepted_changes": list,
 }
 
 
 def read_manifest(path: Path, complete: bool = True) -> dict[str, Any]:
+    """Returns a run folder's manifest, and raises `BadInput` if it has none that this version can read.
+
+    With `complete`, the manifest must also have every entry that Sapwood writes.
+    """
     manifest = files.read_json(path / "manifest.json") if (path / "manifest.json").is_file() else None
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise BadInput(f"{path}: not a run folder (it has no manifest.json from Sapwood)")
     if manifest["format"] > FORMAT:
         raise BadInput(f"{path}: has format {manifest['format']}, newer than {FORMAT}; upgrade Sapwood")
-    if complete and (
-        lost := [key for key, kind in _MANIFEST.items() if not isinstance(manifest.get(key), kind)]
-    ):
-        raise BadInput(f"{path / 'manifest.json'}: damaged: it has no `{lost[0]}` as Sapwood writes it")
+    if complete:
+        for key, expected_type in _MANIFEST_TYPES.items():
+            if not isinstance(manifest.get(key), expected_type):
+                raise BadInput(f"{path / 'manifest.json'}: damaged: it has no `{key}` as Sapwood writes it")
     return manifest
 
 
-def _try_lock(descriptor: int, kind: int) -> bool:
+def _try_lock(descriptor: int, mode: int) -> bool:
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
 def is_live(path: Path) -> bool:
-    """Whether some process is training in the folder."""
+    """Returns whether some process is training in the folder."""
     if not (path / _LOCK).exists():
         return False
     with (path / _LOCK).open() as lock:
@@ -50,12 +60,17 @@ def is_live(path: Path) -> bool:
 
 
 class RunFolder:
+    """Locks a run's folder, and reads and writes the logs and episodes in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: int | None = None
 
     def look(self) -> dict[str, Any] | None:
-        """The manifest of the run that is here, or None where a new one may start. Writes nothing."""
+        """Returns the manifest of the run in the folder, or None if a new run may start there.
+
+        It writes nothing, and raises `BadInput` if the folder is in use or cannot hold a run.
+        """
         if (self.path / "manifest.json").exists():
             if self._lock is None and is_live(self.path):
                 raise self._in_use()
@@ -70,13 +85,13 @@ class RunFolder:
         return None
 
     def lock(self) -> None:
-        """The system frees the lock when the process dies, however it dies."""
+        """Creates the folder and takes its lock. The system frees the lock however the process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o644)
         except OSError as error:
             raise BadInput(f"out: cannot write to {self.path}: {error.strerror}") from None
-        for _ in range(10):  # a viewer holds the lock for an instant when it looks
+        for _ in range(10):  # A viewer holds the lock for an instant when it looks, so this retries.
             if _try_lock(descriptor, fcntl.LOCK_EX):
                 self._lock = descriptor
                 return
@@ -93,6 +108,7 @@ class RunFolder:
         return BadInput(f"out: another process is using {self.path}; wait for it, or choose another folder")
 
     def lines(self, name: str) -> list[dict[str, Any]]:
+        """Returns the records of the folder's JSON Lines file of that name."""
         return list(files.read_lines(self.path / name))
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:
@@ -102,18 +118,22 @@ class RunFolder:
         files.write_whole(self.path / name, files.to_json(value, indent=2) + "\n")
 
     def write_episodes(self, step: int, held_out: str | None, records: Iterable[Mapping[str, Any]]) -> None:
+        """Writes a step's episodes: those on the held-out set of that name, or else its training episodes."""
         name = f"eval-{step:06d}-{held_out}" if held_out else f"train-{step:06d}"
         (self.path / "episodes").mkdir(exist_ok=True)
         files.write_lines(self.path / "episodes" / f"{name}.jsonl", records)
 
     def flush(self) -> None:
-        """A checkpoint must not reach the disk before the lines that led to it."""
+        """Flushes the logs to the disk. A checkpoint must not get there before the lines that led to it."""
         for name in (*_LOGS, "ledger.jsonl", "tools.jsonl"):
             if (self.path / name).exists():
                 files.sync(self.path / name)
 
     def rewind(self, step: int, stage: int) -> None:
-        """Forgets what happened after that step and stage, which will be done again. The ledger stays."""
+        """Deletes the logs and episodes from after that step and stage, which a resume will do again.
+
+        The ledger is kept, since what was spent stays spent.
+        """
         for name in _LOGS:
             kept = [
                 line for line in self.lines(name) if line["step"] <= step and line.get("stage", 0) <= stage

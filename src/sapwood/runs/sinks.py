@@ -1,4 +1,4 @@
-"""Optional copies of a run's metrics, for TensorBoard and Weights & Biases."""
+"""Sends copies of a run's metrics to TensorBoard and to Weights & Biases, if the recipe asks for them."""
 
 import hashlib
 import importlib.util
@@ -18,18 +18,25 @@ from sapwood.utils.text import redact
 
 
 class LogConfig(Config):
+    """The recipe's `[log]` section. `wandb` is the name of a project."""
+
     tensorboard: bool = False
-    wandb: str | None = Field(default=None, pattern=r"^[^/\\#?%:]{1,128}$")  # the project, as W&B allows it
+    wandb: str | None = Field(
+        default=None, pattern=r"^[^/\\#?%:]{1,128}$"
+    )  # These are the names that W&B allows.
 
 
 class Sink(Protocol):
+    """A destination for a run's metrics."""
+
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """May be called more than once for a step: for its update, and for its evaluation."""
+        """Logs metrics. A step may be logged more than once: for its update, and for its evaluation."""
 
     def close(self) -> None: ...
 
 
 def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yields each finite number in nested metrics but the step, with a name such as `parts/format`."""
     for key, value in metrics.items():
         if isinstance(value, Mapping):
             yield from _scalars(value, f"{prefix}{key}/")
@@ -38,7 +45,7 @@ def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 class _TensorBoard:
-    """Writes each event at once, with no thread or queue, so that a kill loses none."""
+    """Writes each TensorBoard event at once, with no thread or queue, so that a kill loses none."""
 
     def __init__(self, folder: Path, resume_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -50,7 +57,7 @@ class _TensorBoard:
         name = f"events.out.tfevents.{time.time_ns() / 1e9:.6f}.sapwood"
         self._records = RecordWriter((folder / name).open("xb"))
         self._add(file_version="brain.Event:2")
-        # Tells readers to forget the steps that came after the checkpoint.
+        # This event tells readers to forget the steps that came after the checkpoint.
         self._add(step=resume_step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def _add(self, **fields: Any) -> None:
@@ -66,6 +73,8 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
+    """Logs metrics to a run on Weights & Biases."""
+
     def __init__(self, project: str, folder: Path, resume_step: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -73,7 +82,7 @@ class _WeightsAndBiases:
         # W&B cannot take back steps, so each resume is a new run there, grouped with the earlier ones.
         group = f"{folder.name}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:6]}"
         name = f"{folder.name} from step {resume_step}" if resume_step else folder.name
-        # Metrics alone: the command line and the console can hold secrets.
+        # Only metrics are sent, since the command line and the console can hold secrets.
         settings = wandb.Settings(
             console="off",
             silent=True,
@@ -102,18 +111,21 @@ class _WeightsAndBiases:
 
 
 def check_sinks(config: LogConfig) -> None:
+    """Raises an error that names the extra to install, if a sink is turned on and its package is missing."""
     for name in ("tensorboard", "wandb"):
-        spec = importlib.util.find_spec(name) if getattr(config, name) else None
+        if not getattr(config, name):
+            continue
+        spec = importlib.util.find_spec(name)
         # A folder of logs with the package's name is found too, but has no origin.
-        if getattr(config, name) and not (spec and spec.origin):
+        if spec is None or not spec.origin:
             raise missing_extra(f"log.{name}", name)
 
 
 def open_sinks(config: LogConfig, folder: Path, resume_step: int) -> list[Sink]:
-    """`resume_step` is the last step that is kept: 0 for a new run."""
+    """Opens the sinks that are turned on. `resume_step` is the last step that is kept, or 0 in a new run."""
     check_sinks(config)
     sinks: list[Sink] = []
-    if config.wandb:  # first, since it is the one that may be refused
+    if config.wandb:  # W&B comes first, since it is the one that may refuse.
         sinks.append(_WeightsAndBiases(config.wandb, folder.resolve(), resume_step))
     if config.tensorboard:
         sinks.append(_TensorBoard(folder / "tensorboard", resume_step))
