@@ -1,4 +1,4 @@
-"""Generates from a trained diffusion policy."""
+"""The public class that generates text from a trained diffusion policy."""
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -23,7 +23,14 @@ from sapwood.utils.hardware import choose_device
 
 
 class DiffusionModel:
-    """The model in `folder`, which is a run or an export. It samples as it was trained to."""
+    """Loads a trained diffusion policy from a run folder or an export, and generates from it.
+
+    It builds prompts and unmasks tokens with the settings that it was trained with.
+
+    Example:
+        model = sapwood.DiffusionModel("runs/diffusion")
+        print(model.generate({"triples": [["Ada", "born in", "Lyon"], ["Ada", "plays", "oboe"]]}))
+    """
 
     def __init__(self, folder: Location, *, device: str = "auto", trust_remote_code: bool = False) -> None:
         folder = find_export(folder)
@@ -35,7 +42,8 @@ class DiffusionModel:
         template = Template(files.tokenizer, files.eos_ids, rollout.template_options)
         self._chat = DiffusionChatSetup(template, rollout, self._data.chat)
         policy = DiffusionPolicy(files, choose_device(device), config=config)
-        self._engine = DiffusionEngine(ModelRunner(policy.model, policy.dtype, own_weights=False), 1, config)
+        runner = ModelRunner(policy.model, policy.dtype, own_weights=False)
+        self._engine = DiffusionEngine(runner, max_batch=1, config=config)
 
     def generate(
         self,
@@ -44,18 +52,22 @@ class DiffusionModel:
         temperature: float = 0.0,
         seed: int | None = None,
     ) -> str:
-        """The reply to a text, to messages, or to a row like those that it was trained on."""
+        """Returns the completion for a text, a list of messages, or a row like those in the training data.
+
+        Decoding is greedy unless `temperature` is above 0. A `seed` makes a sample repeatable.
+        """
         if isinstance(prompt, Mapping):
             task = to_task("the row", prompt, self._data)
         else:
             task = to_task("the prompt", {"prompt": prompt}, self._data.model_copy(update={"prompt": None}))
-        chat, template = self._chat, self._chat.template
+        chat = self._chat
+        template = self._chat.template
         chat.check_prompts([(task, [])])
-        # The order is random too, so without a seed a greedy reply keeps to one.
-        seed = draw_seed(0 if seed is None and not temperature else seed)
-        ids = np.array(chat.prompt_ids(task.messages, []), np.int32)
-        reply = complete(
-            self._engine, Request(ids, chat.decisions_per_turn, temperature, seed), template.decode
-        )
-        said = takewhile(lambda token: token not in chat.format.stop_ids, reply.tokens.tolist())
-        return template.decode([*said]).strip()
+        # The unmasking order can be random too, so greedy decoding needs a fixed seed in order to repeat.
+        if seed is None and not temperature:
+            seed = 0
+        prompt_ids = np.array(chat.prompt_ids(task.messages, []), np.int32)
+        request = Request(prompt_ids, chat.decisions_per_turn, temperature, draw_seed(seed))
+        generation = complete(self._engine, request, template.decode)
+        before_stop = takewhile(lambda token: token not in chat.format.stop_ids, generation.tokens.tolist())
+        return template.decode(list(before_stop)).strip()

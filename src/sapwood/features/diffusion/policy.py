@@ -1,4 +1,6 @@
-"""A masked language model as a policy. Its decisions are all tokens of a reply, the padding too."""
+"""The diffusion policy: a masked language model, whose actions are all tokens of a completion and its
+padding.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,18 +14,23 @@ from sapwood.episode import Episode, Turn
 from sapwood.features.diffusion import likelihoods
 from sapwood.features.diffusion.config import DiffusionConfig
 from sapwood.features.diffusion.files import SETTINGS, MaskedFiles
-from sapwood.features.diffusion.likelihoods import Pass
-from sapwood.features.diffusion.network import Denoiser, Masked, Rows
+from sapwood.features.diffusion.likelihoods import MaskedPass
+from sapwood.features.diffusion.network import Denoiser, MaskedInputs, Rows
 from sapwood.models.base import MicroBatch, Scores
 from sapwood.models.export_settings import write_settings
 from sapwood.models.policy import CausalPolicy
 from sapwood.utils.hardware import compute_in
 from sapwood.utils.seeds import keyed_seed
 
-_Scored = list[tuple[Turn, list[Pass]]]
+_TurnsWithPasses = list[tuple[Turn, list[MaskedPass]]]
 
 
 class DiffusionPolicy(CausalPolicy):
+    """A masked language model that the learner can train.
+
+    It scores a completion by predicting its tokens in partly masked copies of it, which `likelihoods` makes.
+    """
+
     model: Any
     network: Any = Denoiser
 
@@ -37,78 +44,109 @@ class DiffusionPolicy(CausalPolicy):
         chat: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """With `denoises`, sampled replies are scored as written ones are. `chat` is kept for the export."""
+        """Loads the model. `chat` holds the settings that the export needs in order to build prompts.
+
+        With `denoises`, sampled completions are scored by the denoising loss, as demonstrations always are.
+        """
         super().__init__(files, device, **settings)
         self.model.mask_id = self.mask_id = files.mask_id
-        self.config, self._denoises, self._chat = config, denoises, chat or {}
-        self.no_tree = None  # nothing was given up: no token could be shared
+        self.config = config
+        self._denoises = denoises
+        self._chat = chat or {}
+        self.no_tree = None  # Padded batches are no fallback here, since no token could be shared.
 
     def _likelihood(self, turn: Turn) -> str:
-        return "denoising" if self._denoises or "order" not in turn.payload else self.config.likelihood
+        """Returns the name of the method that scores this turn."""
+        was_sampled = "order" in turn.payload
+        return self.config.likelihood if was_sampled and not self._denoises else "denoising"
 
-    def _passes(self, turn: Turn, seed: int) -> list[Pass]:
+    def _passes(self, turn: Turn, seed: int) -> list[MaskedPass]:
+        """Returns the masked rows that score this turn. The same seed gives the same masks."""
         random = np.random.default_rng(keyed_seed(seed, "masks", len(turn.payload["context"])))
-        if (kind := self._likelihood(turn)) == "denoising":
+        likelihood = self._likelihood(turn)
+        if likelihood == "denoising":
             return [likelihoods.denoising(turn, self.mask_id, random)]
-        if kind == "one_pass":
+        if likelihood == "one_pass":
             return [likelihoods.one_pass(turn.payload["blurred"], len(turn.decisions), self.mask_id)]
         return likelihoods.trajectory(turn, self.mask_id, self.config.scored_steps, random)
 
     def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[MicroBatch]:
-        scored = [[(turn, self._passes(turn, one.task.seed)) for turn in one.turns] for one in episodes]
-        rows = [
-            {(*one.prompt.tolist(), *one.reply.tolist()) for _, passes in turns for one in passes}
-            for turns in scored
+        """Groups episodes of similar length into micro-batches. Equal rows count once against the budget."""
+        turns_of: list[_TurnsWithPasses] = []
+        rows_of: list[set[tuple[int, ...]]] = []
+        for episode in episodes:
+            turns = [(turn, self._passes(turn, episode.task.seed)) for turn in episode.turns]
+            passes = [masked for _, turn_passes in turns for masked in turn_passes]
+            turns_of.append(turns)
+            rows_of.append({(*masked.prompt.tolist(), *masked.reply.tolist()) for masked in passes})
+        widths = [max(map(len, rows)) for rows in rows_of]
+        total_tokens = len(set().union(*rows_of)) * max(widths)
+        budget = min(self.pack_tokens, total_tokens // shares)
+        batches: list[list[int]] = []
+        batch_rows: set[tuple[int, ...]] = set()
+        for index in sorted(range(len(episodes)), key=lambda index: widths[index]):
+            new_rows = rows_of[index] - batch_rows
+            is_over_budget = (len(batch_rows) + len(new_rows)) * widths[index] > budget
+            if not batches or (new_rows and is_over_budget):
+                batches.append([])
+                batch_rows = set()
+            batches[-1].append(index)
+            batch_rows |= rows_of[index]
+        return [
+            self._masked_batch(members, [turn for index in members for turn in turns_of[index]])
+            for members in batches
         ]
-        widths = [max(map(len, own)) for own in rows]
-        budget = min(self.pack_tokens, len(set().union(*rows)) * max(widths) // shares)
-        packs: list[list[int]] = []
-        held: set[tuple[int, ...]] = set()
-        for index in sorted(range(len(episodes)), key=widths.__getitem__):
-            if not packs or ((new := rows[index] - held) and (len(held) + len(new)) * widths[index] > budget):
-                packs.append([])
-                held = set()
-            packs[-1].append(index)
-            held |= rows[index]
-        return [self._pack(members, [one for index in members for one in scored[index]]) for members in packs]
 
-    def _pack(self, members: list[int], turns: _Scored) -> MicroBatch:
-        decisions = np.concatenate([turn.decisions for turn, _ in turns])
-        rows, scored, weights, start = Rows(), [], np.zeros(len(decisions)), 0
+    def _masked_batch(self, members: list[int], turns: _TurnsWithPasses) -> MicroBatch:
+        """Builds one micro-batch from all the turns of the episodes whose indices are `members`."""
+        action_tokens = np.concatenate([turn.decisions for turn, _ in turns])
+        rows = Rows()
+        scored_by_pass = []
+        weights = np.zeros(len(action_tokens))
+        turn_start = 0
         for turn, passes in turns:
-            for one in passes:
-                rows.add(one.prompt, one.reply, one.wanted)
-                scored.append(start + one.wanted)
-                weights[scored[-1]] = one.weight
-            start += len(turn.decisions)
-        old, unscored, kind = None, np.zeros(len(decisions)), self._likelihood(turns[0][0])
-        if kind == "one_pass":
+            for masked in passes:
+                rows.add(masked.prompt, masked.reply, masked.positions)
+                indices = turn_start + masked.positions
+                scored_by_pass.append(indices)
+                weights[indices] = masked.weight
+            turn_start += len(turn.decisions)
+        old = None
+        unscored = np.zeros(len(action_tokens))
+        first_turn, _ = turns[0]
+        likelihood = self._likelihood(first_turn)
+        if likelihood == "one_pass":
             old = np.concatenate([turn.payload["estimate"] for turn, _ in turns])
-        elif kind == "exact":
+        elif likelihood == "exact":
             unscored = np.concatenate([turn.logprobs for turn, _ in turns])
-        places = np.concatenate(scored)
-        return MicroBatch(members, rows.size, Masked(rows, decisions[places], places, weights, unscored, old))
+        scored = np.concatenate(scored_by_pass)
+        inputs = MaskedInputs(rows, action_tokens[scored], scored, weights, unscored, old)
+        return MicroBatch(members, rows.size, inputs)
 
-    def _spread(self, inputs: Masked, found: Tensor, others: np.ndarray) -> Tensor:
-        return found.new_tensor(others).index_put(
-            (torch.as_tensor(inputs.scored, device=found.device),), found
-        )
+    def _spread(self, inputs: MaskedInputs, values: Tensor, defaults: np.ndarray) -> Tensor:
+        """Returns a value for every action token: from `values` if it was scored, else from `defaults`."""
+        indices = torch.as_tensor(inputs.scored, device=values.device)
+        return values.new_tensor(defaults).index_put((indices,), values)
 
-    def score(self, pack: MicroBatch, entropy: bool = False) -> Scores:
-        inputs: Masked = pack.inputs
+    def score(self, micro_batch: MicroBatch, entropy: bool = False) -> Scores:
+        inputs: MaskedInputs = micro_batch.inputs
         with compute_in(self.dtype, self.device):
-            found, entropies = self.model(inputs, self.temperature, entropy)
-        logprobs = self._spread(inputs, found, inputs.unscored)
-        old = logprobs.detach() if self._denoises else None
-        return Scores(
-            logprobs,
-            self._spread(inputs, entropies, np.zeros_like(inputs.weights)) if entropy else None,
-            weights=found.new_tensor(inputs.weights),
-            old=old if inputs.old is None else found.new_tensor(inputs.old),
-        )
+            scored_logprobs, scored_entropies = self.model(inputs, self.temperature, entropy)
+        logprobs = self._spread(inputs, scored_logprobs, inputs.unscored)
+        entropies = None
+        if entropy:
+            entropies = self._spread(inputs, scored_entropies, np.zeros_like(inputs.weights))
+        old = None
+        if inputs.old is not None:
+            old = scored_logprobs.new_tensor(inputs.old)
+        elif self._denoises:
+            old = logprobs.detach()
+        return Scores(logprobs, entropies, weights=scored_logprobs.new_tensor(inputs.weights), old=old)
 
-    def score_reference(self, pack: MicroBatch) -> Tensor:
-        return self._spread(pack.inputs, super().score_reference(pack), pack.inputs.unscored)
+    def score_reference(self, micro_batch: MicroBatch) -> Tensor:
+        return self._spread(
+            micro_batch.inputs, super().score_reference(micro_batch), micro_batch.inputs.unscored
+        )
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         super().export(folder, adapter, prove)

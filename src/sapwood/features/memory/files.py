@@ -1,4 +1,4 @@
-"""The read and write paths on disk, beside the model or the LoRA adapter that they belong to."""
+"""Saves and loads a memory's writer and readers, beside the model or LoRA adapter that they belong to."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,20 +11,24 @@ from sapwood.errors import BadInput
 from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.export_settings import reading_settings, write_settings
 
-WEIGHTS, SETTINGS = "memory.safetensors", "memory.json"
+WEIGHTS = "memory.safetensors"
+SETTINGS = "memory.json"
 
 
 def write_slots(slots: Slots, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Writes the weights of the writer and readers, and a JSON file with their shape and `settings`."""
     save_file({name: weight.cpu() for name, weight in slots.state_dict().items()}, folder / WEIGHTS)
     write_settings(folder / SETTINGS, {**slots.shape._asdict(), **settings})
 
 
 def read_settings(folder: Path) -> tuple[Shape, dict[str, Any]]:
+    """Returns the shape of the memory that is saved in the folder, and all of its saved settings."""
     with reading_settings(folder / SETTINGS, "memory") as settings:
         return Shape(*(int(settings[key]) for key in Shape._fields)), settings
 
 
 def fill_slots(slots: Slots, folder: Path) -> None:
+    """Loads the saved weights of the writer and readers into `slots`."""
     try:
         slots.load_state_dict(load_file(folder / WEIGHTS))
     except (OSError, SafetensorError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""A conversation as interactions: each is a query, and the answer that it got or should get."""
+"""Reads a conversation as a list of interactions, which are the units that are written to memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,35 +10,42 @@ from sapwood.errors import BadInput
 
 
 class Interaction(NamedTuple):
+    """A user's query, with the answer that it got or should get."""
+
     query: str
     answer: str = ""
-    is_asked: bool = False  # or else the policy is only told of it
-    fact: str = ""  # what had been said, which the answer recalls
+    is_asked: bool = False  # If True, the policy must answer. Otherwise the interaction is only written.
+    fact: str = ""  # The earlier statement that the answer recalls.
 
     @property
     def messages(self) -> list[Message]:
-        reply = [{"role": "assistant", "content": self.answer}] * bool(self.answer)
-        return [{"role": "user", "content": self.query}, *reply]
+        """The query as a user message, followed by the answer as an assistant message if there is one."""
+        messages = [{"role": "user", "content": self.query}]
+        if self.answer:
+            messages.append({"role": "assistant", "content": self.answer})
+        return messages
 
 
 def system_of(messages: Sequence[Message]) -> list[Message]:
-    return [one for one in messages[:1] if one["role"] in ("system", "developer")]
+    """Returns a list that holds the conversation's opening system message, or is empty if it has none."""
+    return [message for message in messages[:1] if message["role"] in ("system", "developer")]
 
 
 def from_messages(messages: Sequence[Message], place: str) -> list[Interaction]:
-    found: list[Interaction] = []
-    for number, message in [*enumerate(messages, 1)][len(system_of(messages)) :]:
+    """Pairs each user message with the answer that follows it. `place` names the row in error messages."""
+    interactions: list[Interaction] = []
+    skipped = len(system_of(messages))
+    for number, message in enumerate(messages[skipped:], skipped + 1):
+        is_plain_answer = message["role"] == "assistant" and "tool_calls" not in message
         if message["role"] == "user":
-            found.append(Interaction(message["content"]))
-        elif (
-            message["role"] == "assistant" and found and not found[-1].answer and "tool_calls" not in message
-        ):
-            found[-1] = _answered(found[-1].query, message["content"], message)
+            interactions.append(Interaction(message["content"]))
+        elif is_plain_answer and interactions and not interactions[-1].answer:
+            interactions[-1] = _answered(interactions[-1].query, message["content"], message)
         else:
             raise BadInput(
                 f"{place}: message {number} is neither a user's message nor the one plain answer to it"
             )
-    return found
+    return interactions
 
 
 def _text(value: Any) -> str:
@@ -46,25 +53,30 @@ def _text(value: Any) -> str:
 
 
 def _answered(query: str, answer: Any, source: Mapping[str, Any]) -> Interaction:
+    """Builds an interaction, which is asked unless its answer is blank or `source` gives it `weight` 0."""
     is_asked = not is_blank(answer) and lookup(source, "weight") != 0
     return Interaction(query, _text(answer), is_asked, _text(lookup(source, "fact")))
 
 
 def of_record(task: Task) -> list[Interaction]:
-    """The row's prompt and answer, or its `messages`; and then its `interactions`."""
+    """Returns a data row's interactions: its prompt and answer or its `messages`, then its `interactions`."""
     if is_blank(task.prompt):
         raise BadInput(f"{task.place}: a record needs a `query`, or `messages`")
-    found = from_messages([*task.messages, {"role": "assistant", "content": _text(task.answer)}], task.place)
-    if is_blank(listed := lookup(task.columns, "interactions")):
-        return found
-    if not isinstance(listed, list | tuple):
-        raise BadInput(f"{task.place}: `interactions` must be a list (got {listed!r:.60})")
-    for one in listed:
-        texts = [lookup(one, key) for key in ("query", "answer")] if isinstance(one, Mapping) else [None]
-        if is_blank(texts[0]) or any(isinstance(text, list | Mapping) for text in texts):
+    messages = [*task.messages, {"role": "assistant", "content": _text(task.answer)}]
+    interactions = from_messages(messages, task.place)
+    entries = lookup(task.columns, "interactions")
+    if is_blank(entries):
+        return interactions
+    if not isinstance(entries, list | tuple):
+        raise BadInput(f"{task.place}: `interactions` must be a list (got {entries!r:.60})")
+    for entry in entries:
+        fields = entry if isinstance(entry, Mapping) else {}
+        query = lookup(fields, "query")
+        answer = lookup(fields, "answer")
+        if is_blank(query) or isinstance(query, list | Mapping) or isinstance(answer, list | Mapping):
             raise BadInput(
-                f"{task.place}: interaction {len(found) + 1} needs text as its `query`, and as its `answer` "
-                f"if it has one (got {one!r:.60})"
+                f"{task.place}: interaction {len(interactions) + 1} needs text as its `query`, "
+                f"and as its `answer` if it has one (got {entry!r:.60})"
             )
-        found.append(_answered(_text(texts[0]), texts[1], one))
-    return found
+        interactions.append(_answered(_text(query), answer, entry))
+    return interactions

@@ -1,6 +1,7 @@
-"""A causal model that sees one interaction at a time, and has the rest in its slots."""
+"""The memory policy: a causal model that sees one interaction at a time, and keeps earlier ones in slots."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 from sapwood.episode import Episode
 from sapwood.errors import BadInput, RunFailed
 from sapwood.features.memory.files import SETTINGS, fill_slots, read_settings, write_slots
-from sapwood.features.memory.replay import BLANK, Replay, State, padded
+from sapwood.features.memory.replay import BLANK, MemoryState, Replay, padded
 from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import MicroBatch
 from sapwood.models.files import ModelFiles
@@ -25,49 +26,63 @@ from sapwood.utils.pretrained import locate
 
 
 @dataclass(frozen=True)
-class _Replayed(PackedInputs):
+class _MemoryInputs(PackedInputs):
+    """A micro-batch's padded rows, with the plan of the writes that produce the memories they read."""
+
     replay: Replay
-    states: list[State]  # what each row reads
+    states: list[MemoryState]  # The memory that each row reads.
 
 
 class MemoryNetwork(ScoringNetwork):
+    """A language model that reads from memory slots after some of its blocks."""
+
     memory: Slots
 
     def add_slots(self, shape: Shape) -> None:
+        """Adds an untrained writer and readers, with the readers spread evenly over the blocks."""
         self.use_plain_batches("each conversation reads its own memory")
         layers = blocks(self.model)
         if shape.reads > len(layers):
             raise BadInput(f"memory.reads: the model has only {len(layers)} blocks for a read to follow")
-        self._read_after = [layers[n * len(layers) // shape.reads] for n in range(shape.reads)]
+        self._read_after = [layers[read * len(layers) // shape.reads] for read in range(shape.reads)]
         embedding_width = self.model.get_input_embeddings().weight.shape[1]
         hidden_width = self.model.config.get_text_config().hidden_size
         self.memory = Slots(shape, embedding_width, hidden_width).to(self.device)
 
-    def remember(self, replay: Replay, states: Sequence[State]) -> Tensor:
+    def remember(self, replay: Replay, states: Sequence[MemoryState]) -> Tensor:
+        """Runs the replay's writes, and returns the memory at each of `states`."""
         return replay.run(self.memory, self.model.get_input_embeddings(), states, self.device)
 
     def reading(self, memory: Tensor) -> AbstractContextManager[None]:
+        """Returns a context in which each row of a forward pass reads its own row of `memory`."""
         return self.memory.reading(self.model.get_input_embeddings(), self._read_after, memory)
 
     def hidden(self, inputs: PackedInputs, layout: Any) -> Tensor:
-        assert isinstance(inputs, _Replayed)
+        assert isinstance(inputs, _MemoryInputs)
         with self.reading(self.remember(inputs.replay, inputs.states)):
             return super().hidden(inputs, layout)
 
 
 def written(payload: Mapping[str, np.ndarray]) -> list[list[int]]:
-    """The interactions that were written since the turn before."""
-    ids, ends = (payload.get(key, BLANK).tolist() for key in ("written", "ends"))
+    """Returns the token ids of each interaction that was written to memory since the previous turn."""
+    ids = payload.get("written", BLANK).tolist()
+    ends = payload.get("ends", BLANK).tolist()
     return [ids[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _cost(episode: Episode) -> int:
-    payloads = [(turn.payload, len(turn.decisions)) for turn in episode.turns]
-    return sum(len(own["context"]) + len(own.get("written", ())) + decided for own, decided in payloads)
+def _token_count(episode: Episode) -> int:
+    """Counts the tokens that scoring the episode reads: its contexts, its writes and its completions."""
+    return sum(
+        len(turn.payload["context"]) + len(turn.payload.get("written", ())) + len(turn.decisions)
+        for turn in episode.turns
+    )
 
 
 class MemoryPolicy(CausalPolicy):
-    """Each episode is replayed from the memory that it began with, so gradients reach every write."""
+    """A causal policy with memory slots.
+
+    Each episode is replayed from the memory that it began with, so gradients reach every write.
+    """
 
     model: MemoryNetwork
     network = MemoryNetwork
@@ -82,54 +97,90 @@ class MemoryPolicy(CausalPolicy):
         seed: int = 0,
         **settings: Any,
     ) -> None:
-        """`chat` is kept for the export. A model or LoRA adapter that has slots already brings its own."""
+        """Loads the model and adds slots of that `shape`, or the slots saved with the model or its adapter.
+
+        `chat` holds the settings that the export needs in order to hold a conversation.
+        """
         super().__init__(files, device, seed=seed, **settings)
-        self.no_tree, self._chat = None, chat
-        names = filter(None, (self._lora.adapter if self._lora else None, files.name))
-        folders = (locate(name, "model", weights=True) for name in names)
-        saved = next((folder for folder in folders if (folder / SETTINGS).exists()), None)
-        usual = Shape(reads=min(Shape().reads, len(blocks(self.model.model)) or 1))
-        own = read_settings(saved)[0] if saved else usual._replace(**shape)
+        self.no_tree = None
+        self._chat = chat
+        saved = self._find_saved_slots()
+        if saved:
+            actual_shape, _ = read_settings(saved)
+        else:
+            block_count = len(blocks(self.model.model)) or 1
+            actual_shape = Shape(reads=min(Shape().reads, block_count))._replace(**shape)
         for key, value in shape.items():
-            if value != getattr(own, key):
-                raise BadInput(f"memory.{key}: {saved} has {getattr(own, key)}; leave it out")
+            if value != getattr(actual_shape, key):
+                raise BadInput(f"memory.{key}: {saved} has {getattr(actual_shape, key)}; leave it out")
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.model.add_slots(own)
+            self.model.add_slots(actual_shape)
         if saved:
             fill_slots(self.model.memory, saved)
 
-    def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[MicroBatch]:
-        costs = [*map(_cost, episodes)]
-        count = max(shares, -(-sum(costs) // self.pack_tokens))
-        places = (np.cumsum(costs) - costs) * count // sum(costs)
-        return [self._pack(episodes, np.flatnonzero(places == place).tolist()) for place in np.unique(places)]
+    def _find_saved_slots(self) -> Path | None:
+        """Returns the folder of the LoRA adapter, or else of the model, if it holds trained slots."""
+        names = [self.files.name]
+        if self._lora and self._lora.adapter:
+            names.insert(0, self._lora.adapter)
+        for name in names:
+            folder = locate(name, "model", weights=True)
+            if (folder / SETTINGS).exists():
+                return folder
+        return None
 
-    def _pack(self, episodes: Sequence[Episode], members: list[int]) -> MicroBatch:
+    def pack(self, episodes: Sequence[Episode], shares: int = 1) -> list[MicroBatch]:
+        """Cuts the episodes, in their order, into micro-batches with about equal numbers of tokens."""
+        sizes = [_token_count(episode) for episode in episodes]
+        batch_count = max(shares, math.ceil(sum(sizes) / self.pack_tokens))
+        tokens_before = np.cumsum(sizes) - sizes
+        batch_of = tokens_before * batch_count // sum(sizes)
+        return [
+            self._replayed_batch(episodes, np.flatnonzero(batch_of == batch).tolist())
+            for batch in np.unique(batch_of)
+        ]
+
+    def _replayed_batch(self, episodes: Sequence[Episode], members: list[int]) -> MicroBatch:
+        """Builds one micro-batch, with a row for each distinct pair of a memory and a token sequence."""
         replay = Replay()
-        rows: dict[tuple[State, tuple[int, ...]], int] = {}
+        rows: dict[tuple[MemoryState, tuple[int, ...]], int] = {}
+        # These three have one entry for each action token.
+        row_of: list[int] = []
         column_of: list[int] = []
-        row_of, chosen, ends = [], [], []
+        chosen: list[int] = []
+        episode_ends = []
         for index in members:
-            for at, turn in enumerate(episodes[index].turns):
-                if not at or "memory" in turn.payload:  # a pair for DPO is two conversations in one episode
+            for turn_number, turn in enumerate(episodes[index].turns):
+                # A later turn can start afresh too, since a DPO pair is two conversations in one episode.
+                if turn_number == 0 or "memory" in turn.payload:
                     state = replay.start(turn.payload.get("memory", BLANK))
                 state = replay.write(state, written(turn.payload))
                 for path, count in readings(turn.payload["context"], turn.decisions, self.model.rope_switch):
-                    row_of += [rows.setdefault((state, tuple(path.tolist())), len(rows))] * count
+                    row = rows.setdefault((state, tuple(path.tolist())), len(rows))
+                    row_of += [row] * count
                     column_of += range(len(path) - count, len(path))
                 chosen += turn.decisions.tolist()
-            ends.append(len(chosen))
-        tokens = padded([row for _, row in rows])
+            episode_ends.append(len(chosen))
+        tokens = padded([row_tokens for _, row_tokens in rows])
         slots = np.array(row_of) * tokens.shape[1] + np.array(column_of)
-        states = [state for state, _ in rows]
-        inputs = _Replayed(tokens, None, slots, np.array(chosen), np.insert(slots, ends, -1), replay, states)
+        inputs = _MemoryInputs(
+            tokens=tokens,
+            branches=None,
+            slots=slots,
+            chosen=np.array(chosen),
+            value_slots=np.insert(slots, episode_ends, -1),
+            replay=replay,
+            states=[state for state, _ in rows],
+        )
         return MicroBatch(members, tokens.size + replay.size, inputs)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         super().export(folder, adapter, prove)
-        write_slots(live := self.model.memory, folder, self._chat)
+        live = self.model.memory
+        write_slots(live, folder, self._chat)
         if prove:
-            fill_slots(loaded := copy.deepcopy(live), folder)
+            loaded = copy.deepcopy(live)
+            fill_slots(loaded, folder)
             if not all(map(torch.equal, live.parameters(), loaded.parameters())):
                 raise RunFailed("the export's memory differs from the live policy's")

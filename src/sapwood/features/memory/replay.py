@@ -1,4 +1,4 @@
-"""Plans the writes that lead to a batch's memories. Conversations that began alike share theirs."""
+"""Recomputes the memories that a batch reads, by replaying the writes that led to them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,66 +9,86 @@ from torch import Tensor, nn
 
 from sapwood.features.memory.slots import Slots
 
-BLANK = np.zeros(0, np.float32)
+BLANK = np.zeros(0, np.float32)  # An empty array stands for a memory that nothing was written to.
 
 
-class State(NamedTuple):
-    writes: int  # since its start
-    number: int  # among the states with as many
+class MemoryState(NamedTuple):
+    """Identifies one memory within a `Replay`, before its contents have been computed."""
+
+    writes: int  # The number of writes since its starting memory.
+    number: int  # Its index among the states with that many writes.
 
 
 def padded(rows: Sequence[Sequence[int]]) -> np.ndarray:
+    """Returns the rows as one array, padded on the right with zeros."""
     tokens = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for own, row in zip(tokens, rows, strict=True):
-        own[: len(row)] = row
+    for padded_row, row in zip(tokens, rows, strict=True):
+        padded_row[: len(row)] = row
     return tokens
 
 
 class Replay:
+    """A plan of writes, which `start` and `write` record and `run` computes.
+
+    Conversations that begin alike share the writes that they have in common.
+    """
+
     def __init__(self) -> None:
         self._starts: dict[bytes, int] = {}
         self._texts: dict[tuple[int, ...], int] = {}
-        self._levels: list[dict[tuple[int, int], int]] = []  # from the state before, and the text
+        # Level n holds the states after n + 1 writes. It maps the numbers of the previous state and of the
+        # text that was written to the number of the new state.
+        self._levels: list[dict[tuple[int, int], int]] = []
 
     @property
     def size(self) -> int:
+        """The number of tokens in the distinct texts that are written."""
         return sum(map(len, self._texts))
 
-    def start(self, memory: np.ndarray | None) -> State:
+    def start(self, memory: np.ndarray | None) -> MemoryState:
+        """Registers a starting memory, which is blank if None, and returns its state."""
         values = b"" if memory is None else memory.tobytes()
-        return State(0, self._starts.setdefault(values, len(self._starts)))
+        return MemoryState(0, self._starts.setdefault(values, len(self._starts)))
 
-    def write(self, state: State, texts: Sequence[Sequence[int]]) -> State:
+    def write(self, state: MemoryState, texts: Sequence[Sequence[int]]) -> MemoryState:
+        """Plans to write the tokenized texts to `state` in order, and returns the state after the last."""
         for text in texts:
             if state.writes == len(self._levels):
                 self._levels.append({})
-            level, number = self._levels[state.writes], self._texts.setdefault(tuple(text), len(self._texts))
-            state = State(state.writes + 1, level.setdefault((state.number, number), len(level)))
+            level = self._levels[state.writes]
+            text_number = self._texts.setdefault(tuple(text), len(self._texts))
+            state_number = level.setdefault((state.number, text_number), len(level))
+            state = MemoryState(state.writes + 1, state_number)
         return state
 
     def run(
-        self, slots: Slots, embeddings: nn.Module, wanted: Sequence[State], device: torch.device
+        self, slots: Slots, embeddings: nn.Module, states: Sequence[MemoryState], device: torch.device
     ) -> Tensor:
-        """In float32, since rounding would add up from write to write."""
+        """Computes the planned writes, and returns the memory at each of `states`.
 
-        def picked(source: Tensor, numbers: Sequence[int]) -> Tensor:
-            # Unlike indexing, it adds up its gradients in the same order every time.
+        It computes in float32, since rounding errors would add up from write to write.
+        """
+
+        def select(source: Tensor, numbers: Sequence[int]) -> Tensor:
+            # Unlike indexing, `index_select` adds up its gradients in the same order every time.
             return source.index_select(0, torch.tensor(numbers, device=device))
 
         starts = np.zeros((len(self._starts), slots.shape.slots * slots.shape.width), np.float32)
         for row, start in zip(starts, self._starts, strict=True):
-            row[: len(start) // 4] = np.frombuffer(start, np.float32)
-        levels = [torch.as_tensor(starts, device=device).unflatten(1, (slots.shape.slots, -1))]
+            values = np.frombuffer(start, np.float32)
+            row[: len(values)] = values
+        memories = [torch.as_tensor(starts, device=device).unflatten(1, (slots.shape.slots, -1))]
         with torch.autocast(device.type, enabled=False):
             if self._texts:
-                tokens = torch.as_tensor(padded([*self._texts]), device=device)
-                lengths = torch.tensor([*map(len, self._texts)], device=device)
-                real = torch.arange(tokens.shape[1], device=device) < lengths[:, None]
-                encoded = (*slots.write.encode(embeddings(tokens).float(), real), real)
+                tokens = torch.as_tensor(padded(list(self._texts)), device=device)
+                lengths = torch.tensor([len(text) for text in self._texts], device=device)
+                is_token = torch.arange(tokens.shape[1], device=device) < lengths[:, None]
+                encoded, gates = slots.write.encode(embeddings(tokens).float(), is_token)
             for level in self._levels:
-                before, texts = zip(*level, strict=True)
-                levels.append(
-                    slots.write(picked(levels[-1], before), *(picked(one, texts) for one in encoded))
+                previous, texts = zip(*level, strict=True)
+                memory = select(memories[-1], previous)
+                memories.append(
+                    slots.write(memory, select(encoded, texts), select(gates, texts), select(is_token, texts))
                 )
-        firsts = np.cumsum([0, *map(len, levels)]).tolist()
-        return picked(torch.cat(levels), [firsts[state.writes] + state.number for state in wanted])
+        offsets = np.cumsum([0, *map(len, memories)]).tolist()
+        return select(torch.cat(memories), [offsets[state.writes] + state.number for state in states])

@@ -1,4 +1,4 @@
-"""The text that language tasks read, as numbered characters."""
+"""Reads the text that the language tasks train on, and encodes it as character ids."""
 
 import random
 from functools import lru_cache
@@ -23,18 +23,29 @@ _WORDS = [
 
 
 def read_text(path: str | None) -> np.ndarray:
-    """Without a file, made-up sentences. A short text is repeated, and rare characters share a number."""
+    """Returns the character ids of a text file, or of made-up sentences if there is no path.
+
+    A short text is repeated, and the rarest characters share one id.
+    """
     try:
-        return _numbered(path, Path(path).stat().st_mtime_ns if path is not None else 0)
+        return _encode_text(path, Path(path).stat().st_mtime_ns if path is not None else 0)
     except (OSError, UnicodeDecodeError, TypeError) as error:
         raise BadInput(f"env_options.text: {path} cannot be read as UTF-8 text: {error}") from None
 
 
+def _made_up_text() -> str:
+    """Returns the same 3000 sentences every time, each with one word from every line of `_WORDS`."""
+    draw = random.Random(0).random
+    word_lists = [words.split() for words in _WORDS]
+    sentences = [" ".join(words[int(draw() * len(words))] for words in word_lists) for _ in range(3000)]
+    return ". ".join(sentences)
+
+
 @lru_cache(maxsize=4)
-def _numbered(path: str | None, _changed: int) -> np.ndarray:
+def _encode_text(path: str | None, _modified_time: int) -> np.ndarray:
+    """Numbers the text's characters by frequency. `_modified_time` only keeps the cache from going stale."""
     if path is None:
-        draw, lists = random.Random(0).random, [words.split() for words in _WORDS]
-        text = ". ".join(" ".join(one[int(draw() * len(one))] for one in lists) for _ in range(3000))
+        text = _made_up_text()
     elif not Path(path).is_file():
         raise OSError("it is not a file")
     else:
@@ -45,5 +56,5 @@ def _numbered(path: str | None, _changed: int) -> np.ndarray:
     if np.count_nonzero(counts) < 2:
         raise BadInput(f"env_options.text: {path} needs at least two different characters")
     ranks = np.argsort(np.argsort(-counts, kind="stable"))
-    numbers = np.minimum(ranks, _MAX_ALPHABET - 1).astype(np.uint8)[codes]
-    return np.resize(numbers, max(len(numbers), _MIN_CHARACTERS))
+    ids = np.minimum(ranks, _MAX_ALPHABET - 1).astype(np.uint8)[codes]
+    return np.resize(ids, max(len(ids), _MIN_CHARACTERS))
