@@ -34,9 +34,8 @@ class Linear(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.offset: Tensor | None = None
-        use_onednn = (
-            layer.weight.is_cpu and layer.weight.numel() >= _SMALLEST_FOR_ONEDNN and _has_onednn(dtype)
-        )
+        is_large = layer.weight.numel() >= _SMALLEST_FOR_ONEDNN
+        use_onednn = layer.weight.is_cpu and is_large and _has_onednn(dtype)
         self._swaps_operands = use_onednn and dtype == torch.float32
         self._is_reordered = use_onednn and dtype != torch.float32
         self.set_weight(layer.weight)

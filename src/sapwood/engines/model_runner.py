@@ -40,6 +40,8 @@ class ModelRunner:
         """Copies the network, with the faster layers if `fast`, and records where each weight must be set."""
         self.network = copy_with(network, lambda parameter: parameter)
         self._names = {id(parameter): name for name, parameter in self.network.named_parameters()}
+        # For each weight's name, these hold the functions that install a new value, and the layers that
+        # may keep a converted copy of it.
         self._setters: dict[str, list[Callable[[Tensor], Any]]] = {name: [] for name in self._names.values()}
         self._layers: dict[str, list[Linear]] = {name: [] for name in self._names.values()}
         # Text never runs through an image tower, so its layers need no converted copy.

@@ -12,7 +12,7 @@ from sapwood.models.attention import Layout
 from sapwood.models.rotary import mark
 from sapwood.models.tree import Branch
 
-_PREFILL_TOKENS = 2048
+_PREFILL_TOKENS = 2048  # About this many prompt tokens join the decoded ones in one forward pass.
 
 
 class TreeEngine:
@@ -79,11 +79,8 @@ class TreeEngine:
             sequence = self.waiting[0]
             ids = self._ids(sequence)
             uncached = len(ids) - len(self.cache.find(ROOT, ids))
-            if (
-                self.running
-                and uncached
-                and len(forward_pass.tokens) + uncached > _PREFILL_TOKENS + self.max_batch
-            ):
+            is_pass_full = len(forward_pass.tokens) + uncached > _PREFILL_TOKENS + self.max_batch
+            if self.running and uncached and is_pass_full:
                 break
             if reserved + uncached + sequence.tokens_left > self.cache.room:
                 self.cache.keep_only(self.running.values())
@@ -102,7 +99,8 @@ class TreeEngine:
         cached_slots = self.cache.find(parent, self._ids(sequence, len(known_slots)))
         start = len(known_slots) + len(cached_slots)
         new_slots = self.cache.add(cached_slots[-1] if cached_slots else parent, self._ids(sequence, start))
-        self.running[sequence] = slots = np.concatenate([known_slots, cached_slots + new_slots])
+        slots = np.concatenate([known_slots, cached_slots + new_slots])
+        self.running[sequence] = slots
         if not new_slots and cached_slots[-1] not in forward_pass.rows:
             start -= 1  # The last token's keys are cached, but the logits that follow it are not.
         if start < len(slots):

@@ -65,9 +65,8 @@ class _SavedShards:
             low = max(shard_start, rows.start)
             high = min(shard_end, rows.stop)
             if low < high:
-                local_part[low - rows.start : high - rows.start] = saved[
-                    low - shard_start : high - shard_start
-                ]
+                overlap = saved[low - shard_start : high - shard_start]
+                local_part[low - rows.start : high - rows.start] = overlap
             shard_start = shard_end
         return tensor
 
@@ -98,18 +97,18 @@ def load_optimizer(
     """Restores the optimizer's state for each parameter from a checkpoint."""
     saved = _SavedShards(folder, "optimizer")
     fused = optimizer.defaults.get("fused")
-    names = present_names({label.rsplit("/", 1)[0] for label in saved.names}, parameters)
-    for label in saved.names:
-        name, key = label.rsplit("/", 1)
+    names = present_names({entry.rsplit("/", 1)[0] for entry in saved.names}, parameters)
+    for entry in saved.names:
+        name, key = entry.rsplit("/", 1)
         if name not in names:
             continue
         parameter = parameters[names[name]]
-        shape = saved.shape(label)
+        shape = saved.shape(entry)
         if not shape:
             # A step count lives on the CPU, unless the optimizer is fused.
-            value = saved.scalar(label).to(parameter.device if fused else "cpu", copy=True)
+            value = saved.scalar(entry).to(parameter.device if fused else "cpu", copy=True)
         elif shape == parameter.shape:
-            value = saved.fill(label, torch.empty_like(parameter), ranks)
+            value = saved.fill(entry, torch.empty_like(parameter), ranks)
         else:
-            raise BadInput(f"{folder}: its `{label}` does not fit the recipe's model and [lora]")
+            raise BadInput(f"{folder}: its `{entry}` does not fit the recipe's model and [lora]")
         optimizer.state[parameter][key] = value

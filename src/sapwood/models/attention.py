@@ -73,7 +73,7 @@ def _tiles(branches: Sequence[Branch]) -> Iterator[_Tile]:
                 room = max(_TILE_TOKENS, min(start // 4, 8 * _TILE_TOKENS))
             end = min(len(branch.slots), start + room)
             pieces.append(Branch(branch.slots[:end], start))
-            room = room - (end - start)
+            room -= end - start
             start = end
             if not room or len(pieces) == _TILE_BRANCHES:
                 yield _Tile.over(pieces)
@@ -148,8 +148,9 @@ class Layout:
         return self._stored[origin]
 
     def masks(self, window: int, repeats: int, dtype: torch.dtype) -> list[Tensor]:
-        """Returns the additive attention mask of each stack of tiles, with every query row repeated `repeats`
-        times.
+        """Returns the additive attention mask of each stack of tiles.
+
+        Each query's row is repeated `repeats` times, once for every query head that shares a key head.
         """
         if (window, repeats, dtype) not in self._masks:
             self._masks[window, repeats, dtype] = [
@@ -194,7 +195,7 @@ def tree_attention(
     The inputs have the shape [1, heads, tokens, width], and the output has [1, tokens, heads, width].
     """
     layout.met_mask |= attention_mask is not None
-    origin = key
+    origin = key  # The cache recognises layers that share their keys by this tensor's identity.
     window = window_of(module, arguments)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return attend(query, key, value, layout, window, scaling, softcap, origin)[None], None

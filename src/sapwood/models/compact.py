@@ -34,10 +34,9 @@ def settle_dtypes(model: Any) -> None:
             is_frozen_expert = is_frozen_bfloat16 and _is_stacked_experts(module, parameter)
             if is_frozen_expert:
                 experts.add(module)
+            dtype = torch.bfloat16 if is_frozen_expert else torch.float32
             # The tensor is always copied, since the loaded one may map the file at any alignment.
-            parameter.data = parameter.data.to(
-                torch.bfloat16 if is_frozen_expert else torch.float32, copy=True
-            )
+            parameter.data = parameter.data.to(dtype, copy=True)
     # Parents come first, so this finds the outermost of peft's wrappers.
     for module in model.modules():
         inner = module.get_base_layer() if hasattr(module, "base_layer") else module

@@ -35,6 +35,8 @@ class _ChosenLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
         logprobs, entropy, rows, tokens = context.saved_tensors
+        # With p = softmax(logits), the gradient of log p[token] is onehot(token) - p, and that of the
+        # entropy is -p * (log p + entropy). Both are p times a factor, apart from the one-hot term.
         totals = grad_output.new_zeros(len(logprobs), grad_output.shape[1]).index_add_(0, rows, -grad_output)
         factor = totals[:, :1]
         if entropy is not None:
@@ -60,13 +62,14 @@ def chosen_logprobs(
 
     def score(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         logits = head(states)
-        return _ChosenLogprobs.apply(
-            logits if temperature == 1 else logits / temperature, rows, tokens, with_entropy
-        )
+        if temperature != 1:
+            logits = logits / temperature
+        return _ChosenLogprobs.apply(logits, rows, tokens, with_entropy)
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=hidden.device)
 
+    # The tokens are sorted by their row of logits, so that those of each chunk lie together.
     distinct_slots, rows = np.unique(slots, return_inverse=True)
     order = np.argsort(rows, kind="stable")
     rows = rows[order]

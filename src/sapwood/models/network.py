@@ -107,10 +107,8 @@ class Network(nn.Module):
         """Returns the float32 logits of these hidden states, for the tokens that the tokenizer has."""
         layer = self.model.get_output_embeddings()
         if self._head_is_known:
-            is_plain_and_trains = (
-                type(layer) is nn.Linear and layer.bias is None and layer.weight.requires_grad
-            )
-            if is_plain_and_trains and not torch.is_autocast_enabled(hidden.device.type):
+            is_plain = type(layer) is nn.Linear and layer.bias is None
+            if is_plain and layer.weight.requires_grad and not torch.is_autocast_enabled(hidden.device.type):
                 logits = _InPlaceGradientLinear.apply(hidden, layer.weight)
             else:
                 logits = layer(hidden).float()

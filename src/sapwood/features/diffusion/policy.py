@@ -149,6 +149,7 @@ class DiffusionPolicy(CausalPolicy):
         )
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+        """Writes the model or adapter, and beside it the settings that `DiffusionModel` generates with."""
         super().export(folder, adapter, prove)
         sampling = self.config.model_dump(include={"steps", "block", "order"})
         write_settings(folder / SETTINGS, {"diffusion": sampling, **self._chat})

@@ -176,6 +176,7 @@ class MemoryPolicy(CausalPolicy):
         return MicroBatch(members, tokens.size + replay.size, inputs)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+        """Writes the model or adapter, and the memory's writer and readers beside it."""
         super().export(folder, adapter, prove)
         live = self.model.memory
         write_slots(live, folder, self._chat)

@@ -48,9 +48,8 @@ def _join_heads(x: Tensor) -> Tensor:
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, is_token: Tensor | None = None) -> Tensor:
     """Computes multi-head attention. `is_token` is False for the keys that are padding."""
     mask = None if is_token is None else is_token[:, None, None]
-    return _join_heads(
-        scaled_dot_product_attention(_split_heads(queries), _split_heads(keys), _split_heads(values), mask)
-    )
+    queries, keys, values = (_split_heads(x) for x in (queries, keys, values))
+    return _join_heads(scaled_dot_product_attention(queries, keys, values, mask))
 
 
 def _positions(length: int, width: int, device: torch.device) -> Tensor:
@@ -84,11 +83,11 @@ class MemoryWriter(nn.Module):
         width = shape.width
         # Each slot has a learned name, without which blank slots would all act alike.
         self.names = nn.Parameter(torch.randn(shape.slots, width))
-        self.address = _linear(embedding_width, width)
-        self.entry = _linear(embedding_width, width)
+        self.address = _linear(embedding_width, width)  # Maps a token to the slots that it points at.
+        self.entry = _linear(embedding_width, width)  # Maps a token to the encoder's input.
         self.encoder = _EncoderLayer(width)
-        self.aim = _linear(width, width, 0.1)
-        self.strength = _linear(width, HEADS, 0.1)
+        self.aim = _linear(width, width, 0.1)  # Adjusts a token's pointer by its context.
+        self.strength = _linear(width, HEADS, 0.1)  # Decides how strongly a token writes.
         self.query = _linear(width, width, 0.1)
         self.keys_values = _linear(width, 2 * width)
 

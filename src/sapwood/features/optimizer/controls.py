@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from sapwood.features.optimizer.tasks import MAX_STEPS
 
-INPUTS, OUTPUTS = 22, 4
+INPUTS = 22
+OUTPUTS = 4
 
 _SMOOTHING = 0.8  # The share of a moving average that each step keeps.
 _LARGEST_LOG = 8.0
@@ -81,7 +82,7 @@ class Controls:
             *self.last,
         ]
         self.usual_norm += (1 - _SMOOTHING) * (norm - self.usual_norm)
-        self.steps = self.steps + 1
+        self.steps += 1
         self.loss = loss
         self.norm = norm
         self.change = change
