@@ -251,6 +251,11 @@ def test_the_next_turn_sees_what_the_template_keeps_of_the_last(name):
     assert "".join(context.split()) == "".join(expected.split())
 
 
+def test_every_family_has_a_template():
+    """Without one, the tests above would pass over the family in silence."""
+    assert [one.title for one in FAMILIES if not any(_matches(one.names, name) for name in FOLLOWED)] == []
+
+
 def test_the_docs_have_this_table():
     page = (Path(__file__).parents[2] / "docs" / "templates.md").read_text(encoding="utf-8")
     for family in FAMILIES:

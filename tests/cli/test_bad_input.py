@@ -128,9 +128,12 @@ def test_a_folder_that_holds_no_run(refused, words):
 
 
 def test_a_misspelling_of_any_key_names_the_key():
+    tried = set()
     for section, field in Recipe.model_fields.items():
         kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
         configs = [kind for kind in kinds if Config in getattr(kind, "__mro__", ())]
         for key in [section, *(f"{section}.{name}" for kind in configs for name in kind.model_fields)]:
             with pytest.raises(BadInput, match=f"did you mean `{key.rpartition('.')[2]}`"):
                 read_recipe(None, [f"{key}{key[-1]}=1"])
+            tried.add(key)
+    assert {"steps", "rollout.group_size", "lora.rank", "cluster.learners"} <= tried

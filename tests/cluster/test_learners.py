@@ -91,8 +91,9 @@ def assert_same_change(before, ours, theirs, within=2e-3):
 
 
 def assert_same_metrics(ours, theirs):
+    assert theirs["optimizer_steps"] > 0 and theirs["grad_norm"] > 0
     for name in ("loss", "grad_norm", "kl", "clip_share", "logprob_gap", "optimizer_steps"):
-        assert (ours[name] or 0) == pytest.approx(theirs[name] or 0, rel=2e-3, abs=1e-6), name
+        assert ours[name] == pytest.approx(theirs[name], rel=2e-3, abs=1e-6), name
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])

@@ -64,9 +64,10 @@ def test_code_runs_from_memory_once_its_files_are_gone(tmp_path):
     for name in files:
         (tmp_path / name).unlink()
     program = (
-        "import pickle, sys; from sapwood.cluster.code import Carried;"
-        "from sapwood.usercode import load_object;"
-        "sys.meta_path.insert(0, Carried(pickle.load(sys.stdin.buffer))); print(*load_object(sys.argv[1])())"
+        "import pickle, sys; from sapwood.cluster.code import SourceImporter;"
+        "from sapwood.utils.usercode import load_object;"
+        "sys.meta_path.insert(0, SourceImporter(pickle.load(sys.stdin.buffer)));"
+        "print(*load_object(sys.argv[1])())"
     )
     result = subprocess.run(
         [sys.executable, "-c", program, reference],

@@ -340,9 +340,11 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     ]
     ours = sapwood.train(**settings_on({"learners": 2}, stages=stages))
     theirs = sapwood.train(**settings_for(out=tmp_path / "alone", stages=stages))
-    for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
-        for key in ("reward", "loss", "value_loss"):
-            assert (line.get(key) or 0) == pytest.approx(other.get(key) or 0, rel=1e-2, abs=1e-4)
+    compared = [["loss"], *[["reward", "loss", "value_loss"]] * 2]  # a supervised step has only a loss
+    for line, other, keys in zip(runs.lines(ours.path), runs.lines(theirs.path), compared, strict=True):
+        assert line.keys() == other.keys()
+        for key in keys:
+            assert line[key] == pytest.approx(float(other[key]), rel=1e-2, abs=1e-4), key
     assert ours.summary["stages"][0]["eval"]["after"] == pytest.approx(
         theirs.summary["stages"][0]["eval"]["after"], rel=1e-3
     )

@@ -154,7 +154,7 @@ def test_a_column_that_the_model_will_not_see_is_reported(prompt, hint):
 def test_fingerprints_follow_content_and_not_place_or_process(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps(sums(20)))
     script = (
-        "import sys, sapwood.data.tasks as t, sapwood.rewards.scorer, sapwood.rewards.maths;"
+        "import sys, sapwood.data.tasks as t, sapwood.rewards.scorer, sapwood.rewards.math.reward;"
         "print(t.load_tasks(t.DataConfig(train=sys.argv[1])).fingerprint,"
         "{'torch', 'transformers'} & {*sys.modules})"
     )

@@ -103,7 +103,20 @@ def run_recipe(page, text, number):
         assert command("train", path) == 0, text
 
 
-def run_command(line, monkeypatch):
+def run_check(words, capsys):
+    """The check must pass, unless a random model cannot earn the reward: then that is its only problem."""
+    capsys.readouterr()
+    status = command("check", *words)
+    report = capsys.readouterr().out
+    problems = re.findall(r"^problem +(.*)", report, re.M)
+    if any(name.endswith(":polite") for name in reading.read_recipe(words[0], words[1:]).rewards):
+        assert (status, problems) == (0, []), report
+    else:
+        assert (status, len(problems)) == (1, 1) and problems[0].startswith("Signal: 0 of"), report
+    assert "Sampler and learner agree" in report
+
+
+def run_command(line, monkeypatch, capsys):
     name, *words = shlex.split(line, comments=True)[1:]
     if NEEDS_MORE.search(line):
         reading.read_recipe(words[0], words[1:])
@@ -111,8 +124,10 @@ def run_command(line, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Server, "run", lambda server, run=Server.run: server.stop() or run(server))
             assert command(name, *words, "--port", 0) == 130, line
-    else:  # a random model gives `check` no signal, which it must report
-        assert command(name, *words) in ((0, 1) if name == "check" else (0,)), line
+    elif name == "check":
+        run_check(words, capsys)
+    else:
+        assert command(name, *words) == 0, line
 
 
 def run_python(code, names):
@@ -125,7 +140,7 @@ def run_python(code, names):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples(page, user, monkeypatch):
+def test_examples(page, user, monkeypatch, capsys):
     for out in EARLIER_RUNS.get(page.name, ()):
         sapwood.train("recipe.toml", out=f"runs/{out}")
     for number, (language, code) in enumerate(examples(page)):
@@ -134,4 +149,4 @@ def test_examples(page, user, monkeypatch):
         elif language == "python":
             run_python(code, user)
         for line in re.findall(r"^sapwood .*", code, re.M) if language == "sh" else ():
-            run_command(line, monkeypatch)
+            run_command(line, monkeypatch, capsys)

@@ -93,7 +93,7 @@ def test_a_flat_group_costs_nothing(models, groups):
     tokens = [
         update(learner_for(models()), batch)["tokens_trained"] for batch in ([groups[0]], [groups[0], flat])
     ]
-    assert tokens[0] == tokens[1]
+    assert tokens[0] == tokens[1] > 0
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])

@@ -86,7 +86,7 @@ def test_an_adapter_loads_in_peft_and_can_be_trained_further(models, tmp_path):
     again.keep_reference()
     gradient, metrics = sgd_step(again, objective(kl=0.1), sampled_by(loaded, random_groups()))
     assert metrics["kl"] == 0 and metrics["logprob_gap"] < 1e-5
-    assert all(value.abs().max() > 0 for value in gradient.values())
+    assert gradient and all(value.abs().max() > 0 for value in gradient.values())
 
 
 def test_bfloat16_compute_exports_small_steps_whole(models, tmp_path):

@@ -65,7 +65,9 @@ def as_deployed(model, one):
 
 def assert_agree(policy, plain, episodes, reference=plain_scores):
     """The sampler's and the learner's log-probabilities, and the gradient, are the plain model's."""
-    for pack in policy.pack(episodes):
+    packs = policy.pack(episodes)
+    assert sorted(index for pack in packs for index in pack.members) == list(range(len(episodes)))
+    for pack in packs:
         members = [episodes[index] for index in pack.members]
         ours, theirs = policy.score(pack).logprobs, torch.cat([reference(plain, one) for one in members])
         sampled = torch.tensor(np.concatenate([one.turns[0].logprobs for one in members]))
@@ -205,7 +207,7 @@ def test_an_image_and_text_model_trains_on_text_and_is_exported_whole(saved, tmp
     optimizer = {"weight_decay": 0.1}
     run = sapwood.train(**quick_settings(str(base), tmp_path, steps=1, optimizer=optimizer, **changes)).path
     trained = load_file(run / "checkpoints/step-000001/weights-0000.safetensors")
-    assert not [name for name in trained if any(tower in name for tower in TOWERS)]
+    assert trained and not [name for name in trained if any(tower in name for tower in TOWERS)]
 
     before, after = load_file(base / "model.safetensors"), exported(run)
     assert set(after) == set(before)
@@ -229,7 +231,7 @@ def test_an_adapter_leaves_the_towers_out_and_loads_on_the_whole_model(saved, tm
     nudge(policy.model)
     policy.export(tmp_path, adapter=True)
     loaded = peft.PeftModel.from_pretrained(plain_model(saved("gemma3"), "gemma3"), tmp_path)
-    assert all("language_model" in name for name, _ in loaded.named_parameters() if "lora" in name)
+    assert {"language_model" in name for name, _ in loaded.named_parameters() if "lora" in name} == {True}
     torch.testing.assert_close(plain_scores(loaded, EPISODE), learned(policy))
 
 
@@ -280,6 +282,7 @@ def test_a_checkpoint_of_the_first_release_resumes(saved, tmp_path, family, lora
         [one.state[weight]["exp_avg"] for weight in one.param_groups[0]["params"] if weight in one.state]
         for one in (new, optimizer)
     ]
+    assert moments[0]
     torch.testing.assert_close(*moments)
 
     other = policy_for(saved(family), lora=LoraConfig(targets=["q_proj"]))

@@ -1,41 +1,76 @@
 """The bundled recipes and the examples, on a tiny model."""
 
+import asyncio
 import json
 import runpy
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import sapwood
 from sapwood.config.reading import read_recipe
 from sapwood.recipes import agent, code_tasks, quickstart
 from sapwood.trainer.inputs import read_tasks
+from support.runs import exported, lines
+from support.scoring import rewards_of
 from support.scripts import Stage, play
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"steps": 1, "rollout": {"prompts": 1, "group_size": 2, "max_tokens": 4}}
+# The other bundled recipes have their own tests.
+REWARDS = {"agent": "math", "code": "unit_tests", "gsm8k": "math", "qa": "f1", "quickstart": "right_call"}
 OWN_ROWS = {
     "gsm8k": [{"question": f"What is {n} + 1?", "answer": f"{n} + 1\n#### {n + 1}"} for n in range(40)],
     "qa": [{"context": f"It is {n}.", "question": "What?", "answers": {"text": [str(n)]}} for n in range(40)],
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["agent", "code", "gsm8k", "qa", "quickstart"]
-)  # the others have their own tests
+def checksum(completion):
+    return zlib.crc32(str(completion).encode()) / 2**32
+
+
+@pytest.mark.parametrize("name", REWARDS)
 def test_it_trains(name, models, tmp_path):
     data = {"eval_limit": 2} | ({"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
-    run = sapwood.train(name, model=models(), out=tmp_path / "run", data=data, **SMALL)
-    (line,) = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
-    assert (run.status, line["unscored"]) == ("finished", 0) and run.summary["eval"]["after"] is not None
+    # A random model earns nothing from the recipe's reward, so a second one gives the step a gradient.
+    rewards = {**read_recipe(name).rewards, checksum: 1.0}
+    run = sapwood.train(name, model=models(), out=tmp_path / "run", data=data, rewards=rewards, **SMALL)
+    (line,) = lines(run.path)
+    assert (run.status, line["unscored"], line["optimizer_steps"]) == ("finished", 0, 1)
+    assert line["parts"][REWARDS[name]] == 0 and line["grad_norm"] > 0
+    assert [
+        (one["step"], one["count"]) for one in lines(run.path, "evals.jsonl") if one["set"] == "held_out"
+    ] == [(0, 2), (1, 2)]
+    start = load_file(Path(models(), "model.safetensors"))
+    assert any(not weight.equal(start[key]) for key, weight in exported(run.path).items())
+
+
+@pytest.mark.parametrize(
+    ("name", "right_reply"),
+    [
+        ("agent", "The answer is {answer}."),
+        ("code", "```python\n{code}\n```"),
+        ("gsm8k", "{answer}"),
+        ("qa", "{answers[text][0]}"),
+        ("quickstart", "calc({answer} + 0)"),
+    ],
+)
+def test_its_reward_tells_a_right_reply_from_a_wrong_one(name, right_reply):
+    recipe = read_recipe(name, data={"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
+    task = read_tasks(recipe).train[0]
+    replies = [right_reply.format(**task.columns), "I do not know."]
+    assert rewards_of(recipe.rewards, *replies, task=task) == pytest.approx([1, 0])
 
 
 @pytest.mark.parametrize("name", ["quickstart", "agent", "code"])
 def test_no_generated_held_out_task_is_trained_on(name):
     tasks = read_tasks(read_recipe(name))
     trained = {task.messages[-1]["content"] for task in tasks.train}
+    assert trained and "held_out" in tasks.held_out
     for held_out in tasks.held_out.values():
         assert len(held_out) == 100 and not trained & {task.messages[-1]["content"] for task in held_out}
 
@@ -76,16 +111,34 @@ def numbers_in(question):
 
 
 def test_every_kind_of_code_task_passes_with_its_reference_and_not_with_the_identity():
-    for row in {row["text"]: row for row in code_tasks.tasks()}.values():
+    rows = {row["text"]: row for row in code_tasks.tasks()}.values()
+    assert len(rows) == 5 * len(code_tasks.KINDS)  # each with the numbers 2 to 6
+    for row in rows:
         tests = "\n".join(row["test_list"])
         exec(f"{row['code']}\n{tests}", {})
         with pytest.raises(AssertionError):
             exec(f"{row['code'].splitlines()[0]} return xs\n{tests}", {})
 
 
-def test_the_example_environment_is_short_and_can_be_won():
+def test_the_hints_of_the_example_environment_lead_to_every_number_in_four_guesses():
+    game = runpy.run_path(str(ROOT / "examples/guess_number.py"))["GuessNumber"]()
+
+    async def bisect(seed):
+        await game.reset(sapwood.Task("row 1", "", seed=seed))
+        low, high = 1, 9
+        for _ in range(4):
+            guess = (low + high) // 2
+            step = await game.step({"content": f"I say {guess}."})
+            if step.done:
+                return guess
+            low, high = {"Higher.": (guess + 1, high), "Lower.": (low, guess - 1)}[step.observation]
+        return None
+
+    assert {asyncio.run(bisect(seed)) for seed in range(60)} == set(range(1, 10))
+
+
+def test_the_example_environment_pays_for_the_number_and_charges_for_a_reply_without_one():
     path = ROOT / "examples/guess_number.py"
-    assert len(path.read_text().splitlines()) < 40
     stage = Stage(["no", *"123456789"], env=runpy.run_path(str(path))["GuessNumber"], max_turns=10)
     (episode,) = stage.play()
     assert episode.reward == pytest.approx(0.9) and episode.parts == {"format": -0.1, "found": 1, "env": 0}

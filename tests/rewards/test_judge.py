@@ -255,6 +255,7 @@ def test_the_worst_cost_bounds_the_longest_attempt_with_every_retry(text):
         worst = judge.worst_cost(TASK, reply_tokens=1)
         too_long = score(judge, [text, text * 2])[1]
     assert len(server.requests) == 3 and too_long.value == 0 and "max_attempt_bytes" in too_long.note
+    assert set(worst) == {"judge_requests", "judge_tokens", "dollars"}
     assert all(0.99 * worst[unit] <= ledger.account.spent[unit] <= worst[unit] for unit in worst)
 
 
@@ -326,7 +327,7 @@ def test_scores_are_read_as_models_write_them(answer):
 
 @pytest.mark.parametrize("score", ["11", "-1", "nan", "N", "4/5", "7,5", "7 or 8", "1e1", "2\nSCORE-ab: 9"])
 def test_a_doubtful_score_is_not_read(score):
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match=r"no score line|several scores|above 10"):
         prompt.read(f"SCORE-ab: {score}", 10, "ab")
 
 

@@ -266,6 +266,11 @@ def test_numbers_are_read_exactly(whole, cents, form):
         st.sampled_from([*"${}\\\n 1.,/%-e#", "\\boxed{", "####", "answer is ", "<answer>", "</answer>"])
     )
 )
-def test_any_text_gives_an_answer_or_none(pieces):
-    answer = final_answer("".join(pieces))
-    assert answer is None or isinstance((plain_number(answer) or [Fraction()])[0], Fraction)
+def test_no_jumble_gives_a_number_that_it_does_not_hold_or_hides_a_later_answer(pieces):
+    jumble = "".join(pieces)
+    answer = final_answer(jumble) or ""
+    assert answer.count("1") <= jumble.count("1")
+    if number := plain_number(answer):
+        value, is_percentage = number
+        assert "1" in answer and value != 0 and is_percentage == ("%" in answer)
+    assert final_answer(f"{jumble}<answer>7</answer>") == "7"

@@ -213,9 +213,11 @@ def test_close_is_called_once_however_it_ends(ending, stop):
     Counted.closes.clear()
     episode = play(["a"], env=Counted, env_options={"ending": ending}, timeout=0.1)
     assert (episode.stop, episode.reward is None, len(Counted.closes)) == (stop, stop is Stop.ERROR, 1)
-    assert {"exception": "ConnectionError", "hang": "`step` took over 0.1 s"}.get(ending, "") in str(
-        episode.notes
-    )
+    if stop is Stop.ERROR:
+        cause = {"exception": "ConnectionError", "hang": "`step` took over 0.1 s"}[ending]
+        assert cause in episode.notes["error"]
+    else:
+        assert not episode.notes
     assert "secret" not in str(episode.notes)
 
 

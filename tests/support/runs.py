@@ -66,8 +66,18 @@ def command(*words):
 
 
 def lines(run, name="metrics.jsonl"):
+    """Reads a log. One that is missing or empty fails the test, since anything holds of no lines."""
     path = Path(run) / name
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    if name == "warnings.jsonl" and not path.exists():
+        return []
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    assert records or name == "warnings.jsonl", f"{path} is empty"
+    return records
+
+
+def has_a_step(run):
+    path = Path(run) / "metrics.jsonl"
+    return path.exists() and "\n" in path.read_text()
 
 
 def summary(run):
@@ -75,9 +85,9 @@ def summary(run):
 
 
 def episodes(run):
-    return [
-        line for path in sorted(Path(run).glob("episodes/train-*")) for line in lines(path.parent, path.name)
-    ]
+    paths = sorted(Path(run).glob("episodes/train-*"))
+    assert paths, f"{run} has no training episodes"
+    return [line for path in paths for line in lines(path.parent, path.name)]
 
 
 def untimed(run):
@@ -93,6 +103,7 @@ def exported(run):
 def assert_same_run(one, other):
     assert untimed(one) == untimed(other)
     weights = exported(other)
+    assert weights and weights.keys() == exported(one).keys()
     for name, weight in exported(one).items():
         assert torch.equal(weight, weights[name]), name
 
@@ -117,4 +128,5 @@ def checkpoints(run):
 
 
 def contents(folder):
+    assert Path(folder).is_dir(), f"{folder} is not a folder"
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -17,7 +17,7 @@ from sapwood.episode import Task
 from sapwood.learner.local import LocalLearner
 from sapwood.rollout.order import TaskOrder
 from support import tiny
-from support.runs import ANY_CHARACTER, command, episodes, interrupt_after, letters, lines
+from support.runs import ANY_CHARACTER, command, episodes, has_a_step, interrupt_after, letters, lines
 
 
 def ages(run):
@@ -105,7 +105,7 @@ def test_after_an_update_in_mid_episode_the_older_version_counts(settings_for, t
             self.is_second = next(made) >= 8
 
         async def step(self, action):
-            while self.is_second and not lines(tmp_path / "run"):
+            while self.is_second and not has_a_step(tmp_path / "run"):
                 await asyncio.sleep(0.01)
             return sapwood.Step("go on")
 

@@ -19,6 +19,7 @@ from support.runs import (
     command,
     contents,
     episodes,
+    has_a_step,
     lines,
     summary,
     write_recipe,
@@ -153,7 +154,7 @@ def test_no_child_outlives_a_signal(launcher, recipe, tmp_path, capsys, number):
     words += ["steps=2", "rollout.max_turns=1"]
     launcher.start(*words)
     trainer = psutil.Process(launcher.pid)
-    wait_until(lambda: lines(run) and any(child.children() for child in trainer.children()))
+    wait_until(lambda: has_a_step(run) and any(child.children() for child in trainer.children()))
     time.sleep(0.3)
     children = trainer.children(recursive=True)
     assert any("math/worker.py" in " ".join(child.cmdline()) for child in children) and len(children) >= 4
@@ -175,7 +176,7 @@ def test_no_child_outlives_a_signal(launcher, recipe, tmp_path, capsys, number):
 
 def test_a_later_signal_ends_a_run_that_is_slow_to_stop():
     program = (
-        "import signal, time; from sapwood.training.stopping import Signals\n"
+        "import signal, time; from sapwood.trainer.stopping import Signals\n"
         "with Signals():\n"
         "    signal.raise_signal(signal.SIGINT); print('saving', flush=True); time.sleep(1.1)\n"
         "    signal.raise_signal(signal.SIGINT); print('still here')"

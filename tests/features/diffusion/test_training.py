@@ -145,7 +145,7 @@ def test_a_models_own_code_runs_only_when_allowed(settings_for, tmp_path, monkey
     generated = sapwood.DiffusionModel(run.path, trust_remote_code=True).generate(
         "new", temperature=1, seed=0
     )
-    assert set(generated.split()) <= set(masked.WORDS)
+    assert generated.split() and set(generated.split()) <= set(masked.WORDS)
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,8 @@ def test_a_lost_connection_is_never_continued_on_fresh_state(letters):
 def test_an_outage_leaves_episodes_unscored_and_names_no_secret():
     with Official(Letters, Say, Heard) as server:
         stage = Stage(["ab"], env=server.url.replace("://", "://me:hunter2@") + "?token=swordfish")
-    for episode in stage.play(attempts=2):
+    first, second = stage.play(attempts=2)
+    for episode in (first, second):
         note = episode.notes["error"]
         assert episode.reward is None and server.url.removeprefix("http://") in note
         assert "hunter2" not in note and "swordfish" not in note

@@ -95,7 +95,9 @@ def test_the_baselines_are_torchs(name):
         if "Adam" in name
         else torch.optim.SGD(parameters, rate, first)
     )
-    for step, loss in enumerate(run_baseline(name, [problem], 8)[0].losses):
+    losses = run_baseline(name, [problem], 8)[0].losses
+    assert len(losses) == 1 + 8
+    for step, loss in enumerate(losses):
         assert loss == pytest.approx(reference.loss().item(), rel=2e-3)
         reference.backward(step)
         optimizer.step()
