@@ -9,8 +9,10 @@ install: .venv/.extras
 quickstart: .venv/.core
 	$(BIN)/sapwood train quickstart
 
+# The tests start many interpreters, which would each compile Sapwood where bytecode is not written.
 test: .venv/.extras
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.extras
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 import functools
+import gc
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -15,6 +17,50 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The slowest files go first, so that the workers end together on short ones.
+SLOWEST = [
+    "cluster/test_runs.py",
+    "cluster/test_learners.py",
+    "cluster/test_launcher.py",
+    "trainer/test_kills.py",
+    "viewer/test_page.py",
+    "docs/test_examples.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        name = "/".join(item.path.parts[-2:])
+        return SLOWEST.index(name) if name in SLOWEST else len(SLOWEST)
+
+    items.sort(key=place)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector away from the million objects that the imports create.
+
+    Every training run ends with a full collection, which would otherwise take longer than the run.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Does the same for the modules that a test is the first to import."""
+    modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > modules:
+            gc.collect()
+            gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
