@@ -134,7 +134,8 @@ class Case:
 
 
 case_of = lru_cache(None)(Case)
-each_template = pytest.mark.parametrize("name", FOLLOWED)
+# The scope runs all tests of one template in a row, while transformers still has it compiled.
+each_template = pytest.mark.parametrize("name", FOLLOWED, scope="module")
 
 
 def says(content, thought=None, **more):

@@ -1,5 +1,8 @@
+import functools
+
 import pytest
 
+from sapwood.cluster import code
 from sapwood.cluster.connection import connected, local_cluster
 
 
@@ -12,5 +15,8 @@ def address():
 
 @pytest.fixture(scope="module")
 def connection(address):
-    with connected(address):
+    # The code that is sent to workers includes every test file, which need not be parsed for each run.
+    imports = code._imports
+    with pytest.MonkeyPatch.context() as patch, connected(address):
+        patch.setattr(code, "_imports", functools.cache(lambda *source: set(imports(*source))))
         yield address

@@ -93,7 +93,10 @@ def assert_same_change(before, ours, theirs, within=2e-3):
 def assert_same_metrics(ours, theirs):
     assert theirs["optimizer_steps"] > 0 and theirs["grad_norm"] > 0
     for name in ("loss", "grad_norm", "kl", "clip_share", "logprob_gap", "optimizer_steps"):
-        assert ours[name] == pytest.approx(theirs[name], rel=2e-3, abs=1e-6), name
+        if name == "kl" and theirs[name] is None:  # there is no reference policy
+            assert ours[name] is None
+        else:
+            assert ours[name] == pytest.approx(theirs[name], rel=2e-3, abs=1e-6), name
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])

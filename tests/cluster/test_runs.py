@@ -20,6 +20,8 @@ from sapwood.cluster import consistency
 from sapwood.cluster.learner import ClusterLearner
 from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
+from sapwood.cluster.worker import Worker
+from sapwood.cluster.worker_group import WorkerGroup
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
 from support import masked, remembering, runs, searching
@@ -57,6 +59,35 @@ def settings_on(connection, settings_for):
     while ray.available_resources().get("CPU") != 4 or workers():
         assert time.monotonic() < deadline, f"left behind: {workers()}"
         time.sleep(0.1)
+
+
+@pytest.fixture(scope="module")
+def kept_actors(connection):
+    """Worker processes that outlive a run, by their place in it. They end with the module's cluster."""
+    return {}
+
+
+@pytest.fixture
+def warm_workers(kept_actors, monkeypatch):
+    """Gives a run the processes of earlier runs, since a new one spends seconds on importing torch.
+
+    The run still reserves its room and builds its workers anew. Tests of how workers start, die or are
+    cleared away do without this.
+    """
+
+    class Kept(Worker):  # under a name of its own, so that it does not count as left behind
+        pass
+
+    def start(group, member):
+        place = group.members.index(member)
+        actor = kept_actors.pop(place, None) or ray.remote(num_cpus=0)(Kept).remote()
+        ray.get(actor.close.remote(), timeout=60)  # one that has died fails this test, and is not kept
+        member.actor = kept_actors[place] = actor
+
+    monkeypatch.setattr(WorkerGroup, "start", start)
+
+
+on_warm_workers = pytest.mark.usefixtures("warm_workers")
 
 
 def workers():
@@ -213,6 +244,7 @@ def test_a_sampler_runs_ahead_under_one_ledger_and_a_stalled_update_ends_the_run
     assert account(run).spent["judge_requests"] >= len(judge.requests) > 32 and not account(run).open
 
 
+@on_warm_workers
 def test_samplers_beside_the_learners_run_ahead_until_the_budget_is_spent(settings_on):
     settings = settings_on(
         {"learners": 2}, steps=50, rollout={"max_staleness": 1}, budget={"sampled_tokens": 300}
@@ -226,6 +258,7 @@ def test_samplers_beside_the_learners_run_ahead_until_the_budget_is_spent(settin
     assert account(run).spent["forward_passes"] > 6 * len(runs.lines(run)) and runs.exported(run)
 
 
+@on_warm_workers
 def test_a_sampler_beside_a_learner_outlasts_an_update_that_was_skipped(settings_on, monkeypatch):
     """It gives up its weights whenever the learner computes. Then a reward fails, on the workers."""
     real = ClusterLearner.update
@@ -260,6 +293,7 @@ def test_a_learner_that_dies_during_sampling_is_noticed_before_the_batch_ends(se
         sapwood.train(**settings_on({"samplers": 1}, rewards=[slow]))
 
 
+@on_warm_workers
 def test_learners_and_environments_on_the_cluster_sample_from_a_server(settings_on, models, monkeypatch):
     monkeypatch.setenv(KEY_ENV, KEY)
     with closing(Vllm(models(seed=1))) as server:
@@ -331,6 +365,7 @@ def test_a_reward_that_cannot_travel_says_what_to_do(settings_on):
         sapwood.train(**settings_on({}, rewards=[lambda completion: lock.locked()]))
 
 
+@on_warm_workers
 def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, settings_for, tmp_path):
     rows = [{"prompt": f"task {number}", "completion": "ab"} for number in range(4)]
     data = {"train": rows[1:], "eval": rows[:1]}
@@ -350,6 +385,7 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     )
 
 
+@on_warm_workers
 def test_a_memory_policy_on_two_learners_gives_the_run_of_one_process(settings_on, models, tmp_path):
     settings = remembering.settings(models(), tmp_path / "alone", steps=3, memory={"reset_probability": 0.3})
     theirs = sapwood.train(**settings)
@@ -362,6 +398,7 @@ def test_a_memory_policy_on_two_learners_gives_the_run_of_one_process(settings_o
         assert (weight - weights[name]).abs().mean() < 1e-4, name
 
 
+@on_warm_workers
 def test_a_diffusion_policy_on_two_learners_gives_the_run_of_one_process(settings_on, tmp_path):
     settings = masked.settings(masked.save_model(tmp_path / "model"), tmp_path / "alone", steps=2)
     settings |= {
@@ -376,6 +413,7 @@ def test_a_diffusion_policy_on_two_learners_gives_the_run_of_one_process(setting
         assert line["grad_norm"] == pytest.approx(other["grad_norm"], rel=1e-2)
 
 
+@on_warm_workers
 def test_demonstrations_and_dpo_on_two_learners_give_the_run_of_one_process(
     settings_on, settings_for, tmp_path
 ):

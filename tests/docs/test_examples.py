@@ -72,7 +72,9 @@ def user(tmp_path, monkeypatch, models):
     for name, rows in FILES.items():
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "rewards.py").write_text(
-        "def polite(completion): return len(set(completion))\ndef rewrite(question, rounds): return 'one'\n"
+        # It differs between random replies, and is highest for a number, as the rows' answers are.
+        "def polite(completion): return 99 * completion.isdigit() + len(set(completion))\n"
+        "def rewrite(question, rounds): return 'one'\n"
     )
     (tmp_path / "recipe.toml").write_text(tomli_w.dumps(USUAL | {"rewards": {"rewards.py:polite": 1.0}}))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

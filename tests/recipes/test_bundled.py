@@ -60,7 +60,7 @@ def test_it_trains(name, models, tmp_path):
     ],
 )
 def test_its_reward_tells_a_right_reply_from_a_wrong_one(name, right_reply):
-    recipe = read_recipe(name, data={"train": OWN_ROWS[name]} if name in OWN_ROWS else {})
+    recipe = read_recipe(name, data=OWN_ROWS[name]) if name in OWN_ROWS else read_recipe(name)
     task = read_tasks(recipe).train[0]
     replies = [right_reply.format(**task.columns), "I do not know."]
     assert rewards_of(recipe.rewards, *replies, task=task) == pytest.approx([1, 0])

@@ -307,6 +307,7 @@ def test_as_an_ordinary_user(backend, open_folder):
     for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", sys.base_prefix, sys.prefix, source, open_folder):
         view += ["--dir", Path(path).parent, "--ro-bind-try", path, path]
     command = [*view, "--chdir", "/", sys.executable, "-c", script]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=60, env={"PATH": "/usr/bin:/bin"})
+    environment = {"PATH": "/usr/bin:/bin", "PYTHONPATH": str(source)}
+    run = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment)
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout) == [["refused", "worked", "refused", "4"], ""]

@@ -76,7 +76,6 @@ def _arrange(kills=(), largest_file=None):
 
 
 def _serve():
-    gc.disable()  # imports leave little garbage, and looking for it slows them
     import torch._dynamo  # noqa: F401  (optimizers import it on first use)
     import transformers.models.llama.modeling_llama  # noqa: F401
 
@@ -86,7 +85,6 @@ def _serve():
     from sapwood.cli.main import main
 
     gc.freeze()
-    gc.enable()
     while line := sys.stdin.readline():
         order = json.loads(line)
         if not (pid := os.fork()):
