@@ -1,7 +1,8 @@
 """Runs the docs' recipes, commands and Python as they are written, in the order of each page.
 
 Two things differ from a user's machine: the hub gives a tiny random model for every name, and each run is
-cut to a few rows and one small step. A recipe that needs a server or a cluster is only read.
+cut to a few rows and one small step. A recipe that needs a server or a cluster is only read. An example whose
+first line is a comment with a file name is saved under that name, for the page's later commands to use.
 """
 
 import json
@@ -36,6 +37,7 @@ FILES = {
     "questions.jsonl": [row | {"gold_ids": ["0"]} for row in SUMS],
     "corpus.jsonl": [{"id": "0", "text": "One and one make two."}],
     "talks.jsonl": list(memory.quizzes(2, 3, 0, 20, "docs")),
+    "problems.jsonl": [{"prompt": f"Write f: {n}.", "tests": [f"assert f() == {n}"]} for n in range(20)],
     "e2e.jsonl": [{"triples": [["a", "b", "c" * n]], "reference": "a b c"} for n in range(1, 20)],
 }
 # What a page's fragment of a recipe is added to.
@@ -49,6 +51,7 @@ SEARCH = {
     "teacher": {"function": "rewards.py:rewrite"},
 }
 NEEDS_MORE = re.compile(r"http://|\bcluster\b|\bengine\b|\bwandb\b")
+FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 # The runs that a page's examples take for granted.
 EARLIER_RUNS = {"viewer.md": ("sums", "muon", "adamw")}
 
@@ -96,12 +99,13 @@ def user(tmp_path, monkeypatch, models):
 def run_recipe(page, text, number):
     base = SEARCH if page.name == "search.md" else USUAL
     table = tomllib.loads(text)
-    whole = table if {"model", "data"} <= table.keys() else base | table
-    path = Path("sums.toml" if page.name == "README.md" else f"example{number}.toml")
+    is_whole = "model" in table and ("data" in table or "env" in table)
+    whole = table if is_whole else base | table
+    path = Path(f"example{number}.toml")
     path.write_text(tomli_w.dumps(whole))
     if NEEDS_MORE.search(text):
         reading.read_recipe(path).each_stage()
-    elif page.name != "README.md":  # whose own commands train it
+    else:
         assert command("train", path) == 0, text
 
 
@@ -141,12 +145,16 @@ def run_python(code, names):
         exec(code, names)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_examples(page, user, monkeypatch, capsys):
     for out in EARLIER_RUNS.get(page.name, ()):
         sapwood.train("recipe.toml", out=f"runs/{out}")
     for number, (language, code) in enumerate(examples(page)):
-        if language == "toml":
+        if named := FILE_NAME.match(code):
+            Path(named[1]).write_text(code)
+        elif language == "toml":
             run_recipe(page, code, number)
         elif language == "python":
             run_python(code, user)
