@@ -134,7 +134,8 @@ class Case:
 
 
 case_of = lru_cache(None)(Case)
-each_template = pytest.mark.parametrize("name", FOLLOWED)
+# The scope runs all tests of one template in a row, while transformers still has it compiled.
+each_template = pytest.mark.parametrize("name", FOLLOWED, scope="module")
 
 
 def says(content, thought=None, **more):
@@ -249,6 +250,11 @@ def test_the_next_turn_sees_what_the_template_keeps_of_the_last(name):
     said = says(f"<think>\n{thought}\n</think>South") if inline else says("South", thought)
     expected = case.render([QUESTION, said, {"role": "user", "content": "And then?"}])
     assert "".join(context.split()) == "".join(expected.split())
+
+
+def test_every_family_has_a_template():
+    """Without one, the tests above would pass over the family in silence."""
+    assert [one.title for one in FAMILIES if not any(_matches(one.names, name) for name in FOLLOWED)] == []
 
 
 def test_the_docs_have_this_table():

@@ -1,7 +1,8 @@
 """Runs the docs' recipes, commands and Python as they are written, in the order of each page.
 
 Two things differ from a user's machine: the hub gives a tiny random model for every name, and each run is
-cut to a few rows and one small step. A recipe that needs a server or a cluster is only read.
+cut to a few rows and one small step. A recipe that needs a server or a cluster is only read. An example whose
+first line is a comment with a file name is saved under that name, for the page's later commands to use.
 """
 
 import json
@@ -36,6 +37,7 @@ FILES = {
     "questions.jsonl": [row | {"gold_ids": ["0"]} for row in SUMS],
     "corpus.jsonl": [{"id": "0", "text": "One and one make two."}],
     "talks.jsonl": list(memory.quizzes(2, 3, 0, 20, "docs")),
+    "problems.jsonl": [{"prompt": f"Write f: {n}.", "tests": [f"assert f() == {n}"]} for n in range(20)],
     "e2e.jsonl": [{"triples": [["a", "b", "c" * n]], "reference": "a b c"} for n in range(1, 20)],
 }
 # What a page's fragment of a recipe is added to.
@@ -49,6 +51,7 @@ SEARCH = {
     "teacher": {"function": "rewards.py:rewrite"},
 }
 NEEDS_MORE = re.compile(r"http://|\bcluster\b|\bengine\b|\bwandb\b")
+FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 # The runs that a page's examples take for granted.
 EARLIER_RUNS = {"viewer.md": ("sums", "muon", "adamw")}
 
@@ -72,7 +75,9 @@ def user(tmp_path, monkeypatch, models):
     for name, rows in FILES.items():
         (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "rewards.py").write_text(
-        "def polite(completion): return len(set(completion))\ndef rewrite(question, rounds): return 'one'\n"
+        # It differs between random replies, and is highest for a number, as the rows' answers are.
+        "def polite(completion): return 99 * completion.isdigit() + len(set(completion))\n"
+        "def rewrite(question, rounds): return 'one'\n"
     )
     (tmp_path / "recipe.toml").write_text(tomli_w.dumps(USUAL | {"rewards": {"rewards.py:polite": 1.0}}))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -94,16 +99,30 @@ def user(tmp_path, monkeypatch, models):
 def run_recipe(page, text, number):
     base = SEARCH if page.name == "search.md" else USUAL
     table = tomllib.loads(text)
-    whole = table if {"model", "data"} <= table.keys() else base | table
-    path = Path("sums.toml" if page.name == "README.md" else f"example{number}.toml")
+    is_whole = "model" in table and ("data" in table or "env" in table)
+    whole = table if is_whole else base | table
+    path = Path(f"example{number}.toml")
     path.write_text(tomli_w.dumps(whole))
     if NEEDS_MORE.search(text):
         reading.read_recipe(path).each_stage()
-    elif page.name != "README.md":  # whose own commands train it
+    else:
         assert command("train", path) == 0, text
 
 
-def run_command(line, monkeypatch):
+def run_check(words, capsys):
+    """The check must pass, unless a random model cannot earn the reward: then that is its only problem."""
+    capsys.readouterr()
+    status = command("check", *words)
+    report = capsys.readouterr().out
+    problems = re.findall(r"^problem +(.*)", report, re.M)
+    if any(name.endswith(":polite") for name in reading.read_recipe(words[0], words[1:]).rewards):
+        assert (status, problems) == (0, []), report
+    else:
+        assert (status, len(problems)) == (1, 1) and problems[0].startswith("Signal: 0 of"), report
+    assert "Sampler and learner agree" in report
+
+
+def run_command(line, monkeypatch, capsys):
     name, *words = shlex.split(line, comments=True)[1:]
     if NEEDS_MORE.search(line):
         reading.read_recipe(words[0], words[1:])
@@ -111,8 +130,10 @@ def run_command(line, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Server, "run", lambda server, run=Server.run: server.stop() or run(server))
             assert command(name, *words, "--port", 0) == 130, line
-    else:  # a random model gives `check` no signal, which it must report
-        assert command(name, *words) in ((0, 1) if name == "check" else (0,)), line
+    elif name == "check":
+        run_check(words, capsys)
+    else:
+        assert command(name, *words) == 0, line
 
 
 def run_python(code, names):
@@ -124,14 +145,18 @@ def run_python(code, names):
         exec(code, names)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples(page, user, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_examples(page, user, monkeypatch, capsys):
     for out in EARLIER_RUNS.get(page.name, ()):
         sapwood.train("recipe.toml", out=f"runs/{out}")
     for number, (language, code) in enumerate(examples(page)):
-        if language == "toml":
+        if named := FILE_NAME.match(code):
+            Path(named[1]).write_text(code)
+        elif language == "toml":
             run_recipe(page, code, number)
         elif language == "python":
             run_python(code, user)
         for line in re.findall(r"^sapwood .*", code, re.M) if language == "sh" else ():
-            run_command(line, monkeypatch)
+            run_command(line, monkeypatch, capsys)
