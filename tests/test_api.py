@@ -4,6 +4,9 @@ import dataclasses
 import importlib
 import inspect
 import re
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import httpx
@@ -11,16 +14,15 @@ import pytest
 import typer
 
 import sapwood
+from sapwood import registry
 from sapwood.cli.main import app
 from sapwood.config.recipe import Recipe
 from sapwood.envs import catalog
 from sapwood.features.memory.recall_env import RecallOptions
 from sapwood.features.search.env import SearchOptions
 from sapwood.recipes import bundled
-from sapwood.rewards.catalog import BUILT_IN
 from sapwood.rewards.functions import FunctionConfig
 from sapwood.sandbox.sandbox import Result
-from sapwood.settings import Config
 
 DOCS = Path(__file__).parents[1] / "docs"
 API = (DOCS / "api.md").read_text(encoding="utf-8")
@@ -83,7 +85,7 @@ RECIPE_KEYS = {
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch max_envs timeout",
-    "algorithm": "name advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "
+    "algorithm": "name loss advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "
     "value_clip credit imitation beta min_reward",
     "critic": "model lr weight_decay",
     "teacher": "function branches model url key_env max_tokens max_tokens_field temperature concurrency "
@@ -136,9 +138,8 @@ def test_hooks_and_stage_keys():
     keys = (
         "name steps epochs rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
     )
-    assert (
-        " ".join(importlib.import_module("sapwood.config.stages").KEYS)
-        == keys + "critic eval update sandbox teacher memory diffusion"
+    assert set(Recipe.stage_keys()) == set(
+        f"{keys}critic eval update sandbox teacher memory diffusion".split()
     )
 
 
@@ -169,27 +170,35 @@ def test_commands_and_flags():
         assert all(flag in row for flag in re.findall(r"--\w+", words))
 
 
+def test_version():
+    done = subprocess.run(
+        [sys.executable, "-m", "sapwood", "--version"], capture_output=True, text=True, timeout=60
+    )
+    stated = tomllib.loads((DOCS.parent / "pyproject.toml").read_text())["project"]["version"]
+    assert (done.returncode, done.stdout) == (0, f"sapwood {stated}\n")
+
+
 def test_recipe_keys():
     found = {"": set()}
-    for name, field in Recipe.model_fields.items():
-        kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
-        if sections := [kind for kind in kinds if Config in getattr(kind, "__mro__", ())]:
-            found[name] = set(sections[0].model_fields)
+    for name in Recipe.known_keys():
+        if section_class := Recipe.section_class(name):
+            found[name] = set(section_class.model_fields)
         else:
             found[""].add(name)
+    for name in registry.names("algorithm"):
+        found["algorithm"] |= set(registry.load("algorithm", name).model_fields)
     assert found == {section: set(keys.split()) for section, keys in RECIPE_KEYS.items()}
 
 
 def test_rewards_and_their_options():
     found = {"a function": set(FunctionConfig.model_fields)}
-    for name, reward in BUILT_IN.items():
-        module = importlib.import_module(f"sapwood.{reward.module}")
-        found[name] = set(getattr(module, reward.config).model_fields)
+    for name in registry.names("reward"):
+        found[name] = set(registry.load("reward", name).config_class.model_fields)
     assert found == {name: set(keys.split()) for name, keys in REWARD_OPTIONS.items()}
 
 
 def test_environments_and_their_options():
-    assert list(catalog.BUILT_IN) == ["optimizer", "search", "recall"]
+    assert sorted(registry.names("env")) == ["optimizer", "recall", "search"]
     assert " ".join(RecallOptions.model_fields) == "strategy turns teacher_forcing"
     assert " ".join(inspect.signature(catalog.find_env("optimizer")).parameters) == "type text shaped"
     assert " ".join(SearchOptions.model_fields) == "corpus retriever top_k rounds passage_characters timeout"

@@ -15,7 +15,7 @@ from support.batches import episode, objective, turn
 
 def gradient(goal, group, logprobs):
     scores = torch.tensor(logprobs, requires_grad=True)
-    goal.loss(goal.plan([group]).targets, Scores(scores))[0].backward()
+    goal.compute_loss(goal.plan([group]).targets, Scores(scores))[0].backward()
     return scores.grad.tolist()
 
 

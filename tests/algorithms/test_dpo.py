@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import sapwood
-from sapwood.algorithms.dpo import Dpo
 from sapwood.data.demonstrations import conversations
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.episode import Group, Turn
 from sapwood.rollout.demonstrations import DemonstrationEncoder
 from support import tiny
-from support.batches import episode, plain_scores, policy_for, turn
+from support.batches import episode, objective, plain_scores, policy_for, turn
 from support.runs import command, lines
 from support.scripts import chat_for
 
@@ -37,12 +36,12 @@ def test_the_loss_and_its_gradient_are_those_of_the_plain_model(models, pack_tok
     policy.keep_reference()
     for model in (policy.model.model, plain):
         model.model.norm.weight.data *= 3
-    goal = Dpo(0.5, 1, False)
+    goal = objective(name="dpo", beta=0.5)
     targets = goal.plan([Group(pairs[0]), Group(pairs[1][::-1]), Group(pairs[1][:1] * 2)]).targets
     ours = 0
     for pack in policy.pack([target.episode for target in targets]):
         scores = replace(policy.score(pack), reference=policy.score_reference(pack))
-        ours += goal.loss([targets[index] for index in pack.members], scores)[0]
+        ours += goal.compute_loss([targets[index] for index in pack.members], scores)[0]
 
     def gain(one):
         return plain_scores(plain, one).sum() - plain_scores(start, one).sum().detach()
@@ -60,7 +59,9 @@ def test_the_loss_and_its_gradient_are_those_of_the_plain_model(models, pack_tok
 def test_a_branch_meets_its_original_where_they_part_and_the_better_is_chosen(reward, decisions):
     original = episode(turn([5], [6]), turn([5, 6, 7], [9]), reward=0.5)
     branch = replace(episode(Turn([], {}), turn([5, 6, 7], [4]), reward=reward), branch_of=1)
-    plan = Dpo(0.1, 1, True).plan([Group((episode(turn([5], [8]), reward=9), original, branch))])
+    plan = objective(name="dpo", has_branches=True).plan(
+        [Group((episode(turn([5], [8]), reward=9), original, branch))]
+    )
     found = [[one.decisions.tolist() for one in target.episode.turns] for target in plan.targets]
     assert found == ([decisions] if decisions else [])
 

@@ -16,7 +16,7 @@ def of_length(length, reward, logprob=0.0):
 
 def loss_and_gradient(goal, groups, logprobs, **extra):
     logprobs = torch.tensor(logprobs, dtype=torch.float64, requires_grad=True)
-    loss, sums = goal.loss(goal.plan(groups).targets, Scores(logprobs, **extra))
+    loss, sums = goal.compute_loss(goal.plan(groups).targets, Scores(logprobs, **extra))
     loss.backward()
     return loss.item(), logprobs.grad.tolist(), sums
 

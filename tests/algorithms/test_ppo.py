@@ -5,31 +5,26 @@ import pytest
 import torch
 
 import sapwood
-from sapwood.algorithms.base import AlgorithmConfig
-from sapwood.algorithms.ppo import Ppo
 from sapwood.config.recipe import Recipe
 from sapwood.episode import Group
 from sapwood.errors import BadInput
-from sapwood.models.files import ModelFiles
-from sapwood.policies.learners import build_learner, build_objective, load_policy
 from support import tiny
-from support.batches import episode, plain_scores, random_groups, sampled_by, turn
+from support.batches import episode, learner_of, objective, plain_scores, random_groups, sampled_by, turn
 from support.scripts import play
 
 
 def credit(episodes, values, scored_at_end=False, **options):
-    goal = Ppo(AlgorithmConfig(**{"name": "ppo", "advantage": "raw", **options}), scored_at_end)
+    goal = objective(scored_at_end, **{"name": "ppo", "advantage": "raw", **options})
     targets = goal.plan([Group(tuple(episodes))]).targets
-    return goal.credit(targets, [np.array(own, float) for own in values])[0]
+    return goal.use_values(targets, [np.array(own, float) for own in values])[0]
 
 
 def learner_for(model, algorithm=None, **settings):
     recipe = Recipe(model=model, device="cpu", algorithm={"name": "ppo", **(algorithm or {})}, **settings)
-    recipe = recipe.for_model(1024)
-    learner = build_learner(recipe, load_policy(recipe, ModelFiles.read(model)))
+    learner, algorithm = learner_of(recipe)
     torch.manual_seed(0)
     learner.policy.model.critic.weight.data.normal_(std=0.1)
-    return learner, build_objective(recipe, 0)
+    return learner, algorithm
 
 
 @pytest.mark.parametrize("observation", [2, 50])
@@ -49,7 +44,7 @@ def test_over_turns_a_turn_is_one_action():
     one = episode(replace(turn([5], [6, 7]), reward=2.0), turn([5, 6, 7, 8], [9, 9, 9]), reward=3.0)
     (target,) = credit([one], [[0.5, 99, 0.25, 99, 99, 0]], gamma=0.5, lam=0.5, gae_over="turns")
     assert target.advantages.tolist() == [2 + 0.125 - 0.5 + 0.25 * 0.75] * 2 + [0.75] * 3
-    assert target.begins.tolist() == [True, False, True, False, False]
+    assert target.begins_action.tolist() == [True, False, True, False, False]
 
 
 @pytest.mark.parametrize(("scored_at_end", "expected"), [(False, 1 + 0.5 * 4), (True, 1)])

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from sapwood.algorithms.advantages import Estimator, group_advantages
-from sapwood.algorithms.dpo import Dpo
-from sapwood.algorithms.sft import Supervised
 from sapwood.episode import Episode, Group, Task, Turn
+from support.batches import objective
 
 TIED = [(0.1 + 0.2, 0.3), (0.1 + 0.2 - 0.3, 0.0), (float(np.float32(0.3)), 0.3), (sum([0.1] * 10), 1.0)]
 APART = [(1.0, 1.000001), (1e-9, 2e-9), (1e9, 1e9 + 1)]
@@ -24,8 +23,10 @@ def test_only_a_real_difference_is_a_signal(pair):
     is_real = pair in APART
     assert [any(group_advantages(pair, name)) for name in get_args(Estimator)] == [is_real] * 6
     assert group(*pair).has_signal == is_real
-    assert Dpo(0.1, 1, False).plan([group(*pair)]).metrics["pairs"] == is_real
-    assert Supervised(1, max(pair)).plan([group(*pair)]).metrics["kept"] == (0.5 if is_real else 1)
+    assert objective(name="dpo").plan([group(*pair)]).metrics["pairs"] == is_real
+    assert objective(name="sft", min_reward=max(pair)).plan([group(*pair)]).metrics["kept"] == (
+        0.5 if is_real else 1
+    )
 
 
 def test_a_tie_shares_its_rank_beside_a_real_difference():

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from sapwood import BadInput
+from sapwood.algorithms.grpo import Grpo
 from sapwood.config.reading import read_recipe
 from sapwood.config.recipe import Recipe
-from sapwood.settings import Config
 from support.runs import command, contents, write_recipe
 
 
@@ -129,11 +129,18 @@ def test_a_folder_that_holds_no_run(refused, words):
 
 def test_a_misspelling_of_any_key_names_the_key():
     tried = set()
-    for section, field in Recipe.model_fields.items():
-        kinds = [field.annotation, *getattr(field.annotation, "__args__", ())]
-        configs = [kind for kind in kinds if Config in getattr(kind, "__mro__", ())]
-        for key in [section, *(f"{section}.{name}" for kind in configs for name in kind.model_fields)]:
+    for section in Recipe.known_keys():
+        section_class = Grpo if section == "algorithm" else Recipe.section_class(section)
+        names = section_class.model_fields if section_class else ()
+        for key in [section, *(f"{section}.{name}" for name in names)]:
             with pytest.raises(BadInput, match=f"did you mean `{key.rpartition('.')[2]}`"):
                 read_recipe(None, [f"{key}{key[-1]}=1"])
             tried.add(key)
-    assert {"steps", "rollout.group_size", "lora.rank", "cluster.learners"} <= tried
+    assert {
+        "steps",
+        "rollout.group_size",
+        "lora.rank",
+        "cluster.learners",
+        "memory.slots",
+        "algorithm.kl",
+    } <= tried

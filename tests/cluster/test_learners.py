@@ -13,10 +13,9 @@ from sapwood.cluster.worker_setup import WorkerSetup
 from sapwood.config.recipe import Recipe
 from sapwood.episode import Group
 from sapwood.errors import BadInput, RunFailed
-from sapwood.models.files import ModelFiles
-from sapwood.policies.learners import build_learner, build_objective, load_policy
+from sapwood.policies.base import make_spec
 from support import tiny
-from support.batches import episode, objective, plain_scores, random_groups, sampled_by, turn
+from support.batches import episode, learner_of, objective, plain_scores, random_groups, sampled_by, turn
 
 TIMEOUT = 200
 
@@ -52,11 +51,11 @@ def on_each(members, function, *arguments):
 
 def recipe_for(model, optimizer="adamw", lr=1e-2, max_grad_norm=1.0, **settings):
     optimizer = {"name": optimizer, "lr": lr, "weight_decay": 0.1, "max_grad_norm": max_grad_norm}
-    return Recipe(model=model, device="cpu", optimizer=optimizer, cluster={}, **settings).for_model(1024)
+    return make_spec(Recipe(model=model, device="cpu", optimizer=optimizer, cluster={}, **settings)).recipe
 
 
 def alone(recipe):
-    return build_learner(recipe, load_policy(recipe, ModelFiles.read(recipe.model)))
+    return learner_of(recipe)[0]
 
 
 def update(learner, groups, **algorithm):
@@ -128,7 +127,7 @@ def test_two_learners_give_the_ppo_update_of_one(learners, models, state, separa
         "freeze": ["layers.0"],
     }
     recipe = recipe_for(models("qwen3"), "muon", critic=critic, **settings)
-    one, two, goal = alone(recipe), learners(2, recipe), build_objective(recipe, 0)
+    (one, goal), two = learner_of(recipe), learners(2, recipe)
     before = state(one)
     for seed in range(2):
         targets = goal.plan(sampled_by(tiny.plain_model(recipe.model), random_groups(seed))).targets

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import sapwood
-from sapwood.config.reading import PYTHON_OBJECT, read_recipe
+from sapwood.config.reading import read_recipe
 from sapwood.config.record import to_toml
 from sapwood.data.files import read_rows
 from sapwood.data.tasks import DataConfig, load_tasks
 from sapwood.errors import BadInput
+from sapwood.settings import PYTHON_OBJECT
 from sapwood.trainer.verify import verify_run
 from support.runs import write_recipe
 

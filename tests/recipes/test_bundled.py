@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import sapwood
 from sapwood.config.reading import read_recipe
 from sapwood.recipes import agent, code_tasks, quickstart
-from sapwood.trainer.inputs import read_tasks
+from sapwood.trainer.task_sets import read_tasks
 from support.runs import exported, lines
 from support.scoring import rewards_of
 from support.scripts import Stage, play

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from sapwood.algorithms.sft import Supervised
 from sapwood.data.demonstrations import conversations
 from sapwood.data.tasks import DataConfig, to_task
 from sapwood.envs.tools import Tool
@@ -11,7 +10,7 @@ from sapwood.episode import Group
 from sapwood.errors import BadInput
 from sapwood.rollout.demonstrations import DemonstrationEncoder
 from support import tiny
-from support.batches import policy_for, sgd_step
+from support.batches import objective, policy_for, sgd_step
 from support.scripts import WITH_TOOLS, chat_for, play
 
 WORDS = tiny.tokenizer()
@@ -71,7 +70,7 @@ def test_the_gradient_is_that_of_cross_entropy_on_the_rendered_conversation(mode
     plain = tiny.plain_model(models())
     (loss := plain(ids, labels=labels).loss).backward()
     ours, metrics = sgd_step(
-        policy_for(models()), Supervised(1), [Group((demonstrate({"messages": messages}),))]
+        policy_for(models()), objective(name="sft"), [Group((demonstrate({"messages": messages}),))]
     )
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5) and metrics["logprob_gap"] is None
     for name, parameter in plain.named_parameters():

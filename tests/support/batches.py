@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sapwood.algorithms.base import AlgorithmConfig
-from sapwood.algorithms.policy_gradient import PolicyGradient
+from sapwood.algorithms.base import StageFacts, read_algorithm
 from sapwood.episode import Episode, Group, Task, Turn
 from sapwood.learner.local import LocalLearner
 from sapwood.models.files import ModelFiles
 from sapwood.models.policy import CausalPolicy
+from sapwood.policies.base import make_spec
+from sapwood.policies.learners import build_learner, load_policy
 from support import tiny
 
 
@@ -18,8 +19,15 @@ def policy_for(folder, device="cpu", **options):
     return CausalPolicy(ModelFiles.read(str(folder)), torch.device(device), **options)
 
 
-def objective(**options):
-    return PolicyGradient(AlgorithmConfig(**options), longest_episode=20)
+def objective(has_rewards=True, has_branches=False, **options):
+    return read_algorithm(options).for_stage(StageFacts(20, has_rewards, has_branches))
+
+
+def learner_of(recipe):
+    """A learner in this process, and the algorithm that a stage of the recipe would give it."""
+    spec = make_spec(recipe)
+    algorithm = recipe.algorithm.for_stage(StageFacts(has_rewards=bool(recipe.rewards)))
+    return build_learner(spec, load_policy(spec)), algorithm
 
 
 def turn(context, sampled, logprobs=None):

@@ -11,6 +11,7 @@ from sapwood.episode import Task
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.env_agent import EnvAgent
 from sapwood.rollout.player import Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
@@ -67,8 +68,9 @@ class Stage:
         new_env = env_maker(
             env, env_options or {}, find_tools(tools, SandboxConfig(seconds=1)), self.chat.config.timeout
         )
+        agent = EnvAgent(new_env, self.chat.config.max_turns)
         self.player = Player(
-            self.chat.config, new_env, self.chat, self.sampler, self.ledger, self.notices.append
+            self.chat.config, agent, self.chat, self.sampler, self.ledger, self.notices.append
         )
 
     def playing(self, task=None, attempts=1):

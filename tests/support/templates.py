@@ -15,6 +15,7 @@ from sapwood.episode import Task
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.env_agent import EnvAgent
 from sapwood.rollout.player import Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.sandbox import SandboxConfig
@@ -71,8 +72,8 @@ class Reciter:
 def play(chat, replies, task=None, tools=(), env=None, rewards=None):
     """A reply that has no end token counts as cut off."""
     ledger, sandbox = Ledger(), SandboxConfig()
-    new_env = env_maker(env, {}, find_tools(tools, sandbox), 10)
-    player = Player(chat.config, new_env, chat, Reciter(chat.template.tokenizer, replies), ledger, print)
+    agent = EnvAgent(env_maker(env, {}, find_tools(tools, sandbox), 10), chat.config.max_turns)
+    player = Player(chat.config, agent, chat, Reciter(chat.template.tokenizer, replies), ledger, print)
     scorer = Scorer(rewards or {}, sandbox=sandbox, ledger=ledger, turns=4)
 
     async def playing():

@@ -104,8 +104,11 @@ def test_one_nan_from_the_sampler_is_counted_and_left_out(settings_for, monkeypa
 
 
 def test_repeated_nan_gradients_stop_the_run_and_touch_nothing(settings_for, monkeypatch, tmp_path):
-    run, loss = sapwood.train(**settings_for(steps=1, data={"eval_fraction": 0})).path, PolicyGradient.loss
-    monkeypatch.setattr(PolicyGradient, "loss", lambda *given: (loss(*given)[0] * math.nan, {}))
+    run, loss = (
+        sapwood.train(**settings_for(steps=1, data={"eval_fraction": 0})).path,
+        PolicyGradient.compute_loss,
+    )
+    monkeypatch.setattr(PolicyGradient, "compute_loss", lambda *given: (loss(*given)[0] * math.nan, {}))
     with pytest.raises(sapwood.RunFailed, match="not finite for 3 steps in a row"):
         sapwood.train(**settings_for(steps=9, data={"eval_fraction": 0}))
     assert summary(run)["status"] == "failed" and "not finite" in summary(run)["reason"]

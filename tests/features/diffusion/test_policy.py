@@ -11,7 +11,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sapwood.algorithms.sft import Supervised
 from sapwood.episode import Group
 from sapwood.features.diffusion.config import DiffusionConfig
 from sapwood.learner.local import LocalLearner
@@ -168,7 +167,7 @@ def test_the_supervised_loss_is_the_masked_cross_entropy_over_t(toy):
             chance_over_t * plain_logprobs(model, PROMPT, state)[hidden, reply[[*hidden]]].sum().item()
         )
     groups = [Group((masked.episode(PROMPT, reply, np.zeros(3), seed),)) for seed in range(4000)]
-    _, metrics = sgd_step(policy, Supervised(1), groups)
+    _, metrics = sgd_step(policy, objective(name="sft"), groups)
     assert metrics["loss"] == pytest.approx(expected / 3, rel=0.03)
 
 

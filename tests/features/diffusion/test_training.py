@@ -11,7 +11,7 @@ import sapwood
 from sapwood.config.reading import read_recipe
 from sapwood.features.diffusion.actor import DiffusionConversation
 from sapwood.recipes import diffusion
-from sapwood.trainer.inputs import read_tasks
+from sapwood.trainer.task_sets import read_tasks
 from support import masked, runs, scoring
 
 ROOT = Path(__file__).parents[3]

@@ -12,12 +12,13 @@ from sapwood.engines.local import LocalSampler
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.features.memory.actor import TaskWithMemory
+from sapwood.features.memory.engine import MemoryEngine
 from sapwood.features.memory.replay import Replay
 from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import episode_logprobs
 from sapwood.models.loading import blocks
-from sapwood.policies.causal import kind_of
-from sapwood.policies.learners import build_chat
+from sapwood.policies.base import make_spec
+from sapwood.rollout.actor import ConversationOptions
 from support import tiny
 
 
@@ -43,14 +44,12 @@ class Rig:
     def __init__(self, model, trained=True, **settings):
         memory = {"slots": 3, "width": 8}
         recipe = read_recipe(None, model=model, policy="memory", device="cpu", memory=memory, **settings)
-        kind = kind_of(
-            recipe.model_copy(update={"rollout": recipe.rollout.model_copy(update={"max_tokens": 3})})
-        )
-        self.policy, self.window = kind.load(None), build_chat(kind.recipe, kind.files)
+        spec = make_spec(recipe.with_settings(rollout={"max_tokens": 3}))
+        self.policy, self.window = spec.load(), spec.actors
         self.slots, self.plain = self.policy.model.memory, tiny.plain_model(model)
         for reader in self.slots.read if trained else ():
             torch.nn.init.normal_(reader.out.weight, generator=torch.Generator().manual_seed(0))
-        self.sampler = LocalSampler(self.policy, 2)
+        self.sampler = LocalSampler(self.policy, 2, new_engine=MemoryEngine)
 
     def play(self, starts):
         async def ask(request):
@@ -58,8 +57,7 @@ class Rig:
 
         async def one(seed, start):
             task = Task("row", "") if start is None else TaskWithMemory("row", "", memory=start)
-            env = type("Env", (), {"tools": [], "stop_strings": ()})
-            actor = self.window.new(task, env, ask, seed, False)
+            actor = self.window.new(task, ConversationOptions(), ask, seed, False)
             return Episode(task, tuple([(await actor.act(seen))[0] for seen in OBSERVATIONS]))
 
         async def together():
@@ -161,4 +159,4 @@ def test_memory_stays_bounded_over_a_thousand_turns_whatever_the_weights():
 
 def test_more_reads_than_blocks_are_refused(models):
     with pytest.raises(BadInput, match=r"memory.reads: the model has only 2 blocks"):
-        kind_of(read_recipe(None, model=models(), policy="memory", memory={"reads": 3})).load(None)
+        make_spec(read_recipe(None, model=models(), policy="memory", memory={"reads": 3})).load()

@@ -14,7 +14,7 @@ from sapwood.config.reading import read_recipe
 from sapwood.errors import BadInput
 from sapwood.learner.local import LocalLearner
 from sapwood.recipes import memory
-from sapwood.trainer.inputs import read_tasks
+from sapwood.trainer.task_sets import read_tasks
 from support import remembering, runs
 
 

@@ -7,7 +7,7 @@ import pytest
 from sapwood import RunFailed
 from sapwood.errors import BudgetReached
 from sapwood.features.search import retriever
-from sapwood.features.search.teacher import Teacher, TeacherConfig
+from sapwood.features.search.teacher import TeacherConfig
 from sapwood.protocols import Batch
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.player import Timers
@@ -23,7 +23,7 @@ SCRIPT = [search("the Mira"), "<think>Next.</think> " + search("pears"), answer(
 
 def collect(stage=None, attempts=2, task=TASK, **teacher):
     stage = stage or stage_for(SCRIPT)
-    own = Teacher(TeacherConfig(**teacher), stage.ledger) if teacher else None
+    own = TeacherConfig(**teacher).open_brancher(stage.ledger) if teacher else None
     return asyncio.run(
         GroupCollector(stage.player, stage.scorer, attempts, own, not teacher).groups([task], Timers())
     )[0]
