@@ -40,6 +40,29 @@ def test_it_resumes_with_the_tasks_that_it_had_not_reached(run, recipe):
     assert counts == {sum(line["optimizer_steps"] for line in lines(run))} == {4}
 
 
+def test_a_change_of_data_chat_is_noticed_though_format_1_did_not_record_it(run, capsys):
+    assert command("train", run / "recipe.toml", "steps=3", "data.chat=false") == 2
+    assert "data: chat was True and is now False" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_old_run_without_the_chat_template_does_not_look_changed(settings_for, staged):
+    def settings(steps, chat):
+        if staged:
+            return settings_for(steps=None, stages=[{"steps": steps, "data": {"chat": chat}}])
+        return settings_for(steps=steps, data={"chat": chat})
+
+    run = sapwood.train(**settings(1, False)).path
+    manifest = json.loads((run / "manifest.json").read_text())
+    del manifest["settings"]["data"], manifest["critics"]
+    manifest["settings"]["stages"].pop("0.data.chat", None)
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    assert command("verify", run) == 0
+    with pytest.raises(sapwood.BadInput, match="chat was False and is now True"):
+        sapwood.train(**settings(2, True))
+    assert sapwood.train(**settings(2, False)).summary["steps"] == 2
+
+
 def test_a_new_run_still_writes_every_key_of_format_1(settings_for):
     new, old = sapwood.train(**settings_for(steps=2)).path, FIXTURE / "run"
     logs = [
