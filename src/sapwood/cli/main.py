@@ -32,6 +32,7 @@ Checkpoint = Annotated[str, typer.Option(help="latest, best, or a step.")]
 
 
 def show(text: str, err: bool = False) -> None:
+    """Prints a line, with secrets redacted and control characters made harmless."""
     typer.echo(printable(redact(text)), err=err)
 
 
@@ -70,13 +71,15 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
     problems = 0
     for finding in check_recipe(read_recipe(recipe, overrides or ())):
-        problems += finding.level == "problem"
+        if finding.level == "problem":
+            problems += 1
         typer.secho(f"{finding.level:8}", fg=colours[finding.level], nl=False)
         show(finding.text)
         for text, trained in finding.shown:
-            typer.secho(
-                printable(f"«{text}»" if trained else text), fg="green" if trained else None, nl=False
-            )
+            if trained:
+                typer.secho(printable(f"«{text}»"), fg="green", nl=False)
+            else:
+                typer.secho(printable(text), nl=False)
         if finding.shown:
             show("")
     show(f"Problems to mend before training: {problems}." if problems else "Ready to train.")
@@ -97,13 +100,15 @@ def score(
     from sapwood.runs.files import to_json
     from sapwood.trainer.score import score_file
 
-    results, estimated = sys.stdout, False
-    with redirect_stdout(sys.stderr):  # a reward's own prints must not land among the results
+    results = sys.stdout
+    warned_of_estimate = False
+    with redirect_stdout(sys.stderr):  # What a reward prints must not land among the results.
         for episode in score_file(read_last_stage(recipe, overrides or ()), file):
             print(to_json({"reward": episode.reward, "parts": episode.parts}), file=results, flush=True)
             if episode.reward is None:
                 show(f"{episode.task.place}: unscored: {'; '.join(episode.notes.values())}", err=True)
-            if not estimated and (estimated := ESTIMATED in episode.notes.values()):
+            if not warned_of_estimate and ESTIMATED in episode.notes.values():
+                warned_of_estimate = True
                 show(f"warning: {ESTIMATED}. For exact counts, add a `completion_ids` column.", err=True)
 
 
@@ -128,10 +133,11 @@ def evaluate(
     if as_json:
         print(to_json(result))
         return
-    for name, one in {"held_out": result, **result["extra_eval"]}.items():
-        show(f"{name}: {describe_score(one)}")
-        for part, mean in one["parts"].items() if len(one["parts"]) > 1 else ():
-            show(f"  {part}: {mean:.3f}")
+    for name, set_score in {"held_out": result, **result["extra_eval"]}.items():
+        show(f"{name}: {describe_score(set_score)}")
+        if len(set_score["parts"]) > 1:
+            for part, mean in set_score["parts"].items():
+                show(f"  {part}: {mean:.3f}")
 
 
 @app.command()
@@ -158,13 +164,12 @@ def verify(run: RunPath, overrides: Overrides = None) -> None:
 
     results = verify_run(run, overrides or ())
     for subject, problems in results:
-        verdict = (
-            "not checked: the folder has nothing to compare"
-            if problems is None
-            else "DIFFERS"
-            if problems
-            else "ok"
-        )
+        if problems is None:
+            verdict = "not checked: the folder has nothing to compare"
+        elif problems:
+            verdict = "DIFFERS"
+        else:
+            verdict = "ok"
         show("\n  ".join([f"{subject}: {verdict}", *(problems or ())]))
     raise typer.Exit(1 if any(result.problems for result in results) else 0)
 
@@ -206,34 +211,36 @@ def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -
     from sapwood.settings import nearest
 
     if name is None:
-        for known, path in bundled().items():
-            opening = takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
-            summary = " ".join(line.lstrip("# ") for line in opening)
-            show(textwrap.fill(f"{known:12}{summary}", 100, subsequent_indent=" " * 12))
+        for recipe_name, path in bundled().items():
+            header_comment = takewhile(
+                lambda line: line.startswith("#"), path.read_text("utf-8").splitlines()
+            )
+            summary = " ".join(line.lstrip("# ") for line in header_comment)
+            show(textwrap.fill(f"{recipe_name:12}{summary}", 100, subsequent_indent=" " * 12))
         return
     if name not in bundled():
         raise BadInput(f"there is no bundled recipe `{name}`; {nearest(name, bundled())}")
     recipe = bundled()[name]
-    sources = [
-        recipe,
-        *(one for one in recipe.parent.glob("*.py") if f'"{one.name}:' in recipe.read_text("utf-8")),
-    ]
-    if taken := [path.name for path in sources if Path(path.name).exists()]:
-        raise BadInput(f"{taken[0]}: already exists here, and is left as it is")
+    recipe_text = recipe.read_text("utf-8")
+    # The Python files that the recipe names, as "file.py:function", are copied with it.
+    python_files = [path for path in recipe.parent.glob("*.py") if f'"{path.name}:' in recipe_text]
+    sources = [recipe, *python_files]
+    if existing := [path.name for path in sources if Path(path.name).exists()]:
+        raise BadInput(f"{existing[0]}: already exists here, and is left as it is")
     for path in sources:
         shutil.copyfile(path, path.name)
-    show(
-        f"Wrote {' and '.join(sorted(path.name for path in sources))}. Run it with: sapwood train {name}.toml"
-    )
+    written = " and ".join(sorted(path.name for path in sources))
+    show(f"Wrote {written}. Run it with: sapwood train {name}.toml")
 
 
 def main() -> None:
+    """Runs the command. The exit status is 2 for bad input, and 1 for any other failure."""
     try:
         app()
     except BadInput as error:
         show(f"error: {error}", err=True)
         sys.exit(2)
-    except BrokenPipeError:
+    except BrokenPipeError:  # The reader has gone, as `head` does. The flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except BudgetReached as error:
         show(f"Stopped at a cap: {error}", err=True)

@@ -1,4 +1,4 @@
-"""The recipe's [data]: rows become tasks, and tasks become a training set and held-out sets."""
+"""The recipe's `[data]` section, which turns rows into tasks and splits them into train and held-out sets."""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,20 +33,24 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.settings import HASHED, Config, Mark, nearest
 
-WORDING = ("prompt", "system", "examples", "chat")  # the settings that make a prompt of a row
+WORDING = ("prompt", "system", "examples", "chat")  # The settings that turn a row into a prompt.
 
 
 class Example(Config):
+    """A few-shot example, which is put before every prompt."""
+
     user: str
     assistant: str
 
 
 class DataConfig(Config):
+    """Says where the rows come from, which are held out, and how a row becomes a prompt and an answer."""
+
     # The sources are Any, so that pydantic leaves rows from Python alone.
     train: Annotated[Any, HASHED, Mark.ROWS] = Field(default=None, repr=False)
     eval: Annotated[Any, HASHED, Mark.ROWS] = Field(default=None, repr=False)
     extra_eval: Annotated[dict[str, Any], HASHED, Mark.NAMED_ROWS] = Field(default={}, repr=False)
-    # These decide which tasks there are and how they read, so the tasks' hashes show a change to them.
+    # These decide which tasks there are and what they say, so a resume notices a change by the tasks' hashes.
     eval_fraction: Annotated[float, HASHED] = Field(default=0.1, ge=0, lt=1)
     eval_limit: Annotated[PositiveInt, HASHED] = 256
     split_by: Annotated[str | None, HASHED] = None
@@ -62,112 +66,133 @@ class DataConfig(Config):
             raise ValueError("`system` and `examples` are chat messages, so they need chat = true")
         if self.eval is not None and self.eval_fraction not in (0, DataConfig().eval_fraction):
             raise ValueError("`eval_fraction` has no effect when `eval` is given; leave one of them out")
-        if taken := {"train", "held_out"} & set(self.extra_eval):
-            raise ValueError(f"extra_eval: the name `{taken.pop()}` is taken; choose another")
+        if reserved := {"train", "held_out"} & set(self.extra_eval):
+            raise ValueError(f"extra_eval: the name `{reserved.pop()}` is taken; choose another")
         return self
 
     @property
     def opening(self) -> list[Message]:
-        """The system message and the examples."""
+        """The messages that come before every prompt: the system message, and then the few-shot examples."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         return system + self.shots
 
     @property
     def shots(self) -> list[Message]:
-        return [{"role": role, "content": text} for example in self.examples for role, text in example]
+        """The few-shot examples, as alternating messages of the user and the assistant."""
+        messages = []
+        for example in self.examples:
+            messages.append({"role": "user", "content": example.user})
+            messages.append({"role": "assistant", "content": example.assistant})
+        return messages
 
 
 @dataclass(frozen=True)
 class TaskSets:
+    """A stage's training tasks and its held-out sets by name, with any warnings about the data."""
+
     train: Sequence[Task]
     held_out: dict[str, list[Task]]
     warnings: list[str]
-    written: dict[str, list[Task]] = field(default_factory=dict)  # of each set whose rows were interpreted
+    # The tasks as their rows literally spell them, for each set in which that differs from the real tasks.
+    written: dict[str, list[Task]] = field(default_factory=dict)
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        """A hash of each set as its rows spell it, which holds from one release to the next."""
-        return {name: identity.fingerprint(self.written.get(name, tasks)) for name, tasks in self._sets()}
+        """A hash of each set as its rows literally spell it, which stays the same between releases."""
+        return {
+            name: identity.fingerprint(self.written.get(name, tasks)) for name, tasks in self._named_sets()
+        }
 
     @cached_property
     def reading(self) -> dict[str, str]:
-        """A hash of each set as the model is shown it."""
+        """A hash of each set as the model sees it, which changes if a release reads the rows differently."""
         return {
             name: identity.fingerprint(tasks) if name in self.written else self.fingerprint[name]
-            for name, tasks in self._sets()
+            for name, tasks in self._named_sets()
         }
 
-    def _sets(self) -> list[tuple[str, Sequence[Task]]]:
+    def _named_sets(self) -> list[tuple[str, Sequence[Task]]]:
         return [("train", self.train), *self.held_out.items()]
 
 
-class _Loaded(NamedTuple):
+class _LoadedRow(NamedTuple):
     task: Task
-    written: Task
+    written: Task  # The task as the row literally spells it. It is `task` itself if they are the same.
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The cycle collector would walk the growing list of rows again and again, and free nothing."""
-    was_on = gc.isenabled()
+def _garbage_collection_paused() -> Iterator[None]:
+    """Pauses Python's cycle collector, which would scan the growing list of rows often and free nothing."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
-@_collector_paused()
+@_garbage_collection_paused()
 def load_tasks(config: DataConfig, need_prompt: bool = True) -> TaskSets:
+    """Reads the training set and the held-out sets. Raises BadInput for a row that cannot become a task."""
     if config.train is None:
         raise BadInput("data.train is missing: name a file of tasks")
-    sets = {"train": _load(config.train, "data.train", config, "train", need_prompt)}
+    sets = {"train": _load_rows(config.train, "data.train", config, "train", need_prompt)}
     if config.eval_fraction > 0:
         if config.eval is None:
-            sets = _split(sets["train"], config)
+            sets = _split_off_held_out(sets["train"], config)
         else:
-            sets["held_out"] = _load(config.eval, "data.eval", config, "test", need_prompt)
+            sets["held_out"] = _load_rows(config.eval, "data.eval", config, "test", need_prompt)
         for name, source in config.extra_eval.items():
-            sets[name] = _load(source, f"data.extra_eval.{name}", config, "test", need_prompt)
+            sets[name] = _load_rows(source, f"data.extra_eval.{name}", config, "test", need_prompt)
     tasks, written = {}, {}
-    for name, loaded in sets.items():
-        used = loaded if name == "train" else splits.sample(loaded, config.eval_limit)
-        tasks[name] = [one.task for one in used]
-        if any(one.written is not one.task for one in used):
-            written[name] = [one.written for one in used]
-    every = (task for some in tasks.values() for task in some)
-    warnings = companions.unseen(every, config.prompt, config.answer)
+    for name, rows in sets.items():
+        used = rows if name == "train" else splits.sample(rows, config.eval_limit)
+        tasks[name] = [row.task for row in used]
+        if any(row.written is not row.task for row in used):
+            written[name] = [row.written for row in used]
+    all_tasks = (task for set_tasks in tasks.values() for task in set_tasks)
+    warnings = companions.unseen(all_tasks, config.prompt, config.answer)
     warnings += mistaken_for_prompts({"train": config.train, "eval": config.eval, **config.extra_eval})
     train = tasks.pop("train")
     return TaskSets(train, tasks, warnings + splits.overlaps(train, tasks, config.split_by), written)
 
 
-def _split(loaded: list[_Loaded], config: DataConfig) -> dict[str, list[_Loaded]]:
-    tasks, written = [one.task for one in loaded], [one.written for one in loaded]
-    held = splits.hold_out(tasks, written, config.eval_fraction, config.eval_limit, config.split_by)
+def _split_off_held_out(rows: list[_LoadedRow], config: DataConfig) -> dict[str, list[_LoadedRow]]:
+    tasks = [row.task for row in rows]
+    written = [row.written for row in rows]
+    held_out_mask = splits.hold_out(tasks, written, config.eval_fraction, config.eval_limit, config.split_by)
     return {
-        "train": [one for one, is_held in zip(loaded, held, strict=True) if not is_held],
-        "held_out": [one for one, is_held in zip(loaded, held, strict=True) if is_held],
+        "train": [row for row, is_held_out in zip(rows, held_out_mask, strict=True) if not is_held_out],
+        "held_out": [row for row, is_held_out in zip(rows, held_out_mask, strict=True) if is_held_out],
     }
 
 
-def _load(source: Any, name: str, config: DataConfig, split: str, need_prompt: bool) -> list[_Loaded]:
-    wanted = [*filter(None, (config.prompt, config.answer, config.split_by)), *fields(config.prompt or "")]
+def _load_rows(source: Any, name: str, config: DataConfig, split: str, need_prompt: bool) -> list[_LoadedRow]:
+    """Reads one source. `name` is its key in the recipe, and `split` is the split to take if it has many."""
+    wanted_columns = [column for column in (config.prompt, config.answer, config.split_by) if column]
+    wanted_columns += fields(config.prompt or "")
     wording = identity.Wording(config.prompt, config.answer, config.system, config.shots, need_prompt)
     loaded = []
-    for place, row in read_rows(source, name, wanted, split):
+    for place, row in read_rows(source, name, wanted_columns, split):
         task = to_task(place, row, config, need_prompt)
-        loaded.append(_Loaded(task, identity.as_written(task, row, wording)))
+        loaded.append(_LoadedRow(task, identity.as_written(task, row, wording)))
     if not loaded:
         raise BadInput(f"{name}: {source if isinstance(source, str) else 'the source'} holds no rows")
-    if config.answer and all(lookup(one.task.columns, config.answer) is MISSING for one in loaded):
-        raise _no_column(loaded[0].task.place, loaded[0].task.columns, "data.answer", config.answer)
+    if config.answer and all(lookup(entry.task.columns, config.answer) is MISSING for entry in loaded):
+        raise _missing_column_error(
+            loaded[0].task.place, loaded[0].task.columns, "data.answer", config.answer
+        )
     return loaded
 
 
 def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt: bool = True) -> Task:
-    """Without `need_prompt`, a row that has no prompt gets an empty one."""
+    """Turns a row into a task. `place` says where the row came from, for error messages.
+
+    If the row's conversation ends with an assistant's message, that is removed from the prompt, and is the
+    answer unless the row has another. A row with no prompt is an error, unless `need_prompt` is false, in
+    which case its prompt is empty.
+    """
     row = restored_row(place, row, config.prompt)
     try:
         prompt = _find_prompt(place, row, config)
@@ -180,56 +205,68 @@ def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt:
         prompt = checked_messages(prompt, place)
         if prompt[-1]["role"] == "assistant":
             reply = prompt.pop()["content"]
-            answer = reply if is_blank(answer) else answer
+            if is_blank(answer):
+                answer = reply
         if all(is_blank(message["content"]) for message in prompt):
             raise BadInput(f"{place}: the messages hold nothing to reply to")
     return Task(place, whole_prompt(place, prompt, row, config), answer, row)
 
 
 def find_answer(row: Mapping[str, Any], config: DataConfig) -> Any:
+    """Returns the row's reference answer, from `data.answer` or a column with a usual name, or else None."""
     answer = lookup(row, config.answer) if config.answer else first_of(row, ANSWERS)[1]
     return None if answer is MISSING else answer
 
 
 def final_reply(task: Task, config: DataConfig) -> Message | None:
-    """The assistant's message that was taken off the end of the row's conversation."""
-    own = lookup(task.columns, config.prompt) if config.prompt else prompt_column(task.columns)[1]
-    last = checked_messages(own, task.place)[-1] if isinstance(own, list) and own else None
-    return last if last and last["role"] == "assistant" else None
+    """Returns the assistant's message that ends the row's conversation, which the prompt leaves out."""
+    conversation = lookup(task.columns, config.prompt) if config.prompt else prompt_column(task.columns)[1]
+    if not isinstance(conversation, list) or not conversation:
+        return None
+    last = checked_messages(conversation, task.place)[-1]
+    return last if last["role"] == "assistant" else None
 
 
 def whole_prompt(
     place: str, prompt: str | list[Message], row: Mapping[str, Any], config: DataConfig
 ) -> str | list[Message]:
-    """With the system message, the recipe's examples and the row's history before it."""
-    system, earlier = config.system, config.shots if config.examples else []
+    """Returns the prompt with the system message, the few-shot examples and the row's history before it."""
+    system = config.system
+    earlier = config.shots if config.examples else []
     if config.chat or isinstance(prompt, list):
-        own_system, history = companions.opening(place, prompt, row, config.prompt)
-        system, earlier = own_system if system is None else system, earlier + history
+        row_system, history = companions.opening(place, prompt, row, config.prompt)
+        if system is None:
+            system = row_system
+        earlier = earlier + history
     if system is not None or earlier:
         prompt = wrap(prompt, system, earlier, place)
+    text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)
     try:
-        (prompt if isinstance(prompt, str) else "".join(turn["content"] for turn in prompt)).encode()
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])
-        raise BadInput(f"{place}: the prompt holds {half}, which is half of a character") from None
+        text.encode()
+    except UnicodeEncodeError as error:  # JSON can hold a lone surrogate, which is not valid Unicode text.
+        surrogate = ascii(error.object[error.start])
+        raise BadInput(f"{place}: the prompt holds {surrogate}, which is half of a character") from None
     return prompt
 
 
 def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str | list[Message]:
+    """Returns the row's prompt, from the column or template in `data.prompt`, or else from a usual column."""
     if config.prompt is None:
         column, value = prompt_column(row)
         if column is None:
             return _implicit_prompt(place, row, config)
-        if column == "instruction" and not isinstance(value, list | dict):  # Alpaca's
-            value = "\n\n".join(as_text(one) for one in (value, lookup(row, "input")) if not is_blank(one))
+        if column == "instruction" and not isinstance(value, list | dict):
+            # The Alpaca format splits a prompt into `instruction` and `input`.
+            pieces = (value, lookup(row, "input"))
+            value = "\n\n".join(as_text(piece) for piece in pieces if not is_blank(piece))
     elif fields(column := config.prompt):
         value = fill(config.prompt, row, place)
         if all(is_blank(lookup(row, path)) for path in fields(config.prompt)):
             raise BadInput(f"{place}: data.prompt takes no text from this row")
     elif (value := lookup(row, column)) is MISSING:
-        raise _no_column(place, row, "data.prompt", column)
-    elif isinstance(value, str) and fold(column) in SIDES:  # the whole side would give its reply away
+        raise _missing_column_error(place, row, "data.prompt", column)
+    elif isinstance(value, str) and fold(column) in SIDES:
+        # `chosen` and `rejected` include the reply, so only the start that they share is the prompt.
         value = read_pair(place, row, config.chat, column).opening or value
     if is_blank(value):
         raise BadInput(f"{place}: the prompt (`{column}`) is empty")
@@ -241,6 +278,10 @@ def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str 
 
 
 def _implicit_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str | list[Message]:
+    """Returns the prompt of a row with no prompt column: a preference pair's shared start, or the evidence.
+
+    If the row has neither, it raises BadInput with the most likely cause.
+    """
     if opening := read_pair(place, row, config.chat, None).opening:
         return opening
     if any(lookup(row, name) is not MISSING for name in COLUMNS):
@@ -248,16 +289,16 @@ def _implicit_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> 
     name, value = first_of(row, CONVERSATIONS)
     if name is not None:
         raise BadInput(f"{place}: `{name}` must list messages with `from` and `value` (got {value!r:.60})")
-    if null := [name for name in PROMPTS if lookup(row, name) is None]:
-        raise BadInput(f"{place}: the prompt (`{null[0]}`) is empty")
+    if null_columns := [name for name in PROMPTS if lookup(row, name) is None]:
+        raise BadInput(f"{place}: the prompt (`{null_columns[0]}`) is empty")
     is_pair = all(lookup(row, side) is not MISSING for side in SIDES)
+    pair_hint = ", and `chosen` and `rejected` do not begin with the same one" if is_pair else ""
     raise BadInput(
-        f"{place}: no prompt in a column with a usual name ({', '.join(PROMPTS)}, conversations)"
-        f"{', and `chosen` and `rejected` do not begin with the same one' if is_pair else ''}. "
+        f"{place}: no prompt in a column with a usual name ({', '.join(PROMPTS)}, conversations){pair_hint}. "
         f"Set data.prompt; the row has: {', '.join(map(str, row)):.200}"
     )
 
 
-def _no_column(place: str, row: Mapping[str, Any], key: str, path: str) -> BadInput:
-    nested = [f"{name}.{one}" for name, value in row.items() if isinstance(value, dict) for one in value]
+def _missing_column_error(place: str, row: Mapping[str, Any], key: str, path: str) -> BadInput:
+    nested = [f"{name}.{child}" for name, value in row.items() if isinstance(value, dict) for child in value]
     return BadInput(f"{place}: no column `{path}` ({key}); {nearest(path, [*map(str, row), *nested])}")

@@ -1,4 +1,4 @@
-"""A request while it is being answered, and the choice of its next token."""
+"""Tracks a completion while it is being generated, and samples its next token from the logits."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,16 +13,20 @@ Decode = Callable[[list[int]], str]
 
 
 class SequenceState:
+    """One request's prompt and the tokens generated for it so far, with its own random number generator."""
+
     def __init__(self, request: Request, decode: Decode) -> None:
-        self.request, self._decode = request, decode
-        self.tokens: list[int] = request.prompt.tolist()
-        self.logprobs: list[float] = []
+        self.request = request
+        self._decode = decode
+        self.tokens: list[int] = request.prompt.tolist()  # The prompt, followed by the completion.
+        self.logprobs: list[float] = []  # These and `versions` cover only the completion.
         self.versions: list[int] = []
         self.random = np.random.default_rng(request.seed)
         self.payload: dict[str, np.ndarray] = {}
         self.stopped = False
-        self.met_stop_string = False  # even one inside reasoning, at which a server stops all the same
-        self.abandoned = False  # set from another thread, when no one waits for the reply any more
+        # A stop string inside reasoning also sets this. It does not end the completion, but a server stops.
+        self.met_stop_string = False
+        self.abandoned = False  # Another thread sets this once nothing waits for the completion.
 
     @property
     def tokens_left(self) -> int:
@@ -33,50 +37,60 @@ class SequenceState:
         return self.stopped or not self.tokens_left
 
     def add(self, token: int, logprob: float, version: int) -> None:
+        """Appends a sampled token, and decides whether it ends the completion."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
-        useless = self.abandoned or not np.isfinite(logprob)
-        self.stopped = useless or token in self.request.stop_ids or self._wrote_stop_string()
+        is_unusable = self.abandoned or not np.isfinite(logprob)
+        self.stopped = is_unusable or token in self.request.stop_ids or self._wrote_stop_string()
 
     def _wrote_stop_string(self) -> bool:
-        if not (strings := self.request.stop_strings):
+        request = self.request
+        stop_strings = request.stop_strings
+        if not stop_strings:
             return False
-        recent = min(len(self.logprobs), max(len(string.encode()) for string in strings) + 1)
-        tail = self._decode(self.tokens[-recent:])
-        if not any(string in tail for string in strings):
+        # Decoding everything at each token would be slow. A token is at least a byte, which bounds the tail.
+        longest_bytes = max(len(string.encode()) for string in stop_strings)
+        tail_tokens = min(len(self.logprobs), longest_bytes + 1)
+        tail = self._decode(self.tokens[-tail_tokens:])
+        if not any(string in tail for string in stop_strings):
             return False
-        self.met_stop_string, request = True, self.request
-        reply = self._decode(self.tokens[len(request.prompt) :])
-        return has_stop_string(reply, strings, request.reasoning_marks, request.in_reasoning)
+        self.met_stop_string = True
+        completion = self._decode(self.tokens[len(request.prompt) :])
+        return has_stop_string(completion, stop_strings, request.reasoning_marks, request.in_reasoning)
 
     def reply(self) -> Generation:
+        """Returns the completion, without the prompt."""
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
-        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        logprobs = np.array(self.logprobs, np.float32)
+        versions = np.array(self.versions, np.int32)
         return Generation(sampled, logprobs, versions, self.stopped, self.payload)
 
 
 def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
-    """A token and its log-probability for each row, from its temperature and a uniform draw."""
-    temperature, draw = torch.tensor(settings, dtype=torch.float32, device=logits.device).split(1, 1)
-    if any(own not in (0, 1) for own, _ in settings):
+    """Samples a token from each row of logits, and returns a [token, log-probability] pair for each row.
+
+    `settings` holds each row's temperature and a uniform random number in [0, 1).
+    """
+    temperature, uniform = torch.tensor(settings, dtype=torch.float32, device=logits.device).split(1, 1)
+    if any(row_temperature not in (0, 1) for row_temperature, _ in settings):
         logits = logits / torch.where(temperature > 0, temperature, 1)
     logprobs = torch.log_softmax(logits, -1)
-    greedy = [own == 0 for own, _ in settings]
+    greedy = [row_temperature == 0 for row_temperature, _ in settings]
     if all(greedy):
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
         cumulative = logprobs.exp().cumsum_(-1)
-        # The first token whose sum reaches a point in (0, total] never has probability 0.
-        point = (1 - draw).clamp(min=1e-8) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, point).clamp(max=logits.shape[1] - 1)
+        # With a threshold in (0, total], the first token whose sum reaches it never has probability 0.
+        threshold = (1 - uniform).clamp(min=1e-8) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, threshold).clamp(max=logits.shape[1] - 1)
         if any(greedy):
             tokens = torch.where(temperature > 0, tokens, logprobs.argmax(-1, keepdim=True))
     return torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
 
 
-def extend(drafts: Sequence[SequenceState], logits: Tensor, version: int) -> None:
-    """Adds a token to each draft, from its own random stream, with one transfer from the device for all."""
-    chosen = choose(logits, [(draft.request.temperature, draft.random.random()) for draft in drafts])
-    for draft, (token, logprob) in zip(drafts, chosen, strict=True):
-        draft.add(int(token), logprob, version)
+def extend(sequences: Sequence[SequenceState], logits: Tensor, version: int) -> None:
+    """Samples and appends the next token of each sequence, with a single transfer from the device."""
+    settings = [(sequence.request.temperature, sequence.random.random()) for sequence in sequences]
+    for sequence, (token, logprob) in zip(sequences, choose(logits, settings), strict=True):
+        sequence.add(int(token), logprob, version)

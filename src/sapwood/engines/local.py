@@ -1,4 +1,4 @@
-"""The built-in sampler: runs an engine in this process, and answers on the event loop."""
+"""The built-in sampler, which runs an inference engine in this process and resolves asyncio futures."""
 
 import asyncio
 import threading
@@ -23,6 +23,7 @@ _CACHE_SHARE_OF_MEMORY = 0.15
 
 
 def total_memory(device: torch.device) -> int:
+    """Returns the bytes of memory that the GPU has or, for any other device, that the machine has."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return psutil.virtual_memory().total
@@ -41,10 +42,11 @@ class Engine(Protocol):
         """Runs one forward pass, and returns the sequences that it finished."""
 
     def forget(self) -> None:
-        """Drops whatever it has cached, since the weights are about to change."""
+        """Empties the cache, such as before the weights change."""
 
 
 def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
+    """Returns the engine that shares prefixes between sequences, or the plain one if the model cannot."""
     if policy.model.no_tree:
         return PlainEngine(runner, max_batch)
     cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
@@ -53,9 +55,11 @@ def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) ->
 
 
 class LocalSampler:
-    """With `overlap` it has its own thread, its own weights and half of the cores.
+    """Samples with the policy's model in this process.
 
-    Otherwise it runs on the learner's thread while that waits: a second pool of threads would slow both.
+    With `overlap`, it samples while the learner trains, so it has its own thread, its own copy of the weights
+    and half of the cores. Otherwise it runs on the learner's thread while the learner waits, because a second
+    pool of threads would slow both.
     """
 
     def __init__(
@@ -65,72 +69,80 @@ class LocalSampler:
         overlap: bool = False,
         new_engine: Callable[[ModelRunner, int], Engine] | None = None,
     ) -> None:
-        """`new_engine` makes the engine of a policy that does not decode as a causal model does."""
+        """`new_engine` replaces the default engine, for a policy that does not decode as a causal model."""
         runner = ModelRunner(policy.model, policy.dtype, own_weights=overlap)
-        self.engine = (
-            new_engine(runner, max_batch) if new_engine else _causal_engine(policy, runner, max_batch)
-        )
+        if new_engine:
+            self.engine = new_engine(runner, max_batch)
+        else:
+            self.engine = _causal_engine(policy, runner, max_batch)
         self.version = 0
         self.forward_passes = 0
         self._decode = policy.files.tokenizer.decode
         self._lock = threading.Lock()
-        self._arrived: list[SequenceState] = []
+        self._new_sequences: list[SequenceState] = []  # Submitted, but not yet handed to the engine.
         self._fresh = False
         self._futures: dict[SequenceState, asyncio.Future[Generation]] = {}
-        self._pump: asyncio.Task[None] | None = None
-        self._trained = {name for name, p in policy.model.named_parameters() if p.requires_grad}
-        self._dropped: Mapping[str, Any] = {}
+        self._stepping_task: asyncio.Task[None] | None = None
+        self._trainable_names = {
+            name for name, parameter in policy.model.named_parameters() if parameter.requires_grad
+        }
+        self._dropped_weights: Mapping[str, Any] = {}  # The runner must load these before its next pass.
         self._cores = torch.get_num_threads()
-        self._thread = None
+        self._executor = None
         if overlap:
             half = max(1, self._cores // 2)
             torch.set_num_threads(half)
-            self._thread = ThreadPoolExecutor(1, "sapwood-sampler", torch.set_num_threads, (half,))
-        else:  # a lambda, since copying the model would copy a bound method's object too
-            policy.model.register_forward_pre_hook(lambda *_: self._make_room(policy.model))
+            self._executor = ThreadPoolExecutor(1, "sapwood-sampler", torch.set_num_threads, (half,))
+        else:
+            # The hook is a lambda because a copy of the model would also copy a bound method's object.
+            policy.model.register_forward_pre_hook(lambda *_: self._free_memory_for_learner(policy.model))
 
     def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
-        drafts = [SequenceState(request, self._decode) for request in requests]
-        for draft in drafts:
-            self._futures[draft] = asyncio.get_running_loop().create_future()
-            self._futures[draft].add_done_callback(partial(self._release, draft))
-        self._arrived += drafts
+        sequences = [SequenceState(request, self._decode) for request in requests]
+        for sequence in sequences:
+            self._futures[sequence] = asyncio.get_running_loop().create_future()
+            self._futures[sequence].add_done_callback(partial(self._release, sequence))
+        self._new_sequences += sequences
         self._fresh |= fresh
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
-        return [self._futures[draft] for draft in drafts]
+        if self._stepping_task is None or self._stepping_task.done():
+            self._stepping_task = asyncio.create_task(self._step_until_idle())
+        return [self._futures[sequence] for sequence in sequences]
 
-    def _release(self, draft: SequenceState, _: object) -> None:
-        draft.abandoned = True
-        del self._futures[draft]
+    def _release(self, sequence: SequenceState, _: object) -> None:
+        """Forgets a sequence whose future is done. If that was cancelled, the engine stops generating it."""
+        sequence.abandoned = True
+        del self._futures[sequence]
 
-    async def _run(self) -> None:
+    async def _step_until_idle(self) -> None:
         try:
-            while self._arrived or self.engine.busy:
-                step = partial(self._step, self._arrived, self._fresh)
-                self._arrived, self._fresh = [], False
-                done = await (
-                    asyncio.wrap_future(self._thread.submit(step)) if self._thread else in_main_thread(step)
-                )
-                for draft in done:
-                    if (future := self._futures.get(draft)) and not future.done():
-                        future.set_result(draft.reply())
+            while self._new_sequences or self.engine.busy:
+                step = partial(self._step, self._new_sequences, self._fresh)
+                self._new_sequences, self._fresh = [], False
+                if self._executor:
+                    finished = await asyncio.wrap_future(self._executor.submit(step))
+                else:
+                    finished = await in_main_thread(step)
+                for sequence in finished:
+                    if (future := self._futures.get(sequence)) and not future.done():
+                        future.set_result(sequence.reply())
         except Exception as error:
             for future in self._futures.values():
                 if not future.done():
                     future.set_exception(error)
 
-    def _step(self, arrived: list[SequenceState], fresh: bool) -> list[SequenceState]:
+    def _step(self, new_sequences: list[SequenceState], fresh: bool) -> list[SequenceState]:
+        """Hands the new sequences to the engine, runs one forward pass, and returns those that finished."""
         with self._lock:
             if fresh:
                 self.engine.forget()
             self.engine.waiting = deque(
-                draft for draft in (*self.engine.waiting, *arrived) if not draft.abandoned
+                sequence for sequence in (*self.engine.waiting, *new_sequences) if not sequence.abandoned
             )
             if not self.engine.busy:
                 return []
-            self.engine.replica.load(self._dropped)  # if no update came of the learner's work
-            self._dropped = {}
+            # Weights are still dropped here if the learner ran the model but sent no update.
+            self.engine.replica.load(self._dropped_weights)
+            self._dropped_weights = {}
             self.forward_passes += 1
             return self.engine.step(self.version)
 
@@ -139,17 +151,21 @@ class LocalSampler:
             if weights:
                 self.engine.forget()
                 self.engine.replica.load(weights)
-                self._dropped = {}
+                self._dropped_weights = {}
             self.version = version
 
-    def _make_room(self, model: torch.nn.Module) -> None:
-        """The learner is about to compute, and can use the memory of the cache and of the copied weights."""
+    def _free_memory_for_learner(self, model: torch.nn.Module) -> None:
+        """Frees the cache and the copies of the trainable weights, before the learner's forward pass."""
         with self._lock:
-            self._dropped = {name: p for name, p in model.named_parameters() if name in self._trained}
+            self._dropped_weights = {
+                name: parameter
+                for name, parameter in model.named_parameters()
+                if name in self._trainable_names
+            }
             self.engine.forget()
-            self.engine.replica.drop(self._dropped)
+            self.engine.replica.drop(self._dropped_weights)
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown(cancel_futures=True)
+        if self._executor:
+            self._executor.shutdown(cancel_futures=True)
             torch.set_num_threads(self._cores)

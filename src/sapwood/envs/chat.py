@@ -1,4 +1,4 @@
-"""Puts an environment for a language model together: the user's own, tools around it, and deadlines."""
+"""Wraps a user's environment for a language model, adding tool calls and a timeout on each call."""
 
 import asyncio
 import inspect
@@ -18,8 +18,8 @@ from sapwood.errors import BadInput, BudgetReached
 from sapwood.sandbox import SandboxError
 from sapwood.utils.background import DedicatedThread
 
-_NOT_TOOLS = ("reset", "get_reward", "close")
-_ERROR = "Error:"  # begins the result of a call that failed
+_TRL_RESERVED_METHODS = ("reset", "get_reward", "close")
+_ERROR_PREFIX = "Error:"  # A tool result that begins with this counts as a failed call.
 
 
 class OneReply:
@@ -33,73 +33,85 @@ class OneReply:
 
 
 class ChatEnv:
-    """A reply that calls tools is answered by them. Any other goes to the user's environment.
+    """Plays one episode: it runs the tools that a reply calls, and gives other replies to the environment.
 
-    In a class written for TRL, `reset` takes the row's columns, every other public method is a
-    tool, and `get_reward` pays for the episode.
+    `factory` makes the user's environment. In a class written for TRL, `reset` takes the row's columns,
+    `get_reward` returns the episode's reward, and every other public method except `close` is a tool.
     """
 
     def __init__(self, factory: Callable[[], Any], tools: Sequence[Tool], timeout: float) -> None:
-        self._factory, self._timeout = factory, timeout
+        self._factory = factory
+        self._timeout = timeout
         self._thread = DedicatedThread()
         self._tools = {tool.name: tool for tool in tools}
-        self._like_trl = False
-        self.inner: Any = None
-        self.tools: list[dict[str, Any]] = []
+        self._is_trl_style = False
+        self.inner: Any = None  # The user's environment, once `reset` has made it.
+        self.tools: list[dict[str, Any]] = []  # The schemas that the model is shown.
         self.stop_strings: tuple[str, ...] = ()
         self.failed_calls: list[FailedCall] = []
 
     async def _call(self, function: Callable[[], Any]) -> Any:
-        plain = getattr(function, "func", function)
-        async with asyncio.timeout(
-            None if getattr(plain, "has_deadline", False) else self._timeout
-        ) as deadline:
+        """Calls the user's code under the timeout. Synchronous code runs on this episode's own thread."""
+        unwrapped = getattr(function, "func", function)
+        # A function that is marked with `has_deadline` enforces a time limit of its own.
+        timeout = None if getattr(unwrapped, "has_deadline", False) else self._timeout
+        async with asyncio.timeout(timeout) as deadline:
             try:
                 is_async = inspect.iscoroutinefunction(function)
                 result = function() if is_async else await self._thread.call(function)
                 return await result if inspect.isawaitable(result) else result
             except asyncio.CancelledError:
                 if deadline.expired():
-                    self._thread.close()  # it is still busy, and later calls must not queue behind it
+                    self._thread.close()  # It is still busy, and later calls must not queue behind it.
                     self._thread = DedicatedThread()
-                    name = getattr(plain, "__name__", "the call")
+                    name = getattr(unwrapped, "__name__", "the call")
                     raise TimeoutError(f"`{name}` took over {self._timeout:g} s (rollout.timeout)") from None
                 raise
 
     async def reset(self, task: Task) -> list[Message]:
-        kind = getattr(self._factory, "func", self._factory)
-        is_async = inspect.iscoroutinefunction(getattr(kind, "reset", None))
+        """Makes and resets the user's environment, collects its tools, and returns the first messages."""
+        env_class = getattr(self._factory, "func", self._factory)
+        is_async = inspect.iscoroutinefunction(getattr(env_class, "reset", None))
         self.inner = inner = self._factory() if is_async else await self._call(self._factory)
-        self._like_trl = follows_trl(inner)
+        self._is_trl_style = follows_trl(inner)
         self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, ReportingEnv) else ()
-        given = task if isinstance(inner, ReportingEnv) else as_given(task)
-        if self._like_trl:
-            added = await self._call(partial(inner.reset, **given.columns))
+        env_task = task if isinstance(inner, ReportingEnv) else as_given(task)
+        if self._is_trl_style:
+            # As in TRL, what `reset` returns is appended to the prompt.
+            suffix = await self._call(partial(inner.reset, **env_task.columns))
             last = task.messages[-1]
-            opening = None if added is None else f"{last['content']}{added}"
-            methods = inspect.getmembers(type(inner), inspect.isfunction)
-            own = [getattr(inner, name) for name, _ in methods if name[0] != "_" and name not in _NOT_TOOLS]
+            observation = None if suffix is None else f"{last['content']}{suffix}"
+            env_tools = [
+                getattr(inner, name)
+                for name, _ in inspect.getmembers(type(inner), inspect.isfunction)
+                if not name.startswith("_") and name not in _TRL_RESERVED_METHODS
+            ]
         else:
-            opening = await self._call(partial(inner.reset, given))
-            own = getattr(inner, "tools", [])
-        self._tools |= {tool.name: tool for tool in (Tool.of(one) for one in own if callable(one))}
+            observation = await self._call(partial(inner.reset, env_task))
+            env_tools = getattr(inner, "tools", [])
+
+        runnable_tools = [Tool.of(tool) for tool in env_tools if callable(tool)]
+        self._tools |= {tool.name: tool for tool in runnable_tools}
         # A bare schema is shown to the model, and its calls are left to `step` or the rewards.
-        self.tools = [tool.schema for tool in self._tools.values()] + [
-            one for one in own if not callable(one)
-        ]
-        self.tools = self.tools or row_tools(task)
-        if isinstance(opening, str):  # replaces the task's text, after any system message and examples
-            return [*task.messages[:-1], {"role": "user", "content": opening}]
-        return task.messages if opening is None else _as_messages(opening)
+        bare_schemas = [tool for tool in env_tools if not callable(tool)]
+        self.tools = [tool.schema for tool in self._tools.values()] + bare_schemas
+        if not self.tools:
+            self.tools = row_tools(task)
+
+        if isinstance(observation, str):  # It replaces the task's text, but not the messages before that.
+            return [*task.messages[:-1], {"role": "user", "content": observation}]
+        return task.messages if observation is None else _as_messages(observation)
 
     async def step(self, action: Message) -> Step:
+        """Answers a reply with the results of its tool calls, or else with the environment's `step`."""
         calls = action.get("tool_calls", [])
-        shown = {schema["function"]["name"] for schema in self.tools} - set(self._tools)
-        if calls and self._tools and not any(call["function"]["name"] in shown for call in calls):
-            return await self._run_calls(calls)
+        bare_schema_names = {schema["function"]["name"] for schema in self.tools} - set(self._tools)
+        calls_bare_schema = any(call["function"]["name"] in bare_schema_names for call in calls)
+        if calls and self._tools and not calls_bare_schema:
+            return await self._run_tool_calls(calls)
         problems = [call_problem(call, self.tools) for call in calls]
         self.failed_calls += [FailedCall(problem, malformed=True) for problem in problems if problem]
-        if self._like_trl or not hasattr(self.inner, "step"):
+        if self._is_trl_style or not hasattr(self.inner, "step"):
             return Step(reward={}, done=True)
         step = await self._call(partial(self.inner.step, action))
         if not isinstance(step, Step):
@@ -112,45 +124,48 @@ class ChatEnv:
         results = [message["content"] for message in messages if message["role"] == "tool"]
         for problem, result in zip(problems, results, strict=False):
             if not problem:
-                self._note_error(result, malformed=False)
+                self._record_if_error(result, malformed=False)
         return replace(step, observation=messages)
 
-    async def _run_calls(self, calls: Sequence[Mapping[str, Any]]) -> Step:
-        """All of a reply's calls are run, even after one that ends the episode."""
+    async def _run_tool_calls(self, calls: Sequence[Mapping[str, Any]]) -> Step:
+        """Runs all of a reply's tool calls in order, even those after a call that ends the episode."""
         results, done = [], False
-        paid: Counter[str] = Counter()
+        rewards: Counter[str] = Counter()
         for call in calls:
-            step = await self._run(call)
+            step = await self._run_tool_call(call)
             results.append({"role": "tool", "name": call["function"]["name"], "content": step.observation})
             if step.reward:
-                paid.update(step.reward if isinstance(step.reward, Mapping) else {"env": step.reward})
+                rewards.update(step.reward if isinstance(step.reward, Mapping) else {"env": step.reward})
             done |= step.done
-        return Step(results, dict(paid), done)
+        return Step(results, dict(rewards), done)
 
-    async def _run(self, call: Mapping[str, Any]) -> Step:
-        name, run = call["function"]["name"], None
+    async def _run_tool_call(self, call: Mapping[str, Any]) -> Step:
+        """Runs one tool call. An error becomes the call's result, so that the model can read it."""
+        name = call["function"]["name"]
+        bound_tool = None  # It stays None if the call is malformed.
         if "error" in call or name not in self._tools:
-            result = f"{_ERROR} {call.get('error') or unknown_tool(name, self.tools)}"
+            result = f"{_ERROR_PREFIX} {call.get('error') or unknown_tool(name, self.tools)}"
         else:
             try:
-                run = self._tools[name].bind(call["function"]["arguments"])
-                result = await self._call(run)
-            except (SandboxError, BudgetReached):  # not the policy's doing
+                bound_tool = self._tools[name].bind(call["function"]["arguments"])
+                result = await self._call(bound_tool)
+            except (SandboxError, BudgetReached):  # These are not the policy's fault.
                 raise
             except Exception as error:
-                result = f"{_ERROR} {type(error).__name__}: {error}"
+                result = f"{_ERROR_PREFIX} {type(error).__name__}: {error}"
         step = result if isinstance(result, Step) else Step(as_text(result))
         text = "" if step.observation is None else as_text(step.observation)
-        self._note_error(text, malformed=run is None)
+        self._record_if_error(text, malformed=bound_tool is None)
         return replace(step, observation=text)
 
-    def _note_error(self, result: str, malformed: bool) -> None:
-        if result.startswith(_ERROR):
-            self.failed_calls.append(FailedCall(result.removeprefix(_ERROR).strip()[:300], malformed))
+    def _record_if_error(self, result: str, malformed: bool) -> None:
+        if result.startswith(_ERROR_PREFIX):
+            self.failed_calls.append(FailedCall(result.removeprefix(_ERROR_PREFIX).strip()[:300], malformed))
 
     async def outcome(self) -> float | Mapping[str, float]:
-        pay = getattr(self.inner, "get_reward" if self._like_trl else "outcome", None)
-        return await self._call(pay) if pay else {}
+        """Returns the reward that the environment gives for the whole episode, if it gives one."""
+        get_reward = getattr(self.inner, "get_reward" if self._is_trl_style else "outcome", None)
+        return await self._call(get_reward) if get_reward else {}
 
     async def close(self) -> None:
         try:
@@ -161,23 +176,28 @@ class ChatEnv:
 
 
 def follows_trl(env: Any) -> bool:
-    """TRL's classes may have a tool called `step` too, but their `reset` takes the row as keywords."""
+    """Returns whether an environment has TRL's interface rather than Sapwood's.
+
+    A `step` method does not settle it, because a TRL class may have a tool of that name. What marks a TRL
+    class is `get_reward`, or a `reset` that takes the row's columns as keyword arguments.
+    """
     if not callable(getattr(env, "reset", None)):
         raise BadInput(f"env: {getattr(env, '__name__', type(env).__name__)} has no `reset` method")
     parameters = inspect.signature(env.reset).parameters
-    if hasattr(env, "get_reward") or any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+    takes_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if hasattr(env, "get_reward") or takes_keywords:
         return True
     takes_task = [name for name in parameters if name != "self"] == ["task"]
     return not (takes_task or hasattr(env, "step") or hasattr(env, "outcome"))
 
 
 def row_tools(task: Task) -> list[dict[str, Any]]:
-    """The schemas in a row's `tools` column."""
+    """Returns the schemas in a row's `tools` column, each wrapped as OpenAI's API wraps a function."""
     listed = task.columns.get("tools") or []
-    if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
+    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
         raise BadInput(f"{task.place}: `tools` must be a list of JSON schemas (got {listed!r:.60})")
-    schemas = [one if "function" in one else {"type": "function", "function": one} for one in listed]
-    if not all(isinstance(one["function"], dict) and "name" in one["function"] for one in schemas):
+    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in schemas):
         raise BadInput(f"{task.place}: a schema in `tools` has no name")
     return schemas
 

@@ -1,4 +1,4 @@
-"""The recipe's `[lora]`."""
+"""The recipe's `[lora]` section."""
 
 from typing import Annotated, Self
 
@@ -8,9 +8,11 @@ from sapwood.settings import HASHED, Config, Mark
 
 
 class LoraConfig(Config):
-    rank: PositiveInt | None = None  # None is 8.
-    alpha: PositiveFloat | None = None  # None is twice the rank.
-    targets: list[str] | None = None  # None is every linear layer but the head.
+    """The settings of a LoRA adapter, which is either new or loaded from `adapter`."""
+
+    rank: PositiveInt | None = None  # The default is 8.
+    alpha: PositiveFloat | None = None  # The default is twice the rank.
+    targets: list[str] | None = None  # The default is every linear layer but the head.
     adapter: Annotated[str | None, HASHED, Mark.MODEL] = None  # An existing adapter to train further.
 
     @model_validator(mode="after")

@@ -10,30 +10,37 @@ from sapwood.runs.files import read_json
 
 
 def add_chat_files(folder: Path, chat: ChatSetup, tools: Sequence[Any]) -> list[str]:
-    """Returns the lines that the model card should have about them."""
+    """Writes the stop token ids and the tools' schemas into an export. Returns lines for the model card."""
     stop_ids = sorted(chat.format.stop_ids)
     if (path := folder / "generation_config.json").exists():
-        settings = read_json(path)
-        listed = settings.get("eos_token_id")
-        listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
-        if added := [id_ for id_ in stop_ids if id_ not in listed]:
-            _write(path, settings | {"eos_token_id": [*listed, *added], "_from_model_config": False})
+        _add_eos_ids(path, stop_ids)
     lines = [f"- A reply ended at these token ids: `{stop_ids}`."]
-    # Not in the generation config, where they would make `generate` fail unless it is given a tokenizer.
+    # Stop strings stay out of the generation config, where they would make `generate` require a tokenizer.
     if strings := [*chat.config.stop, *chat.format.stop_strings(tools)]:
         lines.append(f"- It also ended at these strings, to pass as `stop_strings`: `{json.dumps(strings)}`.")
     if options := chat.config.template_options:
         lines.append(f"- The chat template was given these options: `{json.dumps(options)}`.")
     if tools:
-        _write(folder / "tools.json", tools)
-        lines.append(
-            "- `tools.json` holds the tools' schemas. Pass them to `apply_chat_template` as `tools`."
-            if chat.format.has_native_calls
-            else "- `tools.json` holds the tools' schemas. The template has no form for calls, so the prompt "
-            "explained them as tags."
-        )
+        _write_json(folder / "tools.json", tools)
+        if chat.format.has_native_calls:
+            usage = "Pass them to `apply_chat_template` as `tools`."
+        else:
+            usage = "The template has no form for calls, so the prompt explained them as tags."
+        lines.append(f"- `tools.json` holds the tools' schemas. {usage}")
     return ["## Generation", "", *lines, ""]
 
 
-def _write(path: Path, value: Any) -> None:
+def _add_eos_ids(path: Path, stop_ids: Sequence[int]) -> None:
+    """Adds to a generation config's `eos_token_id` those of `stop_ids` that it lacks."""
+    settings = read_json(path)
+    eos_ids = settings.get("eos_token_id")
+    if eos_ids is None:
+        eos_ids = []
+    elif not isinstance(eos_ids, list):
+        eos_ids = [eos_ids]
+    if missing := [token_id for token_id in stop_ids if token_id not in eos_ids]:
+        _write_json(path, settings | {"eos_token_id": [*eos_ids, *missing], "_from_model_config": False})
+
+
+def _write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Short answers: exact match and token F1, against any of several gold answers."""
+"""The rewards `exact` and `f1`, which compare a short answer with the best match among the gold answers."""
 
 import re
 import unicodedata
@@ -14,33 +14,43 @@ from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.replies import no_answer, tagged_answer
 from sapwood.settings import Config
 
-# Punctuation goes, except where it changes a number: -5 is not 5, and 1.5 is not 15.
+# This matches punctuation. Its group matches that which is part of a number: -5 is not 5, and 1.5 is not 15.
 _PUNCTUATION = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./:-](?=\d)|(?<![\w.])\.(?=\d))|[^\w\s]|_")
 _IDEOGRAPH = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
 _ARTICLES = {"a", "an", "the"}
 
 
-def _drop(match: re.Match[str]) -> str:
+def _drop_punctuation(match: re.Match[str]) -> str:
+    """Replaces a match with nothing, unless it is part of a number or is a combining mark."""
     is_vowel_sign = unicodedata.category(match[0]).startswith("M")
     return match[0] if match[1] or is_vowel_sign else ""
 
 
 def normalise(text: str) -> str:
-    """Without letter case, punctuation and articles, unless the text is nothing else ("A", "+")."""
+    """Lowercases the text, and removes punctuation and articles unless that leaves nothing ("A", "+")."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("\u2013", "-").replace("\u2212", "-")
-    words = _IDEOGRAPH.sub(r" \g<0> ", _PUNCTUATION.sub(_drop, text)).split()
-    return " ".join([word for word in words if word not in _ARTICLES] or words or text.split())
+    unpunctuated = _PUNCTUATION.sub(_drop_punctuation, text)
+    # Chinese and Japanese are written without spaces, so each character counts as a word.
+    words = _IDEOGRAPH.sub(r" \g<0> ", unpunctuated).split()
+    without_articles = [word for word in words if word not in _ARTICLES]
+    return " ".join(without_articles or words or text.split())
 
 
 def token_f1(guess: str, gold: str) -> float:
-    guessed, wanted = Counter(normalise(guess).split()), Counter(normalise(gold).split())
-    shared = (guessed & wanted).total()
-    return 2 * shared / (guessed.total() + wanted.total()) if shared else 0.0
+    """Returns the F1 score of the overlap between the words of the two normalised texts."""
+    guess_words = Counter(normalise(guess).split())
+    gold_words = Counter(normalise(gold).split())
+    shared = (guess_words & gold_words).total()
+    return 2 * shared / (guess_words.total() + gold_words.total()) if shared else 0.0
 
 
 def gold_answers(answer: Any) -> list[str]:
-    """From one value, a list, SQuAD's {"text": [...]} or Search-R1's {"target": [...]}."""
-    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    """Returns a row's accepted answers as texts.
+
+    `answer` is one value, a list, SQuAD's {"text": [...]} or Search-R1's {"target": [...]}.
+    """
+    if hasattr(answer, "tolist"):
+        answer = answer.tolist()
     if isinstance(answer, Mapping):
         return gold_answers([answer.get("text"), answer.get("target")])
     if isinstance(answer, list | tuple):
@@ -49,10 +59,16 @@ def gold_answers(answer: Any) -> list[str]:
 
 
 class QAConfig(Config):
-    pass
+    """The rewards `exact` and `f1` have no options."""
 
 
 class Exact(Reward):
+    """Gives 1 if the answer equals a gold answer once both are normalised, and otherwise 0.
+
+    The answer is the content of the completion's last <answer> tag or, without one, all that follows its
+    reasoning.
+    """
+
     name = "exact"
     config_class = QAConfig
 
@@ -84,11 +100,14 @@ class Exact(Reward):
         if not golds:
             return Verdict(None, note="the row has no answer")
         text = episode.answer
-        guess = text if (tagged := tagged_answer(text)) is None else tagged
+        tagged = tagged_answer(text)
+        guess = text if tagged is None else tagged
         return Verdict(max(self.compare(guess, tagged_answer(gold) or gold) for gold in golds))
 
 
 class F1(Exact):
+    """Gives partial credit: the highest F1 score between the answer's words and those of a gold answer."""
+
     name = "f1"
 
     def compare(self, guess: str, gold: str) -> float:

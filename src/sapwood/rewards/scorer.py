@@ -1,4 +1,4 @@
-"""Scores groups of episodes with all of a recipe's rewards, and adds the parts up."""
+"""Scores groups of episodes with all of a recipe's rewards, and takes their weighted sum."""
 
 import asyncio
 import hashlib
@@ -21,134 +21,173 @@ from sapwood.utils.background import gather
 if TYPE_CHECKING:
     from sapwood.sandbox import SandboxConfig
 
-Verdicts = Mapping[str, Sequence[Verdict]]  # by the name of the reward
+Verdicts = Mapping[str, Sequence[Verdict]]  # For each reward's name, a verdict for each episode.
 
-# How many replies, over how many groups, must fail in a row to stop the run.
-_PATIENCE_AT_FIRST = (16, 2)
-_PATIENCE = (64, 4)
+# The run stops once a reward has failed on this many (episodes, groups) in a row. The limit is lower for a
+# reward that has never given a score.
+_FAILURE_LIMIT_AT_FIRST = (16, 2)
+_FAILURE_LIMIT = (64, 4)
 _POLL_SECONDS = 0.02
 
 
 @dataclass
-class _Health:
-    """Tells a reward that is broken from one that fails on some replies."""
+class _RewardHealth:
+    """Counts a reward's consecutive failures, to tell a broken reward from one that fails now and then."""
 
     has_worked: bool = False
-    replies: int = 0
-    groups: int = 0
-    running: set[object] = field(default_factory=set)
+    failed_episodes: int = 0
+    failed_groups: int = 0
+    running_calls: set[object] = field(default_factory=set)
 
     def record(self, verdicts: Sequence[Verdict]) -> None:
-        if all(map(_failed, verdicts)):
-            self.replies, self.groups = self.replies + len(verdicts), self.groups + 1
+        if all(_is_failure(verdict) for verdict in verdicts):
+            self.failed_episodes += len(verdicts)
+            self.failed_groups += 1
         elif any(verdict.value is not None for verdict in verdicts):
-            self.has_worked, self.replies, self.groups = True, 0, 0
+            self.has_worked = True
+            self.failed_episodes = 0
+            self.failed_groups = 0
 
     async def is_broken(self) -> bool:
-        # Failures come back sooner than results, so the calls that are under way get their say.
-        under_way = set(self.running)
-        while self._out_of_patience() and under_way & self.running:
+        # Failures come back sooner than scores, so it waits to see whether a call in progress succeeds.
+        in_progress = set(self.running_calls)
+        while self._is_at_limit() and in_progress & self.running_calls:
             await asyncio.sleep(_POLL_SECONDS)
-        return self._out_of_patience()
+        return self._is_at_limit()
 
-    def _out_of_patience(self) -> bool:
-        replies, groups = _PATIENCE if self.has_worked else _PATIENCE_AT_FIRST
-        return self.replies >= replies and self.groups >= groups
+    def _is_at_limit(self) -> bool:
+        episodes, groups = _FAILURE_LIMIT if self.has_worked else _FAILURE_LIMIT_AT_FIRST
+        return self.failed_episodes >= episodes and self.failed_groups >= groups
 
 
-def _failed(verdict: Verdict) -> bool:
+def _is_failure(verdict: Verdict) -> bool:
     return verdict.value is None and not isinstance(verdict, Abstention)
 
 
-def _finite(value: float | None) -> float | None:
+def _finite_or_none(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
+def _failed_unless_finite(verdict: Verdict) -> Verdict:
+    if verdict.value is not None and _finite_or_none(verdict.value) is None:
+        return Verdict(None, verdict.parts, f"the reward was {verdict.value}")
+    return verdict
+
+
 class Scorer:
+    """Builds the rewards of a `[rewards]` table, and scores episodes with them.
+
+    An episode's reward is the weighted sum of their values, plus what its environment gave. If one of them
+    fails, the episode is unscored. If one keeps failing, the scorer raises RunFailed.
+    """
+
     def __init__(
         self, rewards: Mapping[Any, Any], *, sandbox: "SandboxConfig", ledger: Ledger, turns: int = 1
     ) -> None:
-        """`turns` is the most that an episode can have."""
-        self.progress = TrainerState()
+        """`turns` is the most turns that an episode can have."""
+        self.progress = TrainerState()  # Reward functions read it, and the trainer keeps it up to date.
         context = RewardContext(sandbox, ledger, turns)
-        self._parts: dict[str, WeightedReward] = {}
+        self._weighted_rewards: dict[str, WeightedReward] = {}
         for key, entry in rewards.items():
             part = build_reward(key, entry, context, self.progress)
-            if part.name in self._parts:
-                if isinstance(key, str) or (isinstance(entry, Mapping) and "name" in entry):
+            if part.name in self._weighted_rewards:
+                is_named_by_user = isinstance(key, str) or (isinstance(entry, Mapping) and "name" in entry)
+                if is_named_by_user:
                     raise BadInput(f"rewards: two rewards are called `{part.name}`; give one another `name`")
-                part = replace(part, name=f"{part.name}_{len(self._parts) + 1}")
-            self._parts[part.name] = part
-        self.rewards = {name: part.reward for name, part in self._parts.items()}
-        self.weights = {name: part.weight for name, part in self._parts.items()}
-        self._health = {name: _Health() for name in self._parts}
+                part = replace(part, name=f"{part.name}_{len(self._weighted_rewards) + 1}")
+            self._weighted_rewards[part.name] = part
+        self.rewards = {name: part.reward for name, part in self._weighted_rewards.items()}
+        self.weights = {name: part.weight for name, part in self._weighted_rewards.items()}
+        self._health = {name: _RewardHealth() for name in self._weighted_rewards}
 
     def _applies(self, part: WeightedReward, task: Task) -> bool:
-        """A row with tests and no answer is left to `unit_tests`, and the other way round."""
+        """Returns false if the row lacks what this reward grades against, but has what another one needs.
+
+        For example, a row with tests and no answer is scored by `unit_tests`, and `math` skips it.
+        """
         if part.reward.has_reference(task) is not False:
             return True
         return not any(reward.has_reference(task) for reward in self.rewards.values())
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
-        """Give it the tasks of all sets together: a reward that applies to none of them is refused."""
-        for part in self._parts.values():
+        """Raises BadInput for a task that a reward could never score.
+
+        Pass the tasks of all sets together, because a reward that applies to none of the tasks is refused.
+        """
+        for part in self._weighted_rewards.values():
             if isinstance(part.reward, FunctionReward):
                 part.reward.check_tasks(tasks)
             else:
-                for task in [task for task in tasks if self._applies(part, task)] or tasks:
+                applicable = [task for task in tasks if self._applies(part, task)]
+                for task in applicable or tasks:  # With none applicable, the reward says what they lack.
                     part.reward.check_task(task)
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
-        """The checks that need a helper process."""
-        for part in self._parts.values():
+        """Runs the rewards' slower checks of the tasks, which need a helper process."""
+        for part in self._weighted_rewards.values():
             await part.reward.prepare([task for task in tasks if self._applies(part, task)])
 
     def worst_cost(self, task: Task, reply_tokens: int) -> dict[str, float]:
+        """Returns the most that scoring one episode of the task can charge to the ledger."""
         total: Counter[str] = Counter()
-        for part in self._parts.values():
+        for part in self._weighted_rewards.values():
             if self._applies(part, task):
                 total.update(part.reward.worst_cost(task, reply_tokens))
         return dict(total)
 
     def fingerprint(self) -> dict[str, str]:
-        return {
-            name: hashlib.sha256(
-                json.dumps([part.weight, part.identity], sort_keys=True, default=str).encode()
-            ).hexdigest()
-            for name, part in self._parts.items()
-        }
+        """Returns a hash of each reward's weight and definition, by which a resume notices a change."""
+        hashes = {}
+        for name, part in self._weighted_rewards.items():
+            description = json.dumps([part.weight, part.identity], sort_keys=True, default=str)
+            hashes[name] = hashlib.sha256(description.encode()).hexdigest()
+        return hashes
 
     async def close(self) -> None:
+        """Closes every reward, even if one of them raises, and then raises the first error."""
         results = await asyncio.gather(
-            *(one.close() for one in self.rewards.values()), return_exceptions=True
+            *(reward.close() for reward in self.rewards.values()), return_exceptions=True
         )
         for result in results:
             if isinstance(result, BaseException):
                 raise result
 
     async def verdicts(self, episodes: Sequence[Episode], known: Verdicts | None = None) -> Verdicts:
-        """Of each reward that applies, on the attempts that did not fail. Those `known` are not asked."""
+        """Runs each reward that applies to the group's task, on the episodes that did not end in an error.
+
+        A reward whose verdicts are already in `known` is not run again.
+        """
         known = known or {}
-        played = [episode for episode in episodes if episode.stop is not Stop.ERROR]
-        parts = [part for part in self._parts.values() if played and self._applies(part, played[0].task)]
-        asked = iter(await gather([self._ask(part, played) for part in parts if part.name not in known]))
-        return {part.name: known[part.name] if part.name in known else next(asked) for part in parts}
+        scorable = [episode for episode in episodes if episode.stop is not Stop.ERROR]
+        if not scorable:
+            return {}
+        parts = [part for part in self._weighted_rewards.values() if self._applies(part, scorable[0].task)]
+        to_run = [part for part in parts if part.name not in known]
+        results = iter(await gather([self._run_reward(part, scorable) for part in to_run]))
+        return {part.name: known[part.name] if part.name in known else next(results) for part in parts}
 
     async def score(self, episodes: Sequence[Episode], known: Verdicts | None = None) -> list[Episode]:
-        """Scores the attempts at one task."""
-        columns = await self.verdicts(episodes, known)
-        totals = (
-            _total(episode, [(self._parts[name], column[number]) for name, column in columns.items()])
-            for number, episode in enumerate(one for one in episodes if one.stop is not Stop.ERROR)
-        )
-        return [
-            replace(episode, reward=None, env=None) if episode.stop is Stop.ERROR else next(totals)
-            for episode in episodes
-        ]
+        """Returns the episodes of one task with their rewards. One that ended in an error is unscored."""
+        verdicts_by_reward = await self.verdicts(episodes, known)
+        scored = []
+        index = 0  # The verdicts skip the episodes that ended in an error.
+        for episode in episodes:
+            if episode.stop is Stop.ERROR:
+                scored.append(replace(episode, reward=None, env=None))
+                continue
+            episode_verdicts = [
+                (self._weighted_rewards[name], verdicts[index])
+                for name, verdicts in verdicts_by_reward.items()
+            ]
+            scored.append(_with_total_reward(episode, episode_verdicts))
+            index += 1
+        return scored
 
-    async def _ask(self, part: WeightedReward, episodes: Sequence[Episode]) -> list[Verdict]:
-        health, call = self._health[part.name], object()
-        health.running.add(call)
+    async def _run_reward(self, part: WeightedReward, episodes: Sequence[Episode]) -> list[Verdict]:
+        """Returns one reward's verdicts on a group. Raises RunFailed if the reward has failed too often."""
+        health = self._health[part.name]
+        call = object()
+        health.running_calls.add(call)
         try:
             verdicts = await part.reward.score(episodes)
         except (BudgetReached, RunFailed, BadInput):
@@ -156,46 +195,54 @@ class Scorer:
         except Exception as error:
             verdicts = [FailedVerdict.of(error)] * len(episodes)
         finally:
-            health.running.discard(call)
-        verdicts = [
-            Verdict(None, verdict.parts, f"the reward was {verdict.value}")
-            if verdict.value is not None and _finite(verdict.value) is None
-            else verdict
-            for verdict in verdicts
-        ]
+            health.running_calls.discard(call)
+        verdicts = [_failed_unless_finite(verdict) for verdict in verdicts]
         health.record(verdicts)
-        if _failed(last := verdicts[-1]) and await health.is_broken():
+        last = verdicts[-1]
+        if _is_failure(last) and await health.is_broken():
             raise RunFailed(
-                f"the reward `{part.name}` failed on {health.replies} replies in a row, "
+                f"the reward `{part.name}` failed on {health.failed_episodes} replies in a row, "
                 f"last at {episodes[-1].task.place}: {last.note}\n{getattr(last, 'trace', '')}".strip()
             )
         if any(verdict.value is not None for verdict in verdicts):
-            # It does apply to this row. Counting its None as 0 would rank that reply against the others.
+            # The reward does apply to this task, so an abstention is a failure. Leaving it out of the sum
+            # would count it as 0, and rank that episode against the others.
             note = "it returned None for this reply, but a number for others to the same task"
-            return [Verdict(None, v.parts, note) if isinstance(v, Abstention) else v for v in verdicts]
+            return [
+                Verdict(None, verdict.parts, note) if isinstance(verdict, Abstention) else verdict
+                for verdict in verdicts
+            ]
         return verdicts
 
 
-def _total(episode: Episode, verdicts: Sequence[tuple[WeightedReward, Verdict]]) -> Episode:
-    taken = {part.name for part, _ in verdicts}
-    parts = {f"env/{name}" if name in taken else name: _finite(paid) for name, paid in episode.parts.items()}
-    notes = {name: "the environment gave no finite reward" for name, paid in parts.items() if paid is None}
+def _with_total_reward(episode: Episode, verdicts: Sequence[tuple[WeightedReward, Verdict]]) -> Episode:
+    """Returns the episode with its total reward, and with each reward's unweighted value and note."""
+    reward_names = {part.name for part, _ in verdicts}
+    # So far `episode.parts` holds what the environment gave. A name that a reward also has gets a prefix.
+    parts = {
+        f"env/{name}" if name in reward_names else name: _finite_or_none(value)
+        for name, value in episode.parts.items()
+    }
+    notes = {name: "the environment gave no finite reward" for name, value in parts.items() if value is None}
     notes |= episode.notes
-    terms, turns = list(parts.values()), list(episode.turns)
+    terms = list(parts.values())
+    turns = list(episode.turns)
     for part, verdict in verdicts:
-        for at, own in verdict.turns.items():
-            turns[at] = replace(
-                turns[at], reward=turns[at].reward + part.weight * own.credit, verdict=own.facts
-            )
-        parts[part.name] = _finite(verdict.value)
-        parts |= {f"{part.name}/{name}": _finite(value) for name, value in verdict.parts.items()}
-        if verdict.note or _failed(verdict):
+        for index, turn_verdict in verdict.turns.items():
+            turn_reward = turns[index].reward + part.weight * turn_verdict.credit
+            turns[index] = replace(turns[index], reward=turn_reward, verdict=turn_verdict.facts)
+        parts[part.name] = _finite_or_none(verdict.value)
+        parts |= {f"{part.name}/{name}": _finite_or_none(value) for name, value in verdict.parts.items()}
+        if verdict.note or _is_failure(verdict):
             notes[part.name] = verdict.note or "it gave no score"
         if not isinstance(verdict, Abstention):
             terms.append(None if verdict.value is None else part.weight * verdict.value)
-    reward = _finite(sum(filter(None, terms))) if terms and None not in terms else None
+
+    reward = None
     if not terms:
         notes["reward"] = "no reward applies to this task"
+    elif None not in terms:
+        reward = _finite_or_none(sum(term for term in terms if term))
     missing = [part.name for part, verdict in verdicts if verdict.value is None]
     return replace(
         episode,

@@ -1,4 +1,4 @@
-"""Rewards for the shape of a reply, whatever it says: its format and its length."""
+"""The rewards `format` and `length`, which grade the shape of a completion and ignore what it says."""
 
 import math
 import re
@@ -17,6 +17,8 @@ ESTIMATED = f"the reply came without tokens, so `length` counts one for every {_
 
 
 class FormatConfig(Config):
+    """The format that is wanted: either these tags in this order, or a regular expression to search for."""
+
     tags: list[str] = Field(default=["think", "answer"], min_length=1)
     pattern: re.Pattern[str] | None = None
 
@@ -30,43 +32,55 @@ class FormatConfig(Config):
 
 
 class Format(Reward):
+    """Gives 1 if the last completion has the wanted format, and otherwise 0.
+
+    With `tags`, each tag must appear once, in order, with text inside it and none between the tags.
+    """
+
     config_class = FormatConfig
 
     def __init__(self, config: FormatConfig) -> None:
         self._tags = config.tags
-        self._pattern = config.pattern and re.compile(
-            config.pattern.pattern, config.pattern.flags | re.DOTALL
-        )
-        self._marks = re.compile(f"(</?(?:{'|'.join(config.tags)})>)")
+        self._pattern: re.Pattern[str] | None = None
+        if config.pattern:
+            self._pattern = re.compile(config.pattern.pattern, config.pattern.flags | re.DOTALL)
+        self._tag_pattern = re.compile(f"(</?(?:{'|'.join(config.tags)})>)")
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        return [Verdict(float(self._fits(episode))) for episode in episodes]
+        return [Verdict(float(self._has_format(episode))) for episode in episodes]
 
     def _graded_text(self, episode: Episode) -> str:
-        """The reasoning counts only for a format that speaks of it."""
+        """Returns the text to check. It includes the reasoning only if the format mentions `think`."""
         if "think" in (self._pattern.pattern if self._pattern else self._tags):
             return episode.reply
         has_calls = bool(episode.turns and episode.turns[-1].action.get("tool_calls"))
         return after_reasoning(episode.reply) if has_calls else episode.answer
 
-    def _fits(self, episode: Episode) -> bool:
-        reply, opening = self._graded_text(episode), f"<{self._tags[0]}>"
+    def _has_format(self, episode: Episode) -> bool:
+        text = self._graded_text(episode)
         if self._pattern:
-            return self._pattern.search(reply) is not None
-        # Reasoning models' templates end the prompt with <think>, so their replies only close it.
-        opened = opening == "<think>" or episode.task.messages[-1]["content"].rstrip().endswith(opening)
-        if opened and opening not in reply:
-            reply = opening + reply
-        pieces = self._marks.split(reply)
-        if pieces[1::2] != [mark for tag in self._tags for mark in (f"<{tag}>", f"</{tag}>")]:
+            return self._pattern.search(text) is not None
+        # The prompt may have opened the first tag, as reasoning models' templates do with <think>.
+        first_tag = f"<{self._tags[0]}>"
+        may_be_open = first_tag == "<think>" or episode.task.messages[-1]["content"].rstrip().endswith(
+            first_tag
+        )
+        if may_be_open and first_tag not in text:
+            text = first_tag + text
+        # The pieces repeat in fours: text outside, an opening tag, text inside, a closing tag.
+        pieces = self._tag_pattern.split(text)
+        expected_tags = [mark for tag in self._tags for mark in (f"<{tag}>", f"</{tag}>")]
+        if pieces[1::2] != expected_tags:
             return False
         inside, outside = pieces[2::4], pieces[0::4]
-        if self._tags[-1] == "think":  # the answer is then what follows
+        if self._tags[-1] == "think":  # The answer then follows the last tag, and must not be empty either.
             inside.append(outside.pop())
-        return all(text.strip() for text in inside) and not "".join(outside).strip()
+        return all(piece.strip() for piece in inside) and not "".join(outside).strip()
 
 
 class LengthConfig(Config):
+    """The lengths, in tokens, at which the penalty begins (`free_tokens`) and is greatest (`max_tokens`)."""
+
     max_tokens: PositiveInt = 1024
     free_tokens: NonNegativeInt = 0
 
@@ -78,12 +92,13 @@ class LengthConfig(Config):
 
 
 class Length(Reward):
-    """0 up to `free_tokens`, then falling in a straight line to -1 at `max_tokens`."""
+    """Penalizes long episodes. It gives 0 up to `free_tokens`, and falls linearly to -1 at `max_tokens`."""
 
     config_class = LengthConfig
 
     def __init__(self, config: LengthConfig) -> None:
-        self._free, self._span = config.free_tokens, config.max_tokens - config.free_tokens
+        self._free_tokens = config.free_tokens
+        self._penalized_tokens = config.max_tokens - config.free_tokens
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
         return [self._score(episode) for episode in episodes]
@@ -91,7 +106,9 @@ class Length(Reward):
     def _score(self, episode: Episode) -> Verdict:
         tokens = sum(len(turn.said) for turn in episode.turns)
         note = ""
-        if not tokens and episode.reply:  # written, not sampled
+        if not tokens and episode.reply:  # The reply came from a file, so it has no token ids.
             size = sum(len(turn.action["content"].encode(errors="replace")) for turn in episode.turns)
-            tokens, note = math.ceil(size / _BYTES_PER_TOKEN), ESTIMATED
-        return Verdict(max(-1.0, min(0.0, (self._free - tokens) / self._span)), note=note)
+            tokens = math.ceil(size / _BYTES_PER_TOKEN)
+            note = ESTIMATED
+        unclipped = (self._free_tokens - tokens) / self._penalized_tokens
+        return Verdict(max(-1.0, min(0.0, unclipped)), note=note)

@@ -8,11 +8,15 @@ from sapwood.settings import Config
 
 
 class ToolSyntaxConfig(Config):
-    pass
+    """The reward `tool_syntax` has no options."""
 
 
 class ToolSyntax(Reward):
-    """An episode with no call gets 0. Otherwise never calling would be the surest way to be paid."""
+    """Gives the share of an episode's tool calls that are well formed.
+
+    An episode with no call gets 0. Otherwise, never calling a tool would be the surest way to the full
+    reward.
+    """
 
     config_class = ToolSyntaxConfig
 

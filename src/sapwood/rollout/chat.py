@@ -1,4 +1,8 @@
-"""A language model in conversation. Sampled ids are kept as they are, and later turns are joined to them."""
+"""Holds a language model's side of a conversation, as token ids.
+
+Sampled ids are never tokenized again. Each later turn is appended to them, so the learner trains on exactly
+what the model saw and sampled.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,36 +22,45 @@ from sapwood.rollout.actor import Ask, ConversationOptions
 from sapwood.rollout.config import RolloutConfig
 from sapwood.utils.seeds import keyed_seed
 
-_JOIN_TOKENS = 4  # of the context, behind which a demonstrated reply is encoded
+# A demonstrated reply is tokenized after this many tokens of its context, since they affect its first token.
+_JOIN_TOKENS = 4
 
 
 class ChatSetup:
-    """What all of a run's conversations share."""
+    """Makes conversations, and holds what they share: the chat template, its parser and the token limits."""
 
     def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
         assert config.context and config.max_tokens
-        self.template, self.config, self.use_template = template, config, use_template
-        self.context, self.decisions_per_turn = config.context, config.max_tokens
+        self.template = template
+        self.config = config
+        self.use_template = use_template
+        self.context = config.context  # The most tokens in a whole conversation.
+        self.decisions_per_turn = config.max_tokens  # The most tokens in one sampled reply.
         self.format = ChatFormat(template)
         if not self.format.writes_replies and (config.max_turns or 1) > 1:
             raise ValueError("it leaves out the text of an assistant's message, which a second turn needs")
         self.reader = Reader(self.format)
         self._writer = Writer(self.format, self.reader)
-        self.warnings: dict[str, None] = {}  # of what demonstrations held and the template cannot write
-        self.least_room, self.longest_demonstration = 1, config.context  # of one reply, in tokens
+        # An ordered set of warnings about the parts of demonstrations that the template cannot write.
+        self.warnings: dict[str, None] = {}
+        self.least_room = 1  # A reply is sampled only if the context has room for this many tokens.
+        self.longest_demonstration = config.context  # The most tokens in one demonstrated reply.
 
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> "Conversation":
+        """Makes a conversation. A subclass overrides this to use its own kind."""
         return Conversation(self, tools, ask, seed, temperature)
 
     def new(
         self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool
     ) -> "Conversation":
-        conversation = self._begin(options.tools, ask, seed, 0.0 if greedy else self.config.temperature)
+        """Starts the conversation of one episode, which samples its replies through `ask`."""
+        temperature = 0.0 if greedy else self.config.temperature
+        conversation = self._begin(options.tools, ask, seed, temperature)
         conversation.stop_strings += options.stop_strings
         return conversation
 
     def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
-        """The turns of a conversation in which the model gives these replies."""
+        """Tokenizes a demonstration, and returns the turns that would result if the model sampled it."""
         conversation = self._begin(tools, None, 0, 0.0)
         return tuple(conversation.recite(observation, reply) for observation, reply in exchanges)
 
@@ -59,53 +72,72 @@ class ChatSetup:
         context: Sequence[int],
         stop_strings: tuple[str, ...] = (),
     ) -> list[int]:
-        """The ids that the model would have to sample after `context` to give this reply."""
-        history = history if self.format.writes_replies else None
+        """Returns the token ids that the model would have to sample after `context` to give this reply.
+
+        `history` is the messages before the reply, or None if the model's own template did not render them.
+        """
+        if not self.format.writes_replies:
+            history = None
         target = self._writer.write(history, reply, tools, self.reader.prefill(context), stop_strings)
         self.warnings |= dict.fromkeys(target.warnings)
-        start = "" if history is None else self.template.decode(context[-_JOIN_TOKENS:], True)
-        return self.template.encode_after(start, target.text) + target.end
+        context_tail = "" if history is None else self.template.decode(context[-_JOIN_TOKENS:], True)
+        return self.template.encode_after(context_tail, target.text) + target.end
 
     def request(
         self, prompt: np.ndarray, room: int, temperature: float, seed: int, stop_strings: Sequence[str]
     ) -> Request:
-        strings, marks = (*self.config.stop, *stop_strings), self.format.marks
-        opened = bool(strings) and self.reader.opened(prompt.tolist())
-        return Request(prompt, room, temperature, seed, self.format.stop_ids, strings, marks, opened)
+        """Returns a request for at most `room` tokens, which also stops at the recipe's stop strings."""
+        all_stop_strings = (*self.config.stop, *stop_strings)
+        return Request(
+            prompt=prompt,
+            max_tokens=room,
+            temperature=temperature,
+            seed=seed,
+            stop_ids=self.format.stop_ids,
+            stop_strings=all_stop_strings,
+            reasoning_marks=self.format.marks,
+            in_reasoning=bool(all_stop_strings) and self.reader.opened(prompt.tolist()),
+        )
 
     def is_bare(self, messages: Sequence[Message], tools: Schemas) -> bool:
-        """Whether the prompt is given to the model as it is, with no template around it."""
+        """Returns whether the prompt is given to the model as plain text, with no chat template around it."""
         return len(messages) == 1 and not tools and not (self.use_template and self.template.is_own)
 
     def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
+        """Returns the token ids of a conversation's first prompt."""
         if self.is_bare(messages, tools):
-            # With chat = false the user has framed the prompt, special tokens and all.
             text = messages[0]["content"]
-            bos = self.template.tokenizer.bos_token or ""
-            return self.template.encode_start(
-                self.template.protect(text.removeprefix(bos)) if self.use_template else text
-            )
+            # With chat = false the user has formatted the prompt, so special tokens in it are meant as such.
+            if self.use_template:
+                bos = self.template.tokenizer.bos_token or ""
+                text = self.template.protect(text.removeprefix(bos))
+            return self.template.encode_start(text)
         return self.template.encode_prompt(self.format.render(messages, tools))
 
     def check_prompts(self, tasks: Sequence[tuple[Task, Schemas]]) -> None:
-        """A token is at least a byte, so once a row of some shape is known to render, short ones need not."""
-        room = self.context - self.decisions_per_turn
-        frames: dict[Any, int] = {}
+        """Raises BadInput if the template refuses a prompt, or a prompt leaves no room for a whole reply.
+
+        Tokenizing every prompt would be slow. The template is rendered once for each shape of conversation,
+        to measure what it adds. A token is at least a byte, so only prompts with too many bytes are then
+        tokenized.
+        """
+        max_prompt_tokens = self.context - self.decisions_per_turn
+        template_bytes: dict[Any, int] = {}
         too_long = []
         for task, tools in tasks:
             messages = task.messages
-            shape = (
-                repr(tools) if tools else "",
-                *(repr(one) if len(one) > 2 else one["role"] for one in messages),
-            )
-            size = sum(len(message["content"].encode()) + 1 for message in messages)
+            # A message with more than a role and content, such as tool calls, counts as a shape of its own.
+            message_shapes = [repr(message) if len(message) > 2 else message["role"] for message in messages]
+            shape = (repr(tools) if tools else "", *message_shapes)
+            content_bytes = sum(len(message["content"].encode()) + 1 for message in messages)
             try:
-                if shape not in frames:
-                    frames[shape] = len(
-                        self.format.render([{**one, "content": "a"} for one in messages], tools).encode()
-                    )
-                if size + frames[shape] > room and (length := len(self.prompt_ids(messages, tools))) > room:
-                    too_long.append(f"{task.place} ({length} tokens)")
+                if shape not in template_bytes:
+                    placeholders = [{**message, "content": "a"} for message in messages]
+                    template_bytes[shape] = len(self.format.render(placeholders, tools).encode())
+                if content_bytes + template_bytes[shape] > max_prompt_tokens:
+                    length = len(self.prompt_ids(messages, tools))
+                    if length > max_prompt_tokens:
+                        too_long.append(f"{task.place} ({length} tokens)")
             except TEMPLATE_ERRORS as error:
                 raise BadInput(f"{task.place}: the model's chat template refuses it: {error}") from None
         if too_long:
@@ -113,73 +145,90 @@ class ChatSetup:
             raise BadInput(
                 f"{', '.join(too_long[:5])}{more}: the prompt is too long. "
                 f"A context of {self.context} tokens, less "
-                f"rollout.max_tokens = {self.decisions_per_turn}, leaves {room}. Shorten or remove such rows"
+                f"rollout.max_tokens = {self.decisions_per_turn}, leaves {max_prompt_tokens}. "
+                "Shorten or remove such rows"
             )
 
 
 class Conversation:
+    """One episode's conversation with a language model. It implements `Actor` and `ScriptedActor`."""
+
     def __init__(
         self, chat: ChatSetup, tools: Schemas, ask: Ask | None, seed: int, temperature: float
     ) -> None:
-        self._chat, self._tools, self._ask = chat, tools, ask
-        self._seed, self._temperature = seed, temperature
+        self._chat = chat
+        self._tools = tools
+        self._ask = ask  # This is None if every reply is demonstrated.
+        self._seed = seed
+        self._temperature = temperature
         self.stop_strings = tuple(chat.format.stop_strings(tools))
         self._history = History(chat.format, tools)
-        self._is_framed = True  # by the model's own template
+        self._uses_model_template = True
 
     async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
+        """Samples a reply to the observation. Returns the turn, if there is room, and any limit reached."""
         chat = self._chat
         assert self._ask is not None
-        if self._history and self._is_too_long(observation):
+        if self._history and self._exceeds_tool_limit(observation):
             return None, Stop.TOOL_OUTPUT
-        context = self._see(observation)
+        context = self._add_observation(observation)
         room = min(chat.decisions_per_turn, chat.context - len(context))
         if room < chat.least_room:
             return None, Stop.CONTEXT
         seed = keyed_seed(self._seed, len(self._history))
-        reply: Generation = await self._ask(
-            chat.request(context, room, self._temperature, seed, self.stop_strings)
-        )
+        request = chat.request(context, room, self._temperature, seed, self.stop_strings)
+        reply: Generation = await self._ask(request)
         action = self._read(reply.tokens.tolist())
         payload = {"context": context, **reply.payload}
         turn = Turn(observation, action, reply.tokens, reply.logprobs, reply.versions, payload)
-        return (
-            turn,
-            None if reply.stopped else Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT,
-        )
+        if reply.stopped:
+            return turn, None
+        return turn, Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT
 
     def look(self, observation: list[Message]) -> np.ndarray | None:
-        if self._is_too_long(observation):
+        """Returns the token ids with which a further turn would begin, or None if they do not fit."""
+        if self._exceeds_tool_limit(observation):
             return None
-        return context if len(context := self._see(observation)) <= self._chat.context else None
+        context = self._add_observation(observation)
+        return context if len(context) <= self._chat.context else None
 
     def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
-        """`kept` is sampled ids with which the reply begins."""
-        chat, context = self._chat, self._see(observation)
+        """Takes a turn with a given reply, without sampling.
+
+        `kept` holds token ids that were sampled in another episode. If the reply begins with their text, they
+        are reused and only the rest is tokenized.
+        """
+        chat = self._chat
+        context = self._add_observation(observation)
         template = chat.template
-        if kept and reply["content"].startswith(start := template.decode(kept, True)):
-            rest = template.protect(reply["content"].removeprefix(start))
-            ids = [*kept, *template.encode(rest), *chat.format.end * (not rest.endswith(self.stop_strings))]
+        if kept and reply["content"].startswith(kept_text := template.decode(kept, True)):
+            rest = template.protect(reply["content"].removeprefix(kept_text))
+            ids = [*kept, *template.encode(rest)]
+            if not rest.endswith(self.stop_strings):
+                ids += chat.format.end
         else:
-            history = self._history.messages() if self._is_framed else None
+            history = self._history.messages() if self._uses_model_template else None
             ids = chat.demonstrated_ids(history, reply, self._tools, self._history.ids, self.stop_strings)
-        zeros = np.zeros(len(ids), np.float32)
-        decisions, payload = np.array(ids, np.int32), {"context": context}
-        # Rows of conversations often hold calls, and no list of the tools.
-        called = [{"function": {"name": call["function"]["name"]}} for call in reply.get("tool_calls") or ()]
-        action = self._read(ids, self._tools or called)
-        return Turn(observation, action, decisions, zeros, payload=payload, given=True)
+        logprobs = np.zeros(len(ids), np.float32)
+        decisions = np.array(ids, np.int32)
+        # Data sets often hold tool calls but no schemas, so the calls' names stand in for those.
+        calls = reply.get("tool_calls") or ()
+        called_tools = [{"function": {"name": call["function"]["name"]}} for call in calls]
+        action = self._read(ids, self._tools or called_tools)
+        return Turn(observation, action, decisions, logprobs, payload={"context": context}, given=True)
 
     def decisions_within(self, turn: Turn, opening: str) -> list[int]:
-        ids, decode = turn.decisions.tolist(), self._chat.template.decode
-        while not opening.startswith(decode(ids)):
+        """Returns the longest prefix of the turn's tokens whose text is a prefix of `opening`."""
+        ids = turn.decisions.tolist()
+        while not opening.startswith(self._chat.template.decode(ids)):
             ids.pop()
         return ids if opening else []
 
     def follow(
         self, observation: list[Message], lead: Turn | str, kept: Sequence[int]
     ) -> tuple[Turn | None, Stop | None]:
-        if self._history and self._is_too_long(observation):
+        """Takes a prescribed turn. `lead` is the text of the reply, or another episode's turn to repeat."""
+        if self._history and self._exceeds_tool_limit(observation):
             return None, Stop.TOOL_OUTPUT
         if isinstance(lead, str):
             try:
@@ -189,25 +238,32 @@ class Conversation:
                     f"the reply {lead!r:.60} cannot be written in the chat template: {error}"
                 ) from None
         else:
-            self._see(observation)
+            self._add_observation(observation)
             turn = Turn(observation, self._read(lead.decisions.tolist()), repeated=lead.said)
-        return (turn, None) if len(self._history.ids) <= self._chat.context else (None, Stop.CONTEXT)
+        if len(self._history.ids) > self._chat.context:
+            return None, Stop.CONTEXT
+        return turn, None
 
-    def _see(self, observation: list[Message]) -> np.ndarray:
+    def _add_observation(self, observation: list[Message]) -> np.ndarray:
+        """Appends the observation to the history, and returns all the token ids that precede the reply."""
         chat, history = self._chat, self._history
         if history:
             history.add_observation(observation)
         else:
-            self._is_framed = chat.template.is_own and not chat.is_bare(observation, self._tools)
+            self._uses_model_template = chat.template.is_own and not chat.is_bare(observation, self._tools)
             history.begin(observation, chat.prompt_ids(observation, self._tools))
         return np.array(history.ids, np.int32)
 
-    def _is_too_long(self, observation: list[Message]) -> bool:
-        template, cap = self._chat.template, self._chat.config.max_tool_tokens
+    def _exceeds_tool_limit(self, observation: list[Message]) -> bool:
+        template = self._chat.template
+        limit = self._chat.config.max_tool_tokens
         text = "".join(message["content"] for message in observation)
-        return len(text.encode(errors="replace")) > cap and len(template.encode(template.protect(text))) > cap
+        if len(text.encode(errors="replace")) <= limit:  # A token is at least a byte.
+            return False
+        return len(template.encode(template.protect(text))) > limit
 
     def _read(self, sampled: list[int], tools: Schemas = ()) -> Message:
+        """Parses a reply's token ids into an assistant's message, and appends the reply to the history."""
         action = self._chat.reader.read(sampled, self._history.ids, tools or self._tools)
         self._history.add_reply(action, sampled)
         return action

@@ -1,4 +1,7 @@
-"""The source of groups that a file writes out. Each reply gets the context that sampling would give it."""
+"""Builds batches for supervised training and DPO from the conversations in the data, without sampling.
+
+Each reply is tokenized with the same context that it would have in a rollout.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,21 +17,25 @@ from sapwood.protocols import Batch
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.order import TaskOrder
 
-_FRAME_BYTES = 256  # far more than a template puts around a message
+_TEMPLATE_BYTES_PER_MESSAGE = 256  # This is far more than a chat template puts around a message.
 
 
 class DemonstrationEncoder:
+    """Tokenizes the conversations in a row into episodes."""
+
     def __init__(
         self,
         chat: ChatSetup,
         conversations: Callable[[Task], list[list[Exchange]]],
         tools_of: Callable[[Task], Schemas],
     ) -> None:
-        self._chat, self._conversations, self._tools_of = chat, conversations, tools_of
+        self._chat = chat
+        self._conversations = conversations
+        self._tools_of = tools_of
 
     def group(self, task: Task) -> Group:
-        """The row's demonstration, or its chosen and its rejected conversation."""
-        episodes = [self._episode(task, one) for one in self._conversations(task)]
+        """Returns the row's one episode or, for a pair, the chosen with reward 1 and the rejected with 0."""
+        episodes = [self._episode(task, exchanges) for exchanges in self._conversations(task)]
         if len(episodes) == 2:
             episodes = [replace(episodes[0], reward=1.0), replace(episodes[1], reward=0.0)]
         return Group(tuple(episodes))
@@ -54,37 +61,49 @@ class DemonstrationEncoder:
         return Episode(task, turns, tools=self._tools_of(task))
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """A token is at least a byte, so a short row of a kind that has rendered need not be encoded."""
-        kinds = set()
+        """Raises BadInput for a row that the chat template refuses, or that is too long.
+
+        Tokenizing every row would be slow. A row is skipped if one of the same shape has passed, and it has
+        too few bytes to be too long, since a token is at least a byte.
+        """
+        checked_shapes = set()
         for task in tasks:
-            shown = self._conversations(task)
-            messages = [one for exchanges in shown for seen, reply in exchanges for one in (*seen, reply)]
-            size = len(repr([messages, self._tools_of(task)]).encode()) + _FRAME_BYTES * len(messages)
-            kind = tuple(map(self._shape, messages))
-            if kind not in kinds or size > self._chat.longest_demonstration:
+            messages: list[Message] = []
+            for exchanges in self._conversations(task):
+                for observation, reply in exchanges:
+                    messages += [*observation, reply]
+            content_bytes = len(repr([messages, self._tools_of(task)]).encode())
+            most_tokens = content_bytes + _TEMPLATE_BYTES_PER_MESSAGE * len(messages)
+            shape = tuple(self._shape(message) for message in messages)
+            if shape not in checked_shapes or most_tokens > self._chat.longest_demonstration:
                 self.group(task)
-                kinds.add(kind)
+                checked_shapes.add(shape)
 
     def _shape(self, message: Message) -> tuple[Any, ...]:
-        """All that decides whether the template can write a message, and write it whole."""
-        own, text = self._chat.format.marks, message["content"]
-        marks = [mark in text for mark in (own.open, own.close, THINK.open, THINK.close)]
-        held = [key for key, value in message.items() if value]
-        return message["role"], len(message.get("tool_calls") or ()), *held, *marks
+        """Returns the features of a message that decide whether the chat template can write all of it."""
+        model_marks = self._chat.format.marks
+        reasoning_marks = (model_marks.open, model_marks.close, THINK.open, THINK.close)
+        has_marks = [mark in message["content"] for mark in reasoning_marks]
+        filled_keys = [key for key, value in message.items() if value]
+        return message["role"], len(message.get("tool_calls") or ()), *filled_keys, *has_marks
 
 
 class DemonstrationSource:
-    def __init__(self, demonstrator: DemonstrationEncoder, order: TaskOrder, size: int) -> None:
-        self._demonstrator, self._order, self._size = demonstrator, order, size
+    """Gives the training loop a batch of `size` demonstrated rows for each step, in place of rollouts."""
+
+    def __init__(self, encoder: DemonstrationEncoder, order: TaskOrder, size: int) -> None:
+        self._encoder = encoder
+        self._order = order
+        self._batch_size = size
         self._draws: list[int] = []
 
     def batch(self, step: int) -> Batch:
-        self._draws = self._order.draw(self._size)
-        groups = [self._demonstrator.group(self._order.task(draw)) for draw in self._draws]
-        # Nothing was sampled or scored.
-        absent = {"unscored": 0} | dict.fromkeys(("reward", "reward_std", "signal"))
+        self._draws = self._order.draw(self._batch_size)
+        groups = [self._encoder.group(self._order.task(draw)) for draw in self._draws]
+        # Nothing was sampled or scored, so the metrics of rollouts are empty.
+        reward_metrics = {"unscored": 0} | dict.fromkeys(("reward", "reward_std", "signal"))
         seconds = dict.fromkeys(("seconds_sampling", "seconds_tools", "seconds_rewards"), 0.0)
-        return Batch(groups, metrics=absent | seconds)
+        return Batch(groups, metrics=reward_metrics | seconds)
 
     def trained(self, step: int) -> None:
         self._order.finish(self._draws)

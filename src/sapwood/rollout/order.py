@@ -1,4 +1,4 @@
-"""The order in which tasks are drawn: a fresh shuffle for each pass over the data."""
+"""Decides the order in which tasks are trained on. They are shuffled anew for each epoch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,28 +17,41 @@ def _shuffle(seed: int, count: int) -> np.ndarray:
 
 
 class TaskOrder:
-    """Draws are numbered. One that was handed out but never trained on is handed out first after a resume."""
+    """Hands out tasks in a seeded order, which a resumed run continues.
+
+    A draw is a position in the endless sequence of shuffled epochs, counted from 0. Draws that were handed
+    out but never trained on are handed out first after a resume.
+    """
 
     def __init__(self, tasks: Sequence[Task], seed: int, state: Mapping[str, Any] | None = None) -> None:
-        self._tasks, self._seed = tasks, seed
-        self._next: int = state["next"] if state else 0
-        self._returned: list[int] = list(state["untrained"]) if state else []
-        self._done_below, self._gaps = self._next, set(self._returned)
+        self._tasks = tasks
+        self._seed = seed
+        self._next_draw: int = state["next"] if state else 0
+        self._to_redraw: list[int] = list(state["untrained"]) if state else []
+        # Every draw below `_trained_up_to` has been trained on, except those in `_untrained`.
+        self._trained_up_to = self._next_draw
+        self._untrained = set(self._to_redraw)
 
     def draw(self, count: int) -> list[int]:
-        again, self._returned = self._returned[:count], self._returned[count:]
-        start, self._next = self._next, self._next + count - len(again)
-        return again + list(range(start, self._next))
+        """Returns the next `count` draws."""
+        redrawn = self._to_redraw[:count]
+        self._to_redraw = self._to_redraw[count:]
+        start = self._next_draw
+        self._next_draw += count - len(redrawn)
+        return redrawn + list(range(start, self._next_draw))
 
     def task(self, draw: int) -> Task:
+        """Returns the task of a draw, with a seed that belongs to that draw."""
         epoch, position = divmod(draw, len(self._tasks))
         index = _shuffle(keyed_seed(self._seed, "order", epoch), len(self._tasks))[position]
         return replace(self._tasks[index], seed=keyed_seed(self._seed, "draw", draw))
 
     def finish(self, draws: Sequence[int]) -> None:
-        end = max(self._done_below, max(draws) + 1)
-        self._gaps = (self._gaps | set(range(self._done_below, end))) - set(draws)
-        self._done_below = end
+        """Records that these draws have been trained on. They may finish in any order."""
+        end = max(self._trained_up_to, max(draws) + 1)
+        self._untrained = (self._untrained | set(range(self._trained_up_to, end))) - set(draws)
+        self._trained_up_to = end
 
     def state(self) -> dict[str, Any]:
-        return {"next": self._done_below, "untrained": sorted(self._gaps)}
+        """Returns what a checkpoint must save, which the constructor takes as `state`."""
+        return {"next": self._trained_up_to, "untrained": sorted(self._untrained)}

@@ -1,4 +1,8 @@
-"""Signs that a run is going wrong, in plain words. They are read from its records, so a resume keeps them."""
+"""Finds signs that a run is going wrong, and words them as warnings.
+
+A warning is a pair of a kind and a message. Trends are computed from the run's recorded metrics, so they
+carry over a resume.
+"""
 
 import re
 from collections import Counter
@@ -9,13 +13,13 @@ from typing import Protocol
 from sapwood.episode import Episode, Stop
 from sapwood.protocols import Metrics
 
-WINDOW = 5
-_MANY_FAILED_CALLS = 0.25
+WINDOW = 5  # A trend compares the mean over a stage's first steps with that over as many of its latest.
+_MAX_FAILED_CALL_SHARE = 0.25
 _NUMBER = re.compile(r"\d+")
 
 
 class Watcher(Protocol):
-    """A part of the run, such as its algorithm or a reward, that knows signs of trouble of its own."""
+    """A part of the run, such as its algorithm or a reward, that can add warnings of its own."""
 
     def warnings(self, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]: ...
 
@@ -26,7 +30,7 @@ def _mean(steps: Sequence[Metrics], key: str) -> float | None:
 
 
 def step_warnings(
-    first: Sequence[Metrics], recent: Sequence[Metrics], parts: Sequence[Watcher] = ()
+    first: Sequence[Metrics], recent: Sequence[Metrics], watchers: Sequence[Watcher] = ()
 ) -> Iterator[tuple[str, str]]:
     """Yields a kind and a message for each problem that the stage's first and latest steps show."""
     last = recent[-1]
@@ -35,15 +39,17 @@ def step_warnings(
             "unscored",
             f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
         )
-    for part in parts:
-        yield from part.warnings(recent)
-    cut = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
-    if cut > (episodes := sum(step["episodes"] for step in recent)) / 2:
+    for watcher in watchers:
+        yield from watcher.warnings(recent)
+    cut_off = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
+    episodes = sum(step["episodes"] for step in recent)
+    if cut_off > episodes / 2:
         yield (
             "cut_off",
-            f"Most replies are cut off ({cut / episodes:.0%}). Raise rollout.max_tokens, or ask for less.",
+            f"Most replies are cut off ({cut_off / episodes:.0%}). "
+            "Raise rollout.max_tokens, or ask for less.",
         )
-    if last["step"] - first[0]["step"] + 1 < 2 * WINDOW:
+    if last["step"] - first[0]["step"] + 1 < 2 * WINDOW:  # The two windows still overlap.
         return
     before, now = _mean(first, "entropy"), _mean(recent, "entropy")
     if before and now is not None and now < min(0.1 * before, 0.05):
@@ -62,10 +68,10 @@ def step_warnings(
 
 
 def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
-    """From the episodes of one step, one evaluation or `check`'s trial."""
+    """Yields a warning if many of these episodes' tool calls fail, or if most reach `rollout.max_turns`."""
     calls = sum(episode.tool_calls for episode in episodes)
     errors = [call.error for episode in episodes for call in episode.failed_calls]
-    if len(errors) > max(1, _MANY_FAILED_CALLS * calls):
+    if len(errors) > max(1, _MAX_FAILED_CALL_SHARE * calls):
         # Errors that differ only in their numbers are one error.
         kinds = Counter(_NUMBER.sub("0", error) for error in errors)
         ((kind, count),) = kinds.most_common(1)
@@ -75,7 +81,7 @@ def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
             f"{len(errors)} of {calls} tool calls failed. The commonest error ({count} times) is: "
             f'"{example}". Read the episodes, to see whether the model or a tool is at fault.',
         )
-    capped = [one for one in episodes if one.stop is Stop.MAX_TURNS and one.is_text]
+    capped = [episode for episode in episodes if episode.stop is Stop.MAX_TURNS and episode.is_text]
     if len(capped) > len(episodes) / 2:
         yield (
             "max_turns",
@@ -87,9 +93,13 @@ def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
 def eval_warnings(
     first: Sequence[Metrics], recent: Sequence[Metrics], scores: Sequence[Metrics]
 ) -> Iterator[tuple[str, str]]:
-    """`scores` are the evaluations of the main held-out set so far."""
+    """Yields a warning if the training reward has risen while the held-out score has fallen.
+
+    `scores` holds the evaluations of the main held-out set so far.
+    """
     last, best = scores[-1], max(scores, key=lambda score: score["mean"])
     before, now = _mean(first, "reward"), _mean(recent, "reward")
+    # A fall counts only if it is more than half the width of the latest score's confidence interval.
     fell = last["high"] is not None and best["mean"] - last["mean"] > (last["high"] - last["low"]) / 2
     if before is not None and now is not None and now > before and fell:
         yield (

@@ -1,4 +1,4 @@
-"""Writes each step and evaluation to the run folder, the terminal and the sinks, and watches their health."""
+"""Logs each step and evaluation to the run folder, the terminal and the metric sinks, and gives warnings."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,52 +14,67 @@ from sapwood.runs.terminal import Terminal, describe_score
 from sapwood.utils.text import redact
 
 MAIN_SET = "held_out"
-_TOOLS = "tools.jsonl"
-_QUIET_STEPS = 25  # before a warning of one kind is given again
+_TOOLS_FILE = "tools.jsonl"
+_STEPS_BETWEEN_WARNINGS = 25  # A warning of the same kind is not repeated sooner.
 
 
 def why_unscored(groups: Sequence[Group]) -> str:
+    """Returns the row of the first unscored episode, and the reason. There must be such an episode."""
     episode = next(episode for group in groups for episode in group.episodes if episode.reward is None)
     return f"{episode.task.place}: {'; '.join(episode.notes.values()) or 'no reward applies to it'}"
 
 
 def of_stage(evals: Sequence[Metrics], stage: int) -> list[Metrics]:
+    """Returns the evaluations that belong to one stage."""
     return [score for score in evals if score.get("stage", 0) == stage]
 
 
-def _comparable(evals: Sequence[Metrics]) -> list[Metrics]:
-    """The scores of the main set that have the same tasks and rewards as its latest."""
+def _comparable_scores(evals: Sequence[Metrics]) -> list[Metrics]:
+    """Returns the main set's evaluations that used the same tasks and rewards as its latest one."""
     scores = [score for score in evals if score["set"] == MAIN_SET]
     return [score for score in scores if score["basis"] == scores[-1]["basis"]]
 
 
 def best_step(evals: Sequence[Metrics]) -> int | None:
-    """Of the trained policies that were evaluated; the later one wins a tie."""
-    ranked = [(score["mean"], score["step"]) for score in _comparable(evals) if score["step"]]
+    """Returns the step with the best held-out score, not counting step 0. The later step wins a tie."""
+    ranked = [(score["mean"], score["step"]) for score in _comparable_scores(evals) if score["step"]]
     return max(ranked)[1] if ranked else None
 
 
 def recorded_tools(folder: RunFolder, stage: int) -> list[Any]:
-    """The schemas of the tools and the environment with which a stage was trained."""
-    return next((line["tools"] for line in reversed(folder.lines(_TOOLS)) if line["stage"] == stage), [])
+    """Returns the tool schemas that a stage was trained with, including those of its environment."""
+    for line in reversed(folder.lines(_TOOLS_FILE)):
+        if line["stage"] == stage:
+            return line["tools"]
+    return []
 
 
-def _apart_from_row(episode: Episode) -> list[Any]:
-    listed = episode.task.columns.get("tools")
-    own = listed if isinstance(listed, list) else []
-    return [tool for tool in episode.tools if tool not in own and tool["function"] not in own]
+def _tools_not_from_row(episode: Episode) -> list[Any]:
+    """Returns the episode's tool schemas, except those that came from its row's `tools` column."""
+    column = episode.task.columns.get("tools")
+    row_tools = column if isinstance(column, list) else []
+    return [tool for tool in episode.tools if tool not in row_tools and tool["function"] not in row_tools]
 
 
 class Journal:
+    """The run's logger. It starts from the records in the folder, so a resumed run keeps its history."""
+
     def __init__(self, folder: RunFolder, terminal: Terminal, sinks: Sequence[Sink]) -> None:
-        self._folder, self._terminal, self._sinks = folder, terminal, sinks
+        self._folder = folder
+        self._terminal = terminal
+        self._sinks = sinks
         self.evals = folder.lines("evals.jsonl")
-        self._warned = {line["kind"]: line["step"] for line in folder.lines("warnings.jsonl")}
+        self._last_warned_at = {line["kind"]: line["step"] for line in folder.lines("warnings.jsonl")}
 
     def begin_stage(self, stage: int, steps: int, watchers: Sequence[health.Watcher] = ()) -> None:
-        """`steps` is where the whole run is now planned to end. Health is judged within a stage."""
-        self._stage, self._steps, self._watchers = stage, steps, watchers
-        self._first: list[Metrics] = []
+        """Starts or resumes logging a stage. Warnings compare only steps of the same stage.
+
+        `steps` is the step at which the whole run is now planned to end.
+        """
+        self._stage = stage
+        self._total_steps = steps
+        self._watchers = watchers
+        self._first_steps: list[Metrics] = []
         self._tools: dict[str, Any] = {}
         self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
         for line in read_lines(self._folder.path / "metrics.jsonl"):
@@ -67,56 +82,60 @@ class Journal:
                 self._remember(line)
 
     def scores(self) -> list[Metrics]:
-        """This stage's, on the main held-out set."""
-        return _comparable(of_stage(self.evals, self._stage))
+        """Returns this stage's evaluations of the main held-out set that are comparable with the latest."""
+        return _comparable_scores(of_stage(self.evals, self._stage))
 
     def _remember(self, metrics: Metrics) -> None:
         self.recent.append(metrics)
-        if len(self._first) < health.WINDOW:
-            self._first.append(metrics)
+        if len(self._first_steps) < health.WINDOW:
+            self._first_steps.append(metrics)
 
     def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
+        """Shows and records each (kind, message) pair, unless a warning of that kind was given recently."""
         for kind, message in warnings:
-            if kind not in self._warned or step >= self._warned[kind] + _QUIET_STEPS:
-                self._warned[kind] = step
+            if (
+                kind not in self._last_warned_at
+                or step >= self._last_warned_at[kind] + _STEPS_BETWEEN_WARNINGS
+            ):
+                self._last_warned_at[kind] = step
                 line = {"step": step, "kind": kind, "message": redact(message)}
                 self._folder.append("warnings.jsonl", line)
                 self._terminal.warn(message)
 
     def write_step(self, metrics: Metrics, batch: Batch, plan: Plan) -> None:
-        step, groups = metrics["step"], [*batch.groups, *batch.discarded]
+        """Logs a training step's episodes and metrics, and warns of any problems that they show."""
+        step = metrics["step"]
+        groups = [*batch.groups, *batch.discarded]
         self._folder.write_episodes(step, None, records.episode_records(step, groups, plan))
         self._folder.append("metrics.jsonl", metrics)
         self._remember(metrics)
         for sink in self._sinks:
             sink.write(step, metrics)
         sample = groups[0].episodes[0]
-        self._terminal.show_step(
-            metrics, self._steps, sample.reply if sample.is_text else None, sample.reward
-        )
-        self.warn(
-            step,
-            (
-                (kind, f"{message} The first: {why_unscored(groups)}" if kind == "unscored" else message)
-                for kind, message in health.step_warnings(self._first, self.recent, self._watchers)
-            ),
-        )
+        sample_reply = sample.reply if sample.is_text else None
+        self._terminal.show_step(metrics, self._total_steps, sample_reply, sample.reward)
+        for kind, message in health.step_warnings(self._first_steps, self.recent, self._watchers):
+            if kind == "unscored":
+                message = f"{message} The first: {why_unscored(groups)}"
+            self.warn(step, [(kind, message)])
         self._watch_tools(step, groups)
 
     def _watch_tools(self, step: int, groups: Sequence[Group]) -> None:
-        """Warns of failing calls, and records the schemas, since an environment shows them only in play."""
+        """Warns of failing tool calls, and records the schemas, which an environment reveals only in play."""
         episodes = [episode for group in groups for episode in group.episodes]
         self.warn(step, health.tool_warnings(episodes))
         for episode in episodes:
-            self._tools |= {tool["function"]["name"]: tool for tool in _apart_from_row(episode)}
-        if (tools := [*self._tools.values()]) != recorded_tools(self._folder, self._stage):
-            self._folder.append(_TOOLS, {"stage": self._stage, "tools": tools})
+            self._tools |= {tool["function"]["name"]: tool for tool in _tools_not_from_row(episode)}
+        tools = list(self._tools.values())
+        if tools != recorded_tools(self._folder, self._stage):
+            self._folder.append(_TOOLS_FILE, {"stage": self._stage, "tools": tools})
 
     def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> Metrics:
+        """Logs an evaluation of the held-out set `name`, and returns its line of `evals.jsonl`."""
         score = {"step": step, "stage": self._stage, "set": name, **score}
-        # One stage ends at the step at which the next starts.
-        again = any(one["step"] == step for one in self.evals if one.get("stage", 0) < self._stage)
-        label = f"{name}-stage{self._stage}" if again else name
+        # One stage ends at the step at which the next starts, and their episodes need different file names.
+        earlier_steps = [line["step"] for line in self.evals if line.get("stage", 0) < self._stage]
+        label = f"{name}-stage{self._stage}" if step in earlier_steps else name
         self._folder.write_episodes(step, label, records.episode_records(step, groups))
         self._folder.append("evals.jsonl", score)
         self.evals.append(score)
@@ -124,10 +143,9 @@ class Journal:
             sink.write(step, {"eval": {name: score}})
         self._terminal.say(f"{name} at step {step}: {describe_score(score)}", "cyan")
         if len(score["parts"]) > 1:
-            self._terminal.say(
-                "".join(f"  {part} {mean:.3f}" for part, mean in score["parts"].items()), "cyan"
-            )
+            parts = "".join(f"  {part} {mean:.3f}" for part, mean in score["parts"].items())
+            self._terminal.say(parts, "cyan")
         self._watch_tools(step, groups)
         if name == MAIN_SET:
-            self.warn(step, health.eval_warnings(self._first, self.recent, self.scores()))
+            self.warn(step, health.eval_warnings(self._first_steps, self.recent, self.scores()))
         return score

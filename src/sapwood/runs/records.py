@@ -1,4 +1,4 @@
-"""What is written down about a step and about an evaluation."""
+"""Computes the metrics of a step or an evaluation, and the records of their episodes, for the run folder."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev, stdev
 from typing import Any
 
-from sapwood.episode import Episode, Group
+from sapwood.episode import Episode, Group, Turn
 from sapwood.protocols import Batch, Metrics, Plan
 
 _Z = 1.959964  # The normal quantile for a 95% interval.
@@ -20,8 +20,8 @@ def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
     share = fmean(values)
     shrink = 1 + _Z**2 / count
     centre = (share + _Z**2 / (2 * count)) / shrink
-    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
-    return max(0.0, centre - half), min(1.0, centre + half)
+    half_width = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
+    return max(0.0, centre - half_width), min(1.0, centre + half_width)
 
 
 def student_interval(values: Sequence[float]) -> tuple[float | None, float | None]:
@@ -30,40 +30,47 @@ def student_interval(values: Sequence[float]) -> tuple[float | None, float | Non
         return None, None
     from scipy.special import stdtrit  # Only here, so that commands which need no interval start sooner.
 
-    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - half, fmean(values) + half
+    half_width = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - half_width, fmean(values) + half_width
 
 
-def _outcomes(episodes: Sequence[Episode]) -> Metrics:
+def _episode_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Returns the metrics that steps and evaluations have in common."""
     parts = defaultdict(list)
     for episode in episodes:
         for name, value in (*episode.parts.items(), *episode.measures.items()):
             if value is not None:
                 parts[name].append(value)
+    missing_rewards = Counter(name for episode in episodes for name in episode.missing_rewards)
+    lengths = [episode.length - sum(turn.padding for turn in episode.turns) for episode in episodes]
     return {
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
         "unscored": sum(episode.reward is None for episode in episodes),
-        "unscored_by": dict(
-            sorted(Counter(name for one in episodes for name in one.missing_rewards).items())
-        ),
+        "unscored_by": dict(sorted(missing_rewards.items())),
         "tool_calls": sum(episode.tool_calls for episode in episodes),
         "tool_errors": sum(len(episode.failed_calls) for episode in episodes),
-        "length": fmean(one.length - sum(turn.padding for turn in one.turns) for one in episodes),
+        "length": fmean(lengths),
         "turns": fmean(len(episode.turns) for episode in episodes),
         "stops": dict(sorted(Counter(str(episode.stop) for episode in episodes).items())),
     }
 
 
 def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
-    """Over all attempts and no branches, so that neither refilling nor a teacher flatters the reward."""
+    """Returns the metrics of a step's rollouts.
+
+    They include the groups that were discarded, and the reward leaves out episodes that branch from another.
+    Otherwise, filtering groups or a teacher's help would make the reward look better than the policy is.
+    """
     groups = [*batch.groups, *batch.discarded]
-    everything = [episode for group in groups for episode in group.episodes]
-    episodes = [episode for episode in everything if episode.branch_of is None]
+    with_branches = [episode for group in groups for episode in group.episodes]
+    episodes = [episode for episode in with_branches if episode.branch_of is None]
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    decisions = sum(episode.sampled for episode in scored)
-    surprise = -sum(float(turn.logprobs.sum()) for episode in scored for turn in episode.turns)
-    versions = [turn.versions.min() for episode in everything for turn in episode.turns if len(turn.versions)]
+    action_tokens = sum(episode.sampled for episode in scored)
+    negative_logprob = -sum(float(turn.logprobs.sum()) for episode in scored for turn in episode.turns)
+    versions = [
+        turn.versions.min() for episode in with_branches for turn in episode.turns if len(turn.versions)
+    ]
     return {
         "step": step,
         "stage": stage,
@@ -71,29 +78,48 @@ def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
         "reward_std": pstdev(rewards) if rewards else None,
         "signal": fmean(group.has_signal for group in groups),
         "episodes": len(episodes),
-        **_outcomes(episodes),
-        "entropy": surprise / decisions if decisions else None,
-        "tokens_sampled": sum(episode.sampled for episode in everything),
+        **_episode_metrics(episodes),
+        "entropy": negative_logprob / action_tokens if action_tokens else None,
+        "tokens_sampled": sum(episode.sampled for episode in with_branches),
         "staleness": step - 1 - int(min(versions, default=step - 1)),
         **batch.metrics,
     }
 
 
 def eval_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Returns the metrics of an evaluation. `low` and `high` bound the mean reward's 95% interval."""
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     low, high = interval(rewards)
     summary = {"mean": fmean(rewards) if rewards else None, "low": low, "high": high, "count": len(rewards)}
-    return {**summary, **_outcomes(episodes), "rewards": [episode.reward for episode in episodes]}
+    return {**summary, **_episode_metrics(episodes), "rewards": [episode.reward for episode in episodes]}
+
+
+def _turn_record(turn: Turn) -> dict[str, Any]:
+    record = {
+        "observation": turn.observation,
+        "action": turn.action,
+        "reward": turn.reward,
+        "decisions": turn.decisions,
+        "logprobs": turn.logprobs.astype(float).round(5),
+        "versions": turn.versions,
+    }
+    if turn.given:
+        record["given"] = True
+    if turn.verdict:
+        record["verdict"] = turn.verdict
+    record.update(turn.trace or {})
+    return record
 
 
 def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None) -> Iterator[dict[str, Any]]:
+    """Yields a record of each episode, for the run folder. An evaluation has no `plan`, and no advantages."""
     trained = {*(target.episode for target in plan.targets), *plan.merged} if plan else set()
-    for index, group in enumerate(groups):
-        for attempt, episode in enumerate(group.episodes):
+    for group_index, group in enumerate(groups):
+        for index_in_group, episode in enumerate(group.episodes):
             yield {
                 "step": step,
-                "group": index,
-                "attempt": attempt,
+                "group": group_index,
+                "attempt": index_in_group,
                 "task": episode.task.place,
                 "answer": episode.task.answer,
                 "reward": episode.reward,
@@ -104,21 +130,8 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 "stop": episode.stop,
                 "length": episode.length,
                 **({} if episode.branch_of is None else {"branch_of": episode.branch_of}),
-                "turns": [
-                    {
-                        "observation": turn.observation,
-                        "action": turn.action,
-                        "reward": turn.reward,
-                        "decisions": turn.decisions,
-                        "logprobs": turn.logprobs.astype(float).round(5),
-                        "versions": turn.versions,
-                        **({"given": True} if turn.given else {}),
-                        **({"verdict": turn.verdict} if turn.verdict else {}),
-                        **(turn.trace or {}),
-                    }
-                    # Turns of numbers come by the thousand, and the trace holds them in a tenth of the room.
-                    for turn in (episode.turns if episode.is_text else ())
-                ],
+                # An episode of numeric actions can have thousands of turns. Its trace holds them compactly.
+                "turns": [_turn_record(turn) for turn in episode.turns] if episode.is_text else [],
                 "last_observation": episode.last_observation if episode.is_text else None,
                 **({"trace": episode.trace} if episode.trace else {}),
             }

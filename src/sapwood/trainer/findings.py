@@ -1,4 +1,4 @@
-"""What `sapwood check` reports."""
+"""The result type of the checks that `sapwood check` runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report of `sapwood check`. A "problem" makes the command fail."""
+
     level: Literal["ok", "warning", "problem"]
     text: str
-    shown: Sequence[tuple[str, bool]] = ()  # pieces of an episode, each with whether it is trained
+    # An episode to print below the text, as pieces that each say whether their tokens are trained on.
+    shown: Sequence[tuple[str, bool]] = ()

@@ -1,4 +1,4 @@
-"""Tries the rewards on replies whose order is known: the reference should beat those that do no work."""
+"""Tests the rewards for `sapwood check`: the reference should beat an empty reply and a copied prompt."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,20 +12,26 @@ from sapwood.trainer.findings import Finding
 from sapwood.trainer.inputs import StageRewards
 from sapwood.trainer.score import written_episode
 
-_REFERENCE, _EMPTY, _COPY = "the reference", "an empty reply", "a copy of the prompt"
+# The kinds of reply that are tried, named as the findings name them.
+_REFERENCE = "the reference"
+_EMPTY = "an empty reply"
+_COPY = "a copy of the prompt"
 
-Trial = Mapping[str, Episode]  # the scored replies to one task, by kind
+Trial = Mapping[str, Episode]  # The scored replies to one task, by kind.
 
 
 def probe_rewards(
     rewards: StageRewards, tasks: Sequence[Task], encode: Callable[[str], list[int]]
 ) -> Iterator[Finding]:
-    scorer, trials, certain = rewards.scorer, [], set()
+    """Yields a finding for each reward and, if there are several, for their sum. `encode` tokenizes text."""
+    scorer = rewards.scorer
+    trials = []
+    supply_reference = set()  # The names of the rewards that gave a reference reply of their own.
     for task in tasks:
-        own = {name: reward.reference_reply(task) for name, reward in scorer.rewards.items()}
-        written = task.columns.get("reference")
-        certain |= {name for name, reply in own.items() if reply and not written}
-        references = (written, *own.values(), *gold_answers(task.answer))
+        reward_references = {name: reward.reference_reply(task) for name, reward in scorer.rewards.items()}
+        row_reference = task.columns.get("reference")
+        supply_reference |= {name for name, reply in reward_references.items() if reply and not row_reference}
+        references = (row_reference, *reward_references.values(), *gold_answers(task.answer))
         replies = {
             _REFERENCE: next((reply for reply in references if reply and isinstance(reply, str)), None),
             _EMPTY: "",
@@ -39,20 +45,29 @@ def probe_rewards(
         scored = rewards.background.run(scorer.score(list(episodes.values())))
         trials.append(dict(zip(episodes, scored, strict=True)))
     for name, reward in scorer.rewards.items():
-        alone = len(scorer.rewards) == 1
-        if failure := _failure(name, trials):
+        is_only_reward = len(scorer.rewards) == 1
+        if failure := _find_failure(name, trials):
             yield failure
-        elif isinstance(reward, ToolSyntax) or (isinstance(reward, Length) and not alone):
+        elif isinstance(reward, ToolSyntax) or (isinstance(reward, Length) and not is_only_reward):
             # These are not meant to prefer the reference.
-            yield Finding("ok", _describe(f"Reward `{name}`", _means(trials, name)))
+            yield Finding("ok", _describe(f"Reward `{name}`", _mean_scores(trials, name)))
         else:
             sign = -1 if scorer.weights[name] < 0 else 1
-            yield _judge(f"Reward `{name}`", _means(trials, name), sign, name in certain, alone)
-    if len(scorer.rewards) > 1 and _REFERENCE in (totals := _means(trials, None)):
-        yield _judge("All rewards together", totals, 1, bool(certain), True)
+            yield _check_ranking(
+                f"Reward `{name}`",
+                _mean_scores(trials, name),
+                sign=sign,
+                trust_reference=name in supply_reference,
+                is_total=is_only_reward,
+            )
+    if len(scorer.rewards) > 1 and _REFERENCE in (totals := _mean_scores(trials, None)):
+        yield _check_ranking(
+            "All rewards together", totals, sign=1, trust_reference=bool(supply_reference), is_total=True
+        )
 
 
-def _failure(name: str, trials: Sequence[Trial]) -> Finding | None:
+def _find_failure(name: str, trials: Sequence[Trial]) -> Finding | None:
+    """Returns a problem for the first reply on which the reward `name` failed, if there is one."""
     for trial in trials:
         for kind, episode in trial.items():
             if episode.parts.get(name) is None and name in episode.notes:
@@ -64,11 +79,13 @@ def _failure(name: str, trials: Sequence[Trial]) -> Finding | None:
     return None
 
 
-def _means(trials: Sequence[Trial], part: str | None) -> dict[str, float]:
+def _mean_scores(trials: Sequence[Trial], part: str | None) -> dict[str, float]:
+    """Returns the mean score of each kind of reply, from the reward `part` or, if that is None, from all."""
     values = defaultdict(list)
     for trial in trials:
         for kind, episode in trial.items():
-            if (value := episode.parts.get(part) if part else episode.reward) is not None:
+            value = episode.parts.get(part) if part else episode.reward
+            if value is not None:
                 values[kind].append(value)
     return {kind: fmean(values[kind]) for kind in (_REFERENCE, _EMPTY, _COPY) if kind in values}
 
@@ -78,20 +95,28 @@ def _describe(subject: str, means: Mapping[str, float]) -> str:
     return f"{subject}: {scores or 'no probe applies'}."
 
 
-def _judge(subject: str, means: Mapping[str, float], sign: int, certain: bool, is_all: bool) -> Finding:
-    """`certain` is for a reference that the reward vouches for; a bare answer may be no whole reply."""
-    seen = _describe(subject, means)
+def _check_ranking(
+    subject: str, means: Mapping[str, float], sign: int, trust_reference: bool, is_total: bool
+) -> Finding:
+    """Returns a finding on whether the reference beats the other replies. `sign` is that of the weight.
+
+    If it does not, that is only a warning, because a row's bare answer may not be a whole reply. It is a
+    problem if a reward supplied the reference itself (`trust_reference`), or if `means` is the total reward
+    (`is_total`) and a reply that does no work earns a positive one.
+    """
+    summary = _describe(subject, means)
     if _REFERENCE not in means:
         return Finding(
-            "warning", f"{seen} No row has a reply that should win; add a `reference` column to test one."
+            "warning", f"{summary} No row has a reply that should win; add a `reference` column to test one."
         )
     others = {kind: sign * value for kind, value in means.items() if kind != _REFERENCE}
-    if not (rivals := [kind for kind, value in others.items() if value >= sign * means[_REFERENCE]]):
-        return Finding("ok", seen)
-    gamed = is_all and any(others[kind] > 0 for kind in rivals)
+    rivals = [kind for kind, value in others.items() if value >= sign * means[_REFERENCE]]
+    if not rivals:
+        return Finding("ok", summary)
+    can_be_gamed = is_total and any(others[kind] > 0 for kind in rivals)
     return Finding(
-        "problem" if certain or gamed else "warning",
-        f"{seen} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. "
+        "problem" if trust_reference or can_be_gamed else "warning",
+        f"{summary} The reference should beat {' and '.join(rivals)}, or the model can learn to write that. "
         "Mend the reward or data.answer; if a bare answer is not a whole reply, give one in a `reference` "
         "column.",
     )

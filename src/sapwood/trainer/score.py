@@ -1,4 +1,4 @@
-"""`sapwood score`: the recipe's rewards on replies that are already written. It loads no model."""
+"""Implements `sapwood score`, which runs a recipe's rewards on completions from a file, without a model."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,26 +25,31 @@ from sapwood.episode import Episode, FailedCall, Message, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.trainer.inputs import StageRewards
 
-_AT_ONCE = 32
+_CONCURRENT_ROWS = 32
 
 
 def written_episode(task: Task, completion: str | list[Message], ids: Sequence[int] = ()) -> Episode:
-    """`ids` are the tokens of all the assistant's messages, for rewards that count or read them."""
+    """Returns an episode in which the policy gave this completion, which is a text or a list of messages.
+
+    `ids` holds the token ids of all the assistant's messages, for rewards that count or read them.
+    """
     messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-    turns, seen = [], list(task.messages)
+    turns = []
+    observation = list(task.messages)
     for message in messages:
         if message["role"] == "assistant":
-            turns.append(Turn(seen, message))
-            seen = []
+            turns.append(Turn(observation, message))
+            observation = []
         else:
-            seen.append(message)
+            observation.append(message)
     if not turns:
         raise BadInput(f"{task.place}: `completion` holds no message from the assistant")
     turns[-1] = replace(turns[-1], decisions=np.array(ids, dtype=np.int64))
-    return Episode(task, tuple(turns), last_observation=seen or None)
+    return Episode(task, tuple(turns), last_observation=observation or None)
 
 
-def _episode(place: str, row: Mapping[str, Any], recipe: Recipe, tools: Schemas) -> Episode:
+def _episode_from_row(place: str, row: Mapping[str, Any], recipe: Recipe, tools: Schemas) -> Episode:
+    """Returns the episode for a row's `completion` or, without one, for its conversation's last reply."""
     columns = {key: value for key, value in row.items() if key not in ("completion", "completion_ids")}
     task = to_task(place, columns, recipe.data, need_prompt=False)
     row = restored_row(place, row, recipe.data.prompt)
@@ -54,24 +59,24 @@ def _episode(place: str, row: Mapping[str, Any], recipe: Recipe, tools: Schemas)
             raise BadInput(
                 f"{place}: no `completion`, the reply to score; the row has: {', '.join(map(str, row)):.200}"
             )
-        task = replace(
-            task, answer=find_answer(task.columns, recipe.data)
-        )  # a reply is not its own reference
+        # `to_task` may have taken this reply as the answer, and it must not be graded against itself.
+        task = replace(task, answer=find_answer(task.columns, recipe.data))
     if is_message(completion):
         completion = [completion]
     reply = checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
-    return _with_calls(written_episode(task, reply, _token_ids(place, row)), tools or _row_schemas(task))
+    episode = written_episode(task, reply, _token_ids(place, row))
+    return _with_tool_calls(episode, tools or _row_schemas(task))
 
 
 def _row_schemas(task: Task) -> Schemas:
     try:
         return row_tools(task)
-    except BadInput:  # no prompt is made here, so the column may mean something else to a reward
+    except BadInput:  # No prompt is rendered here, so `tools` may hold other data that a reward reads.
         return []
 
 
-def _with_calls(episode: Episode, tools: Schemas) -> Episode:
-    """Reads the calls that replies spell in their text, and checks all calls against the tools."""
+def _with_tool_calls(episode: Episode, tools: Schemas) -> Episode:
+    """Returns the episode with the tool calls in its text parsed, and with its malformed calls recorded."""
     turns, failed = [], []
     for turn in episode.turns:
         calls = turn.action.get("tool_calls") or calls_in_text(turn.action["content"], tools)
@@ -89,24 +94,24 @@ def _token_ids(place: str, row: Mapping[str, Any]) -> list[int]:
 
 
 def score_file(recipe: Recipe, source: str) -> Iterator[Episode]:
-    """In the file's order. Every row is checked before the first is scored."""
+    """Yields a scored episode for each row, in order. Every row is checked before the first is scored."""
     if not recipe.rewards:
         raise BadInput("[rewards] is empty, so there is nothing to score with")
-    tools = (
-        [tool.schema for tool in find_tools(recipe.tools, recipe.sandbox)]
-        if "tool_syntax" in recipe.rewards
-        else []
-    )
+    tools = []
+    if "tool_syntax" in recipe.rewards:
+        tools = [tool.schema for tool in find_tools(recipe.tools, recipe.sandbox)]
     rows = read_rows(source, wanted=["completion"])
-    episodes = [_episode(place, row, recipe, tools) for place, row in rows]
+    episodes = [_episode_from_row(place, row, recipe, tools) for place, row in rows]
     if not episodes:
         raise BadInput(f"{source}: holds no rows")
     with ExitStack() as stack:
         rewards = StageRewards(recipe, stack)
         stack.callback(rewards.background.cancel_all)
         rewards.check_tasks(rewards.scorer, [episode.task for episode in episodes])
-        under_way: deque[Future[list[Episode]]] = deque()
-        for number, episode in enumerate(episodes, 1):
-            under_way.append(rewards.background.start(rewards.scorer.score([episode])))
-            while len(under_way) > (_AT_ONCE if number < len(episodes) else 0):
-                yield from rewards.background.wait(under_way.popleft())
+        in_progress: deque[Future[list[Episode]]] = deque()
+        for episode in episodes:
+            in_progress.append(rewards.background.start(rewards.scorer.score([episode])))
+            if len(in_progress) > _CONCURRENT_ROWS:
+                yield from rewards.background.wait(in_progress.popleft())
+        while in_progress:
+            yield from rewards.background.wait(in_progress.popleft())

@@ -11,54 +11,63 @@ from sapwood.errors import BudgetReached
 from sapwood.runs.ledger import Ledger
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_RECORD_SECONDS = 5.0
+_RECORD_SECONDS = 5.0  # Time is charged to the ledger once this much has passed.
 _REPEAT_SECONDS = 1.0  # `make` and `timeout` pass one Ctrl-C on twice, within this time.
 
 
 class Signals:
-    """The first signal asks the run to stop where it can be saved. A later one ends the process at once."""
+    """Handles SIGINT and SIGTERM while it is entered.
+
+    The first signal makes `check` raise, so that the run stops where a checkpoint can be saved. A later one
+    ends the process at once.
+    """
 
     def __init__(self) -> None:
-        self._first: float | None = None
-        self._before: dict[int, Any] = {}
+        self._first_signal_time: float | None = None
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+            self._previous_handlers = {number: signal.signal(number, self._receive) for number in _SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        if self._first is None:
-            self._first = time.monotonic()
+        if self._first_signal_time is None:
+            self._first_signal_time = time.monotonic()
             os.write(2, b"\nStopping, and saving a checkpoint. Press Ctrl-C again to quit without one.\n")
-        elif time.monotonic() - self._first > _REPEAT_SECONDS:
+        elif time.monotonic() - self._first_signal_time > _REPEAT_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def check(self) -> None:
-        if self._first is not None:
+        """Raises KeyboardInterrupt if a signal has been received."""
+        if self._first_signal_time is not None:
             raise KeyboardInterrupt
 
 
 class Clock:
-    """Charges wall time to the ledger, and stops the run while there is still time to end it well."""
+    """Charges wall time to the ledger, and stops the run early enough to finish within `budget.minutes`."""
 
     def __init__(self, ledger: Ledger, started: float) -> None:
-        self._ledger, self._recorded = ledger, started
-        self.seconds_to_finish = 0.0
+        self._ledger = ledger
+        self._recorded_until = started
+        self.seconds_to_finish = 0.0  # The time to keep in reserve, such as for saving and exporting.
 
     def take_unrecorded(self) -> dict[str, float]:
         """Returns the time since the last call, which the caller must charge to the ledger."""
         now = time.monotonic()
-        minutes, self._recorded = (now - self._recorded) / 60, now
+        minutes = (now - self._recorded_until) / 60
+        self._recorded_until = now
         return {"minutes": minutes}
 
     def check(self) -> None:
-        if time.monotonic() - self._recorded > _RECORD_SECONDS:
+        """Raises BudgetReached if the time that is left is less than `seconds_to_finish`."""
+        if time.monotonic() - self._recorded_until > _RECORD_SECONDS:
             self._ledger.spend("time", self.take_unrecorded())
-        if (time.monotonic() - self._recorded + self.seconds_to_finish) / 60 > self._ledger.room("minutes"):
+        unrecorded_seconds = time.monotonic() - self._recorded_until
+        if (unrecorded_seconds + self.seconds_to_finish) / 60 > self._ledger.room("minutes"):
             raise BudgetReached(f"budget.minutes = {self._ledger.caps['minutes']:g} is nearly used up")

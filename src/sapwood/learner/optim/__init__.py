@@ -1,0 +1,1 @@
+"""The optimizer's settings, and the implementation of Muon."""

@@ -1,4 +1,4 @@
-"""What the client needs of a model, wherever it runs."""
+"""The settings and the interface of a model that judges or teaches, whether it is local or on a server."""
 
 import json
 import re
@@ -16,9 +16,9 @@ from sapwood.settings import Config, Mark
 
 # Room for what a server's chat template adds: role markers, a date, a default preamble.
 _TEMPLATE_TOKENS = 256
-_ENDPOINT_ONLY = ("key_env", "concurrency", "retries", "temperature", "max_tokens_field", "extra_body")
+_SERVER_ONLY_OPTIONS = ("key_env", "concurrency", "retries", "temperature", "max_tokens_field", "extra_body")
 # Fields that `extra_body` may not set, because the cost or the reading of a completion depends on them.
-_OWN_FIELDS = {
+_RESERVED_BODY_FIELDS = {
     "model": "use the option `model`",
     "temperature": "use the option `temperature`",
     "max_tokens": "use the option `max_tokens`",
@@ -30,6 +30,8 @@ _OWN_FIELDS = {
 
 
 class ClientConfig(Config):
+    """Says which model to call, and how. With `url` it is on a server, and without it is loaded locally."""
+
     refused: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("key", "api_key"), "put the key in an environment variable, and name that in `key_env`"
     )
@@ -39,12 +41,12 @@ class ClientConfig(Config):
     key_env: str | None = None
     max_tokens: PositiveInt = 512
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    temperature: NonNegativeFloat | Literal["omit"] = 0.0  # a word, since TOML has no null
+    temperature: NonNegativeFloat | Literal["omit"] = 0.0  # "omit" sends none; TOML has no null.
     extra_body: dict[str, Any] = Field({})
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 60.0
     retries: int = Field(2, ge=0, le=10)
-    input_price: NonNegativeFloat | None = None  # dollars for a million tokens
+    input_price: NonNegativeFloat | None = None  # Prices are in dollars for a million tokens.
     output_price: NonNegativeFloat | None = None
 
     @field_validator("temperature", mode="wrap")
@@ -59,8 +61,8 @@ class ClientConfig(Config):
     @classmethod
     def _check_extra_body(cls, fields: dict[str, Any]) -> dict[str, Any]:
         for name, value in fields.items():
-            if name in _OWN_FIELDS:
-                raise ValueError(f"`{name}` cannot be set here: {_OWN_FIELDS[name]}")
+            if name in _RESERVED_BODY_FIELDS:
+                raise ValueError(f"`{name}` cannot be set here: {_RESERVED_BODY_FIELDS[name]}")
             try:
                 json.dumps(value, allow_nan=False)
             except (TypeError, ValueError):
@@ -75,7 +77,7 @@ class ClientConfig(Config):
         if self.key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
             raise ValueError("`key_env` is the name of an environment variable, in capitals, and not the key")
         if self.url is None:
-            for key in _ENDPOINT_ONLY:
+            for key in _SERVER_ONLY_OPTIONS:
                 if getattr(self, key) != ClientConfig.model_fields[key].default:
                     raise ValueError(f"`{key}` has no effect on a local model: remove it, or give `url`")
             return self
@@ -90,11 +92,18 @@ class ClientConfig(Config):
         return self
 
     def body_identity(self) -> dict[str, str]:
-        """Empty without `extra_body`, so that runs from before that option keep their fingerprints."""
+        """Returns a hash of `extra_body` for the run's fingerprint.
+
+        It is empty without `extra_body`, so that runs which do not use the option keep their fingerprints.
+        """
         return {"extra_body_sha256": hash_value(self.extra_body)} if self.extra_body else {}
 
     def weights_identity(self, name: str) -> dict[str, str]:
-        """A local model's files may change under one name. A server's cannot be seen."""
+        """Returns a hash of a local model's files for the run's fingerprint, since they may change.
+
+        It is empty for a model on a server, whose files cannot be seen. `name` is the recipe's section, for
+        error messages.
+        """
         if self.url or not self.model:
             return {}
         from sapwood.utils.pretrained import locate
@@ -104,16 +113,20 @@ class ClientConfig(Config):
 
 @dataclass(frozen=True)
 class Usage:
+    """The numbers of tokens that one request used."""
+
     prompt: int
     completion: int
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The model's response to one request."""
+
     text: str
-    model: str  # as the server names it, which may be more exact than the name asked for
-    cut_off: bool
-    usage: Usage | None  # None if the server did not say
+    model: str  # The name that the server reports, which may be more exact than the name asked for.
+    cut_off: bool  # It reached `max_tokens`.
+    usage: Usage | None  # This is None if the server did not report it.
 
 
 class RequestFailed(Exception):
@@ -121,9 +134,9 @@ class RequestFailed(Exception):
 
     def __init__(self, message: str, *, transient: bool, free: bool = False, wait: float = 0.0) -> None:
         super().__init__(message)
-        self.transient = transient  # asking again may help
-        self.free = free  # certain to have used no tokens
-        self.wait = wait  # seconds that the server asked for
+        self.transient = transient  # A retry may succeed.
+        self.free = free  # The request is certain to have used no tokens.
+        self.wait = wait  # The seconds that the server asked to wait before a retry.
 
 
 class TooLong(RequestFailed):
@@ -134,10 +147,12 @@ class TooLong(RequestFailed):
 
 
 class Backend(Protocol):
-    reserved_words: Sequence[str]  # special tokens, as far as they are known
+    """Gets chat completions from one model, either over HTTP or in this process."""
+
+    reserved_words: Sequence[str]  # The model's special tokens, as far as they are known.
 
     def prompt_tokens(self, messages: Sequence[Message]) -> int:
-        """At least as many as the model will count."""
+        """Returns an upper bound on the number of tokens in the prompt."""
 
     async def complete(self, messages: Sequence[Message]) -> Completion: ...
 
@@ -145,10 +160,14 @@ class Backend(Protocol):
 
 
 def most_tokens(text: str) -> int:
-    """No tokenizer spends more than a token on a byte, but some normalise the text first."""
+    """Returns an upper bound on the number of tokens in the text, for an unknown tokenizer.
+
+    A token is at least a byte, but some tokenizers first normalise the text, which can lengthen it.
+    """
     forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFKC", text))
     return max(len(form.encode(errors="backslashreplace")) for form in forms)
 
 
 def most_prompt_tokens(messages: Sequence[Message]) -> int:
+    """Returns an upper bound on the tokens in a prompt, for an unknown tokenizer and chat template."""
     return _TEMPLATE_TOKENS + sum(most_tokens(message["content"]) for message in messages)

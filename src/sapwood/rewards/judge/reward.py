@@ -1,4 +1,4 @@
-"""The judge as a reward: a rubric goes in, and a verdict comes out."""
+"""The `judge` reward, in which another language model grades each episode against a rubric."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,8 @@ _REASON_CHARACTERS = 1_000
 
 
 class JudgeConfig(ClientConfig):
+    """The judge's model, its rubric, the top of its scale, and the longest completion that it is shown."""
+
     rubric: str = Field(pattern=r"\S")
     max_score: int = Field(10, ge=1, le=1000)
     max_attempt_bytes: PositiveInt = 16_000
@@ -38,17 +40,19 @@ def _sha256(text: str) -> str:
 
 
 def _transcript(episode: Episode) -> list[Message]:
-    """The messages after the prompt, without the policy's reasoning."""
-    shown = []
+    """Returns the messages after the prompt, without the policy's reasoning."""
+    transcript = []
     for message in episode.completion:
         if message["role"] == "assistant":
             kept = {key: message[key] for key in message if key not in (*REASONING_FIELDS, "answer")}
             message = kept | {"content": answer_of(message)}
-        shown.append(message)
-    return shown
+        transcript.append(message)
+    return transcript
 
 
 class Judge(Reward):
+    """Asks a model for a score up to `max_score`, and scales it to between 0 and 1. Verdicts are cached."""
+
     config_class = JudgeConfig
     uses_ledger = True
 
@@ -58,7 +62,7 @@ class Judge(Reward):
 
     def __init__(self, config: JudgeConfig, ledger: Ledger, weight: float = 1.0) -> None:
         self._config = config
-        self._worst = 1.0 if weight < 0 else 0.0  # under a negative weight, a high score is the penalty
+        self._worst_score = 1.0 if weight < 0 else 0.0  # With a negative weight, a high score is a penalty.
         self._client = Client(config, ledger, "judge")
         self._quote = prompt.Quoter(self._client.backend.reserved_words)
         self._cache = VerdictCache(_CACHED_VERDICTS)
@@ -80,9 +84,9 @@ class Judge(Reward):
 
     def worst_cost(self, task: Task, reply_tokens: int, extra_bytes: int = 0) -> Mapping[str, float]:
         # `reply_tokens` bounds nothing here: the judge has another tokenizer, and sees tool output too.
-        messages = self._ask(self._material(task, ""), "0" * prompt.TAG_LENGTH)
-        known = max(most_prompt_tokens(messages), self._client.backend.prompt_tokens(messages))
-        return self._client.worst_cost(known + self._config.max_attempt_bytes + extra_bytes)
+        messages = self._judge_messages(self._grading_input(task, ""), "0" * prompt.TAG_LENGTH)
+        fixed_tokens = max(most_prompt_tokens(messages), self._client.backend.prompt_tokens(messages))
+        return self._client.worst_cost(fixed_tokens + self._config.max_attempt_bytes + extra_bytes)
 
     async def close(self) -> None:
         await self._client.close()
@@ -92,18 +96,19 @@ class Judge(Reward):
         if len(messages) != 1 or messages[0].get("tool_calls"):
             return await self.grade(episode.task, _transcript(episode))
         if not episode.answer.strip():
-            return Verdict(self._worst, note="given the worst score: the reply has no answer")
+            return Verdict(self._worst_score, note="given the worst score: the reply has no answer")
         return await self.grade(episode.task, episode.answer)
 
     def size(self, work: Any) -> int:
-        """The bytes that count towards `max_attempt_bytes`."""
+        """Returns the size of `work` in bytes, as it counts towards `max_attempt_bytes`."""
         return most_tokens(self._quote(work))
 
     async def grade(self, task: Task, work: Any, *, blank: Any = "", extra_bytes: int = 0) -> Verdict:
-        """Grades `work`. `blank` is what it would be if the policy had written nothing.
+        """Has the judge grade `work`, which is a completion, a transcript or other data about an episode.
 
-        An unscored episode escapes every penalty. So work that is too long gets the worst score,
-        and is unscored only if `blank` is too long as well.
+        Work that is too long gets the worst score, because an unscored episode would escape every penalty.
+        `blank` is what `work` would be if the policy had written nothing. If even that is too long, the
+        policy is not at fault and the episode is unscored. `extra_bytes` raises the limit on the size.
         """
         limit = self._config.max_attempt_bytes + extra_bytes
         if (size := self.size(work)) > limit:
@@ -113,51 +118,55 @@ class Judge(Reward):
             )
             if self.size(blank) > limit:
                 return Verdict(None, note=f"not judged: {problem}, even without what the policy wrote")
-            return Verdict(self._worst, note=f"given the worst score: {problem}")
-        material = self._material(task, self._quote(work))
-        key = _sha256(material)
-        # The tag is a hash of the attempt, so the attempt cannot contain its own score line.
-        return await self._cache.get(
-            key, lambda: self._judge(task, material, key[: prompt.TAG_LENGTH], blank)
-        )
+            return Verdict(self._worst_score, note=f"given the worst score: {problem}")
+        grading_input = self._grading_input(task, self._quote(work))
+        key = _sha256(grading_input)
+        # The judge's score line must carry this tag. It is a hash of the work, so the work cannot forge it.
+        tag = key[: prompt.TAG_LENGTH]
+        return await self._cache.get(key, lambda: self._request_verdict(task, grading_input, tag, blank))
 
-    def _material(self, task: Task, attempt: str) -> str:
+    def _grading_input(self, task: Task, quoted_work: str) -> str:
+        """Returns the text that the judge grades: the prompt, any reference answer, and the policy's work."""
         reference = "" if task.answer is None else f"REFERENCE: {self._quote(task.answer)}\n"
-        return f"TASK: {self._quote(task.prompt)}\n{reference}ATTEMPT: {attempt}"
+        return f"TASK: {self._quote(task.prompt)}\n{reference}ATTEMPT: {quoted_work}"
 
-    def _ask(self, material: str, tag: str) -> list[Message]:
-        return prompt.ask(self._config.rubric, self._config.max_score, material, tag)
+    def _judge_messages(self, grading_input: str, tag: str) -> list[Message]:
+        return prompt.ask(self._config.rubric, self._config.max_score, grading_input, tag)
 
-    async def _too_long(self, task: Task, blank: Any, cause: TooLong) -> Verdict:
-        """Asks about a blank attempt, since only the model can tell whether the task and rubric fit."""
-        material = self._material(task, self._quote(blank))
+    async def _verdict_for_too_long(self, task: Task, blank: Any, cause: TooLong) -> Verdict:
+        """Returns the verdict on work that overflowed the judge's context.
 
-        async def ask() -> Verdict:
+        It is the worst score, unless the task and the rubric alone are too long. Only the judge's model can
+        tell that, so it is sent the blank work.
+        """
+        grading_input = self._grading_input(task, self._quote(blank))
+
+        async def try_blank() -> Verdict:
             try:
-                await self._client.complete(self._ask(material, "0" * prompt.TAG_LENGTH))
+                await self._client.complete(self._judge_messages(grading_input, "0" * prompt.TAG_LENGTH))
             except TooLong as failure:
                 return Verdict(None, note=f"not judged: the task and rubric alone are too long: {failure}")
             except RequestFailed as failure:
                 return Verdict(None, note=f"the judge failed: {failure}")
-            return Verdict(self._worst)
+            return Verdict(self._worst_score)
 
-        verdict = await self._cache.get(f"blank {_sha256(material)}", ask)
+        verdict = await self._cache.get(f"blank {_sha256(grading_input)}", try_blank)
         if verdict.value is None:
             return verdict
         return Verdict(verdict.value, note=f"given the worst score: the attempt is too long: {cause}")
 
-    async def _judge(self, task: Task, material: str, tag: str, blank: Any) -> Verdict:
+    async def _request_verdict(self, task: Task, grading_input: str, tag: str, blank: Any) -> Verdict:
         try:
-            answer = await self._client.complete(self._ask(material, tag))
+            response = await self._client.complete(self._judge_messages(grading_input, tag))
         except TooLong as cause:
-            return await self._too_long(task, blank, cause)
+            return await self._verdict_for_too_long(task, blank, cause)
         except RequestFailed as failure:
             return Verdict(None, note=f"the judge failed: {failure}")
         value: float | None
         try:
-            if answer.cut_off:  # "1" may be the start of "10"
+            if response.cut_off:  # A score of "1" may be the start of "10".
                 raise ValueError(f"it was cut off at `max_tokens` = {self._config.max_tokens}")
-            value, reason = prompt.read(answer.text, self._config.max_score, tag)
+            value, reason = prompt.read(response.text, self._config.max_score, tag)
         except ValueError as error:
-            value, reason = None, f"unreadable verdict, as {error}: {answer.text}"
-        return Verdict(value, note=f"{answer.model}: {printable(reason[:_REASON_CHARACTERS])}")
+            value, reason = None, f"unreadable verdict, as {error}: {response.text}"
+        return Verdict(value, note=f"{response.model}: {printable(reason[:_REASON_CHARACTERS])}")
