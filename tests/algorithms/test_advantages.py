@@ -1,14 +1,11 @@
 import random
 import statistics
-from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sapwood.algorithms.advantages import Estimator, group_advantages
-
-ESTIMATORS = get_args(Estimator)
+from sapwood.algorithms.advantages import ESTIMATORS, group_advantages
 
 
 def by_definition(rewards, estimator):
@@ -43,7 +40,7 @@ def test_one_outlier_stays_small(estimator):
 
 @given(
     st.lists(st.integers(-20, 20), min_size=2, max_size=12).filter(lambda r: len(set(r)) > 1),
-    st.sampled_from(ESTIMATORS),
+    st.sampled_from(list(ESTIMATORS)),
 )
 def test_matches_the_definition_in_any_order(tenths, estimator):
     rewards = [value / 10 for value in tenths]

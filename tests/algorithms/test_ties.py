@@ -1,11 +1,9 @@
 """Rewards that differ only by rounding teach nothing, and those that really differ still do."""
 
-from typing import get_args
-
 import numpy as np
 import pytest
 
-from sapwood.algorithms.advantages import Estimator, group_advantages
+from sapwood.algorithms.advantages import ESTIMATORS, group_advantages
 from sapwood.episode import Episode, Group, Task, Turn
 from support.batches import objective
 
@@ -21,7 +19,7 @@ def group(*rewards):
 @pytest.mark.parametrize("pair", [*TIED, *APART])
 def test_only_a_real_difference_is_a_signal(pair):
     is_real = pair in APART
-    assert [any(group_advantages(pair, name)) for name in get_args(Estimator)] == [is_real] * 6
+    assert [any(group_advantages(pair, name)) for name in ESTIMATORS] == [is_real] * 6
     assert group(*pair).has_signal == is_real
     assert objective(name="dpo").plan([group(*pair)]).metrics["pairs"] == is_real
     assert objective(name="sft", min_reward=max(pair)).plan([group(*pair)]).metrics["kept"] == (

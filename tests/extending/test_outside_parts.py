@@ -1,9 +1,10 @@
 """A policy and an algorithm from a file outside the package go through the same loop as the built-in ones."""
 
+import math
 import shutil
+from statistics import fmean
 
 import pytest
-import torch
 
 import sapwood
 from sapwood.errors import BadInput
@@ -39,9 +40,9 @@ def test_the_first_loss_is_the_one_worked_by_hand(settings):
     run = sapwood.train(**settings | {"steps": 1}).path
     episodes = runs.episodes(run)
     # From equal logits, the loss of an episode is its advantage times log 4.
-    advantages = torch.tensor([episode["reward"] - 0.25 for episode in episodes])
-    assert [episode["advantage"] for episode in episodes] == advantages.tolist()
-    assert runs.lines(run)[0]["loss"] == pytest.approx(advantages.mean() * torch.tensor(4.0).log(), abs=1e-6)
+    advantages = [episode["reward"] - 0.25 for episode in episodes]
+    assert [episode["advantage"] for episode in episodes] == advantages
+    assert runs.lines(run)[0]["loss"] == pytest.approx(fmean(advantages) * math.log(4), abs=1e-6)
 
 
 def test_a_resume_is_exact_and_guards_the_new_settings_and_the_code(settings, tmp_path):

@@ -16,6 +16,7 @@ import sapwood
 from sapwood.engines.base import Request
 from sapwood.engines.local import LocalSampler
 from sapwood.errors import BadInput
+from sapwood.features.memory.engine import MemoryEngine
 from sapwood.features.memory.policy import MemoryPolicy
 from sapwood.learner import parameters, state
 from sapwood.learner.local import LocalLearner
@@ -48,9 +49,9 @@ def requests(*lengths, tokens=5, temperature=1.0):
     return [Request(np.arange(10, 10 + n), tokens, temperature, seed) for seed, n in enumerate(lengths)]
 
 
-def sample(policy, asked):
+def sample(policy, asked, new_engine=None):
     async def run():
-        return await asyncio.gather(*LocalSampler(policy, 8).submit(asked))
+        return await asyncio.gather(*LocalSampler(policy, 8, new_engine=new_engine).submit(asked))
 
     replies = asyncio.run(run())
     return [episode(turn(q.prompt, r.tokens, r.logprobs)) for q, r in zip(asked, replies, strict=True)]
@@ -176,8 +177,10 @@ def test_longrope_samples_what_generate_does(saved):
 def test_longrope_with_a_memory(saved):
     policy = MemoryPolicy(ModelFiles.read(str(saved("phi3"))), torch.device("cpu"), shape={}, chat={})
     nudge(policy.model)
-    asked = [replace(one, memory=np.zeros(0)) for one in requests(3, SWITCH - 2, 30)]
-    episodes = sample(policy, asked)
+    asked = [
+        replace(one, payload={"memory": np.zeros(0), "writes": ()}) for one in requests(3, SWITCH - 2, 30)
+    ]
+    episodes = sample(policy, asked, MemoryEngine)
     for one, logprobs in zip(episodes, episode_logprobs(policy, episodes), strict=True):
         assert logprobs == pytest.approx(one.turns[0].logprobs, abs=1e-4)
 

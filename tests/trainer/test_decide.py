@@ -12,7 +12,7 @@ from sapwood.config.sections import EvalConfig
 from sapwood.errors import BadInput
 from sapwood.runs.files import to_json
 from sapwood.trainer.guarded_settings import guarded_settings, is_guarded
-from sapwood.trainer.resume import Action, FolderState, RunPlan, decide
+from sapwood.trainer.resume import FolderAction, FolderState, RunPlan, decide
 
 
 def plan_of(steps=(4,), budget=None, accept=(), data="a", **settings):
@@ -47,18 +47,22 @@ CAPPED = replace(HALFWAY, summary={"status": "budget"}, export_is_current=True)
 @pytest.mark.parametrize(
     ("folder", "plan", "action"),
     [
-        (EMPTY, plan_of(), Action.START),
-        (UNSAVED, plan_of(), Action.RESUME),
-        (UNSAVED, plan_of(seed=1), Action.START),
-        (HALFWAY, plan_of(), Action.RESUME),
-        (HALFWAY, plan_of(rollout={"timeout": 5}, update={"pack_tokens": 9}, device="cpu"), Action.RESUME),
-        (HALFWAY, plan_of(seed=1, accept=["seed"]), Action.RESUME),
-        (FINISHED, plan_of(), Action.REPORT),
-        (FINISHED, plan_of(steps=[6]), Action.RESUME),
-        (replace(FINISHED, export_is_current=False), plan_of(), Action.RESUME),
-        (replace(FINISHED, added_to_export=["notes.txt"]), plan_of(), Action.REPORT),
-        (CAPPED, plan_of(), Action.REPORT),
-        (CAPPED, plan_of(budget={"minutes": 9}), Action.RESUME),
+        (EMPTY, plan_of(), FolderAction.START),
+        (UNSAVED, plan_of(), FolderAction.RESUME),
+        (UNSAVED, plan_of(seed=1), FolderAction.START),
+        (HALFWAY, plan_of(), FolderAction.RESUME),
+        (
+            HALFWAY,
+            plan_of(rollout={"timeout": 5}, update={"pack_tokens": 9}, device="cpu"),
+            FolderAction.RESUME,
+        ),
+        (HALFWAY, plan_of(seed=1, accept=["seed"]), FolderAction.RESUME),
+        (FINISHED, plan_of(), FolderAction.REPORT),
+        (FINISHED, plan_of(steps=[6]), FolderAction.RESUME),
+        (replace(FINISHED, export_is_current=False), plan_of(), FolderAction.RESUME),
+        (replace(FINISHED, added_to_export=["notes.txt"]), plan_of(), FolderAction.REPORT),
+        (CAPPED, plan_of(), FolderAction.REPORT),
+        (CAPPED, plan_of(budget={"minutes": 9}), FolderAction.RESUME),
     ],
 )
 def test_the_action(folder, plan, action):
@@ -102,7 +106,7 @@ def test_an_early_stop_holds_until_it_is_loosened():
         evals=[{"set": "held_out", "step": 4, "mean": 0.8}],
         stage_ends=[{"step": 4, "stopped_by": "threshold"}],
     )
-    for stop_at, action in ((0.8, Action.REPORT), (0.9, Action.RESUME)):
+    for stop_at, action in ((0.8, FolderAction.REPORT), (0.9, FolderAction.RESUME)):
         assert (
             decide(folder, replace(plan_of([9]), last_eval=EvalConfig(every=2, stop_at=stop_at))).action
             is action

@@ -72,7 +72,7 @@ class RunPlan:
     has_stages: bool = False  # The recipe has [[stages]], so messages name the stage.
 
 
-class Action(Enum):
+class FolderAction(Enum):
     START = auto()  # Train from step 0, and forget any records in the folder.
     RESUME = auto()  # Go on from the folder's latest checkpoint. This also extends a finished run.
     REPORT = auto()  # There is nothing left to do, so only show the results again.
@@ -80,7 +80,7 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Decision:
-    action: Action
+    action: FolderAction
     position: StagePosition = field(default_factory=StagePosition)
     accepted_changes: Mapping[str, str] = field(default_factory=dict)
     message: str = ""  # For REPORT, why nothing is trained.
@@ -89,7 +89,7 @@ class Decision:
 def decide(folder: FolderState, plan: RunPlan) -> Decision:
     """Raises BadInput if the recipe must not train into this folder."""
     if folder.manifest is None:
-        return Decision(Action.START)
+        return Decision(FolderAction.START)
     if not folder.step and folder.manifest.get("export_step"):
         raise BadInput(
             f"out: {folder.path} holds a trained model, and no checkpoint to go on from. "
@@ -102,12 +102,12 @@ def decide(folder: FolderState, plan: RunPlan) -> Decision:
         accepted = changes
 
     if changes and not folder.step:  # With no checkpoint, the records hold only if nothing has changed.
-        decision = Decision(Action.START, accepted_changes=accepted)
+        decision = Decision(FolderAction.START, accepted_changes=accepted)
     else:
         position = _find_position(folder, plan.stage_steps)
         if not changes and (message := _why_nothing_is_left(folder, plan, position)):
-            return Decision(Action.REPORT, position, message=message)
-        decision = Decision(Action.RESUME, position, accepted)
+            return Decision(FolderAction.REPORT, position, message=message)
+        decision = Decision(FolderAction.RESUME, position, accepted)
     if folder.added_to_export:
         added = folder.path / "model" / folder.added_to_export[0]
         raise BadInput(f"{added}: the next export would remove it; move it elsewhere first")

@@ -25,7 +25,7 @@ from sapwood.trainer.changes import change_kinds
 from sapwood.trainer.inputs import naming_stage
 from sapwood.trainer.model_card import add_card_and_deployment_files
 from sapwood.trainer.position import StagePosition
-from sapwood.trainer.resume import Action, FolderState, decide
+from sapwood.trainer.resume import FolderAction, FolderState, decide
 from sapwood.trainer.stages import Stages
 from sapwood.trainer.state import RunState
 from sapwood.trainer.stopping import Clock, Signals
@@ -83,7 +83,7 @@ class Trainer:
         return self._stages.runtimes[self._run.position.stage]
 
     def train(self) -> Run:
-        if self._decision.action is Action.REPORT:
+        if self._decision.action is FolderAction.REPORT:
             assert self._found.summary is not None
             self._terminal.say(self._decision.message)
             return self._report(self._found.summary)
@@ -127,7 +127,7 @@ class Trainer:
                 {"step": step, "kind": kind, "change": change}
                 for kind, change in self._decision.accepted_changes.items()
             ]
-            folder.rewind(-1 if self._decision.action is Action.START else step, position.stage)
+            folder.rewind(-1 if self._decision.action is FolderAction.START else step, position.stage)
             files.write_lines(folder.path / "stages.jsonl", position.ends)
         self._manifest["hardware"] = self._stages.runtimes[position.stage].facts
         folder.write_json("manifest.json", self._manifest)
