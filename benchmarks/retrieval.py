@@ -13,7 +13,7 @@ from statistics import fmean, quantiles
 
 from sapwood.data.files import read_rows
 from sapwood.features.search.corpus import Corpus
-from sapwood.features.search.index import Index
+from sapwood.features.search.index import Bm25Index
 
 
 def timed(work):
@@ -22,8 +22,8 @@ def timed(work):
 
 
 def measure(path, questions):
-    _, building = timed(lambda: Index(Corpus(path)))
-    index, opening = timed(lambda: Index(Corpus(path)))
+    _, building = timed(lambda: Bm25Index(Corpus(path)))
+    index, opening = timed(lambda: Bm25Index(Corpus(path)))
     results, seconds = zip(
         *(timed(lambda row=row: index.search(row["question"], 3)) for row in questions), strict=True
     )

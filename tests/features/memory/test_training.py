@@ -199,7 +199,7 @@ LONG = remembering.record(0) | {
         ),
         ({"memory": {"unfreeze": {"fetsh": 1}}}, "did you mean `fetch`"),
         ({"memory": {"unfreeze": {"all": [1, 0.1]}}}, "nothing frozen"),
-        ({"stages": [{"memory": {"slots": 9}}]}, "hold for the whole run"),
+        ({"stages": [{"memory": {"slots": 9}}]}, "`memory.slots` holds for the whole run"),
         ({"memory": {"reset_probability": 0.5}, "rollout": {"max_staleness": 1}}, "max_staleness"),
         ({"policy": "causal"}, r'\[memory\] needs policy = "memory"'),
         ({"tools": ["calculator"]}, "`tools` does not work"),

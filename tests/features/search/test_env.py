@@ -11,7 +11,7 @@ from sapwood import BadInput, RunFailed
 from sapwood.features.search import index, protocol
 from sapwood.features.search.corpus import Corpus
 from sapwood.features.search.env import SearchEnv
-from sapwood.features.search.index import Index
+from sapwood.features.search.index import Bm25Index
 from sapwood.utils import outage
 from support import tiny
 from support.scripts import context_of
@@ -23,7 +23,7 @@ PIECES = st.lists(
 
 
 def found(source, query, top_k=3):
-    return [passage.id for passage in Index(Corpus(source)).search(query, top_k)]
+    return [passage.id for passage in Bm25Index(Corpus(source)).search(query, top_k)]
 
 
 def test_the_order_is_bm25s():
@@ -83,7 +83,7 @@ def test_a_folder_is_cut_into_passages(tmp_path):
     (tmp_path / "deep/Long.TXT").write_text("filler " * 100 + "needle", "utf-8-sig")
     (tmp_path / ".hidden.txt").write_text("needle")
     (tmp_path / "picture.png").write_bytes(b"\xff needle")
-    assert Index(Corpus(tmp_path)).search("needle", 3) == [("deep/Long.TXT#2", "Long", "needle")]
+    assert Bm25Index(Corpus(tmp_path)).search("needle", 3) == [("deep/Long.TXT#2", "Long", "needle")]
 
 
 def test_corpus_files_as_people_save_them(tmp_path):

@@ -21,12 +21,17 @@ from support.searching import CORPUS, TASK, answer, search, stage_for
 SCRIPT = [search("the Mira"), "<think>Next.</think> " + search("pears"), answer("Oslo")]
 
 
-def collect(stage=None, attempts=2, task=TASK, **teacher):
+def collect_batch(stage=None, group_size=2, task=TASK, **teacher):
+    """Plays one group, and returns it as a step's batch, with the teacher's metrics."""
     stage = stage or stage_for(SCRIPT)
-    own = TeacherConfig(**teacher).open_brancher(stage.ledger) if teacher else None
-    return asyncio.run(
-        GroupCollector(stage.player, stage.scorer, attempts, own, not teacher).groups([task], Timers())
-    )[0]
+    brancher = TeacherConfig(**teacher).open_brancher(stage.ledger) if teacher else None
+    collector = GroupCollector(stage.player, stage.scorer, group_size, brancher, not teacher)
+    groups = asyncio.run(collector.groups([task], Timers()))
+    return Batch(groups, metrics=collector.metrics(groups))
+
+
+def collect(stage=None, **options):
+    return collect_batch(stage, **options).groups[0]
 
 
 def test_a_branch_goes_on_from_the_sampled_ids_of_the_shared_prefix():
@@ -34,15 +39,15 @@ def test_a_branch_goes_on_from_the_sampled_ids_of_the_shared_prefix():
     one_by_one = [id_ for letter in SCRIPT[0] for id_ in words.encode(letter, add_special_tokens=False)]
     assert one_by_one != words.encode(SCRIPT[0], add_special_tokens=False)
     stage = stage_for([[*one_by_one, tiny.END], *SCRIPT[1:]])
-    group = collect(stage, function=lambda *_: "based")
-    original, _, branch = group.episodes  # the two attempts are alike, and are refined once
+    batch = collect_batch(stage, function=lambda *_: "based")
+    original, _, branch = batch.groups[0].episodes  # The two rollouts are alike, so they get one branch.
     assert context_of(branch.turns[1]) == context_of(original.turns[1])
     assert branch.turns[1].action["content"] == "<think>Next.</think> <search>based</search>"
     assert [(bool(len(turn.decisions)), turn.given) for turn in branch.turns] == [(0, 0), (1, 1), (1, 0)]
     assert (original.reward, branch.reward, branch.branch_of) == (0.2, 0.3, 0)
     sampled = 2 * original.length + len(branch.turns[2].decisions)
     assert stage.ledger.account.spent == {"sampled_tokens": sampled, "teacher_requests": 1}
-    line = step_metrics(1, 0, Batch([group]))
+    line = step_metrics(1, 0, batch)
     assert (line["reward"], line["branches"], line["tokens_sampled"]) == (0.2, 1, sampled)
     assert line["branch_gain"] == pytest.approx(0.1)
 
@@ -97,11 +102,11 @@ def test_no_new_query_is_no_branch(query):
 
 
 def test_a_teacher_that_fails_is_counted_and_one_that_stays_down_stops_the_run(monkeypatch):
-    group = collect(function=lambda *_: 1 / 0)
-    assert [one.reward for one in group.episodes] == [0.2, 0.2] and "ZeroDivision" in group.episodes[0].notes[
-        "teacher"
-    ]
-    assert step_metrics(1, 0, Batch([group]))["teacher_failures"] == 1
+    batch = collect_batch(function=lambda *_: 1 / 0)
+    episodes = batch.groups[0].episodes
+    assert [episode.reward for episode in episodes] == [0.2, 0.2]
+    assert "ZeroDivision" in episodes[0].notes["teacher"]
+    assert step_metrics(1, 0, batch)["teacher_failures"] == 1
     monkeypatch.setattr(outage, "SECONDS", 0)
     monkeypatch.setattr(outage, "FAILURES", 1)
     with (
@@ -115,7 +120,7 @@ def test_a_branch_whose_prefix_is_answered_differently_is_unscored(monkeypatch):
     monkeypatch.setattr(retriever.Retriever, "search", retriever.Retriever._ask)
     texts = iter(range(99))
     stage = stage_for(SCRIPT, retriever=lambda query, _: [{"id": "a", "text": f"text {next(texts)}"}])
-    branch = collect(stage, attempts=1, function=lambda *_: "based").episodes[-1]
+    branch = collect(stage, group_size=1, function=lambda *_: "based").episodes[-1]
     assert branch.reward is None and "as it had before" in branch.notes["error"]
 
 

@@ -1,4 +1,4 @@
-"""A diffusion policy in conversation. Every reply has one length, and its text may end before that."""
+"""Holds a diffusion policy's conversations, whose completions all have the same length."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +16,11 @@ from sapwood.rollout.config import RolloutConfig
 
 
 class DiffusionConversation(Conversation):
+    """A conversation in which every completion has `rollout.max_tokens` tokens.
+
+    The reply's text ends at the first stop token or stop string. The tokens after that are padding.
+    """
+
     _chat: "DiffusionChatSetup"
 
     async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
@@ -23,44 +28,62 @@ class DiffusionConversation(Conversation):
         if turn is None:
             return turn, stop
         ids = turn.decisions.tolist()
-        fill = {"tokens": [*map(self._chat.spell, ids)], "steps": turn.payload["order"].tolist()}
-        padding = len(ids) - len(self._said(ids))
-        return replace(turn, padding=padding, trace={"fill": fill}), None if padding else stop
+        # The viewer uses this to show the step at which each token was filled in.
+        fill = {
+            "tokens": [self._chat.decode_token(token) for token in ids],
+            "steps": turn.payload["order"].tolist(),
+        }
+        padding = len(ids) - len(self._without_padding(ids))
+        if padding:
+            stop = None  # The text ended before the completion did, so no limit cut it short.
+        return replace(turn, padding=padding, trace={"fill": fill}), stop
 
     def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
-        turn, chat = super().recite(observation, reply, kept), self._chat
-        padding = max(0, chat.decisions_per_turn - len(turn.decisions))
-        decisions = np.pad(turn.decisions, (0, padding), constant_values=chat.format.end[0])
-        return replace(
-            turn, decisions=decisions, logprobs=np.zeros(len(decisions), np.float32), padding=padding
-        )
+        """Returns the turn for a demonstrated reply, padded to the full length with end tokens."""
+        turn = super().recite(observation, reply, kept)
+        padding = max(0, self._chat.decisions_per_turn - len(turn.decisions))
+        decisions = np.pad(turn.decisions, (0, padding), constant_values=self._chat.format.end[0])
+        logprobs = np.zeros(len(decisions), np.float32)
+        return replace(turn, decisions=decisions, logprobs=logprobs, padding=padding)
 
-    def _said(self, ids: list[int]) -> list[int]:
-        chat, strings = self._chat, self.stop_strings
-        opened = chat.reader.opened(self._history.ids)
+    def _without_padding(self, ids: list[int]) -> list[int]:
+        """Returns the tokens up to and including the first stop token or stop string."""
+        chat = self._chat
+        in_reasoning = chat.reader.opened(self._history.ids)
         for end, token in enumerate(ids, 1):
-            text = chat.template.decode(ids[:end], True) if strings else ""
-            if token in chat.format.stop_ids or has_stop_string(text, strings, chat.format.marks, opened):
+            text = chat.template.decode(ids[:end], True) if self.stop_strings else ""
+            if token in chat.format.stop_ids:
+                return ids[:end]
+            if has_stop_string(text, self.stop_strings, chat.format.marks, in_reasoning):
                 return ids[:end]
         return ids
 
     def _read(self, sampled: list[int], tools: Schemas = ()) -> Message:
-        return super()._read(self._said(sampled), tools)
+        return super()._read(self._without_padding(sampled), tools)
 
 
 class DiffusionChatSetup(ChatSetup):
+    """Builds a diffusion policy's prompts, and opens its conversations."""
+
     def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
         super().__init__(template, config, use_template)
-        self.least_room = self.longest_demonstration = self.decisions_per_turn
-        self.spell = cache(lambda token: template.decode([token], True))
+        # A completion has a fixed length, so it needs that much room and no demonstration may be longer.
+        self.least_room = self.decisions_per_turn
+        self.longest_demonstration = self.decisions_per_turn
+        self.decode_token = cache(lambda token: template.decode([token], True))
 
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> Conversation:
         return DiffusionConversation(self, tools, ask, seed, temperature)
 
     def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
-        """With no template of its own, the model gets the frame of the first of two texts."""
-        ids, template = super().prompt_ids(messages, tools), self.template
-        if template.is_own:
+        """Returns the prompt's tokens.
+
+        A model with no chat template gets the prompt as the first text of a pair, as in `[CLS] prompt [SEP]`.
+        """
+        ids = super().prompt_ids(messages, tools)
+        if self.template.is_own:
             return ids
-        first = template.tokenizer.cls_token_id
-        return [first] * (first is not None and ids[:1] != [first]) + ids + self.format.end
+        cls_id = self.template.tokenizer.cls_token_id
+        if cls_id is not None and ids[:1] != [cls_id]:
+            ids = [cls_id, *ids]
+        return ids + self.format.end

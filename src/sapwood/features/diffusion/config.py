@@ -1,5 +1,6 @@
-"""The recipe's `[diffusion]`, and the schedule by which a reply is filled in."""
+"""Defines the recipe's `[diffusion]` section, and the schedule by which a completion is unmasked."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 import numpy as np
@@ -12,31 +13,45 @@ from sapwood.settings import WHOLE_RUN
 if TYPE_CHECKING:
     from sapwood.config.recipe import Recipe
 
-USUAL_LENGTH = 64
+DEFAULT_LENGTH = 64  # A completion has this many tokens unless `rollout.max_tokens` is set.
 
 
 class Schedule(NamedTuple):
-    length: int
-    block: int
-    steps: int
+    """How a completion is unmasked: in blocks from left to right, each with the same number of steps."""
+
+    length: int  # The number of tokens in the completion.
+    block: int  # The number of tokens in a block.
+    steps: int  # The number of denoising steps for all blocks together.
 
     def draw(self, random: np.random.Generator) -> np.ndarray:
-        """The step of each position. A block's steps share its positions as evenly as they can."""
-        blocks = self.length // self.block
-        each = self.steps // blocks
-        return np.concatenate([n * each + random.permutation(self.block) % each for n in range(blocks)])
+        """Returns a random step for each position, at which it is to be unmasked.
+
+        The positions of a block are divided among its steps as evenly as possible.
+        """
+        block_count = self.length // self.block
+        steps_per_block = self.steps // block_count
+        steps = []
+        for block_index in range(block_count):
+            first_step = block_index * steps_per_block
+            steps.append(first_step + random.permutation(self.block) % steps_per_block)
+        return np.concatenate(steps)
 
     def block_of(self, step: int) -> slice:
-        start = step * (self.length // self.block) // self.steps * self.block
+        """Returns the positions of the block that this step works on."""
+        block_count = self.length // self.block
+        block_index = step * block_count // self.steps
+        start = block_index * self.block
         return slice(start, start + self.block)
 
 
 class DiffusionConfig(FeatureSection):
-    steps: PositiveInt | None = None  # one for every two tokens
-    block: PositiveInt | None = None  # the whole reply
+    """The `[diffusion]` section of a recipe."""
+
+    steps: PositiveInt | None = None  # By default there is one step for every two tokens.
+    block: PositiveInt | None = None  # By default the whole completion is one block.
     order: Literal["random", "confidence"] = "random"
     likelihood: Literal["exact", "one_pass"] = "exact"
-    scored_steps: PositiveInt | None = None  # all
+    scored_steps: PositiveInt | None = None  # By default the update scores every step.
     trust_remote_code: Annotated[bool, WHOLE_RUN] = False
 
     @model_validator(mode="after")
@@ -50,11 +65,13 @@ class DiffusionConfig(FeatureSection):
             raise ValueError('[diffusion] needs policy = "diffusion"')
 
     def schedule(self, length: int) -> Schedule:
-        block, reply = self.block or length, f"a reply of rollout.max_tokens = {length}"
+        """Returns the schedule for a completion of `length` tokens, or raises BadInput if there is none."""
+        block = self.block or length
+        reply = f"a reply of rollout.max_tokens = {length}"
         if length % block:
             raise BadInput(f"diffusion.block: blocks of {block} tokens do not add up to {reply}")
         blocks = length // block
-        steps = self.steps or blocks * -(-block // 2)
+        steps = self.steps or blocks * math.ceil(block / 2)
         if steps > length:
             raise BadInput(
                 f"diffusion.steps: each of the {steps} must fill a token, and there is only {reply}"

@@ -1,4 +1,4 @@
-"""Sampling for a diffusion policy: each pass commits some of a reply's masked positions for good."""
+"""Samples from a diffusion policy. Each pass fills some masked positions, which then never change."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,106 +14,137 @@ from sapwood.features.diffusion.network import Rows
 from sapwood.models.logprobs import CHUNK_LOGITS, chosen_logprobs
 
 
-class _MaskedReply:
-    def __init__(self, draft: SequenceState, config: DiffusionConfig, mask_id: int) -> None:
-        self.draft, self.schedule = draft, config.schedule(draft.request.max_tokens)
-        self._by_confidence, self._mask_id = config.order == "confidence", mask_id
+class _MaskedCompletion:
+    """A completion that is being generated. It starts as mask tokens, and each step fills some of them."""
+
+    def __init__(self, sequence: SequenceState, config: DiffusionConfig, mask_id: int) -> None:
+        self.sequence = sequence
+        self.schedule = config.schedule(sequence.request.max_tokens)
+        self._by_confidence = config.order == "confidence"
+        self._mask_id = mask_id
         self.tokens = np.full(self.schedule.length, mask_id)
-        self.order = self.schedule.draw(draft.random)  # by confidence, only its counts are kept
-        self._counts = np.bincount(self.order)
-        self.logprobs, self.versions = np.zeros(len(self.tokens)), np.zeros(len(self.tokens), int)
+        # This holds the step that fills each position. In confidence order, the draw decides only how many
+        # positions each step fills, and `commit` records which they were.
+        self.order = self.schedule.draw(sequence.random)
+        self._tokens_per_step = np.bincount(self.order)
+        self.logprobs = np.zeros(len(self.tokens))
+        self.versions = np.zeros(len(self.tokens), int)
         self.step = 0
 
+    @property
+    def is_full(self) -> bool:
+        return self.step == self.schedule.steps
+
     def candidates(self) -> np.ndarray:
+        """Returns the positions at which the current step samples a token."""
         if not self._by_confidence:
             return np.flatnonzero(self.order == self.step)
         block = self.schedule.block_of(self.step)
         return block.start + np.flatnonzero(self.tokens[block] == self._mask_id)
 
-    def commit(self, places: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray, version: int) -> None:
-        best = np.argsort(-logprobs, kind="stable")[: self._counts[self.step]]
-        kept = places[best]
-        self.tokens[kept], self.logprobs[kept] = tokens[best], logprobs[best]
-        self.order[kept], self.versions[kept] = self.step, version
+    def commit(self, positions: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray, version: int) -> None:
+        """Ends the step by keeping the likeliest of the sampled tokens, as many as the schedule allows."""
+        best = np.argsort(-logprobs, kind="stable")[: self._tokens_per_step[self.step]]
+        filled = positions[best]
+        self.tokens[filled] = tokens[best]
+        self.logprobs[filled] = logprobs[best]
+        self.order[filled] = self.step
+        self.versions[filled] = version
         self.step += 1
 
     def finish(self) -> None:
-        draft = self.draft
-        draft.tokens += self.tokens.tolist()
-        draft.logprobs, draft.versions = self.logprobs.tolist(), self.versions.tolist()
-        draft.stopped = not draft.request.stop_ids.isdisjoint(self.tokens.tolist())
-        draft.payload["order"] = self.order.astype(np.int32)
+        """Copies the finished completion into its sequence."""
+        sequence = self.sequence
+        sequence.tokens += self.tokens.tolist()
+        sequence.logprobs = self.logprobs.tolist()
+        sequence.versions = self.versions.tolist()
+        sequence.stopped = not sequence.request.stop_ids.isdisjoint(self.tokens.tolist())
+        sequence.payload["order"] = self.order.astype(np.int32)
 
 
 class DiffusionEngine:
-    def __init__(self, replica: ModelRunner, max_batch: int, config: DiffusionConfig) -> None:
-        self.replica, self.max_batch, self._config = replica, max_batch, config
-        self._network: Any = replica.network
+    """Generates up to `max_batch` completions at once, and advances each by one denoising step per pass."""
+
+    def __init__(self, runner: ModelRunner, max_batch: int, config: DiffusionConfig) -> None:
+        self.replica = runner
+        self.max_batch = max_batch
+        self._config = config
+        self._network: Any = runner.network
         self.waiting: deque[SequenceState] = deque()
-        self._open: list[_MaskedReply] = []
+        self._running: list[_MaskedCompletion] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self._open)
+        return bool(self.waiting or self._running)
 
     def forget(self) -> None:
-        """Nothing is kept from one pass to the next."""
+        """Does nothing, because this engine caches nothing between passes."""
 
     def step(self, version: int) -> list[SequenceState]:
-        while self.waiting and len(self._open) < self.max_batch:
-            self._open.append(_MaskedReply(self.waiting.popleft(), self._config, self._network.mask_id))
+        """Runs one denoising step with the weights of this version, and returns the finished sequences."""
+        while self.waiting and len(self._running) < self.max_batch:
+            sequence = self.waiting.popleft()
+            self._running.append(_MaskedCompletion(sequence, self._config, self._network.mask_id))
         with self.replica.computing():
-            self._fill(self._open, version)
-            done = [canvas for canvas in self._open if canvas.step == canvas.schedule.steps]
-            self._open = [one for one in self._open if one not in done and not one.draft.abandoned]
-            for canvas in done:
-                canvas.finish()
+            self._denoise(self._running, version)
+            finished = [completion for completion in self._running if completion.is_full]
+            self._running = [
+                completion
+                for completion in self._running
+                if not completion.is_full and not completion.sequence.abandoned
+            ]
+            for completion in finished:
+                completion.finish()
             if self._config.likelihood == "one_pass":
-                self._estimate([canvas for canvas in done if canvas.draft.request.temperature], version)
-        return [canvas.draft for canvas in done]
+                sampled = [completion for completion in finished if completion.sequence.request.temperature]
+                self._record_one_pass_logprobs(sampled, version)
+        return [completion.sequence for completion in finished]
 
-    def _fill(self, canvases: Sequence[_MaskedReply], version: int) -> None:
-        rows, wanted, settings = Rows(), [canvas.candidates() for canvas in canvases], []
-        for canvas, places in zip(canvases, wanted, strict=True):
-            rows.add(canvas.draft.request.prompt, canvas.tokens, places)
-            draws = canvas.draft.random.random(len(places)).tolist()
-            settings += [(canvas.draft.request.temperature, draw) for draw in draws]
+    def _denoise(self, completions: Sequence[_MaskedCompletion], version: int) -> None:
+        """Samples a token at each candidate position in one forward pass, and commits the step's share."""
+        rows = Rows()
+        candidates = [completion.candidates() for completion in completions]
+        settings = []  # Each candidate position has a temperature and a uniform draw.
+        for completion, positions in zip(completions, candidates, strict=True):
+            request = completion.sequence.request
+            rows.add(request.prompt, completion.tokens, positions)
+            draws = completion.sequence.random.random(len(positions)).tolist()
+            settings += [(request.temperature, draw) for draw in draws]
         states = self._network.states(rows.rows)[rows.slots]
-        size = max(1, CHUNK_LOGITS // self._network.vocabulary)
-        chosen = [
-            pair
-            for start in range(0, len(states), size)
-            for pair in choose(
-                self._network.choices(states[start : start + size]), settings[start : start + size]
-            )
-        ]
-        found = np.split(np.array(chosen), np.cumsum([*map(len, wanted)])[:-1])
-        for canvas, places, own in zip(canvases, wanted, found, strict=True):
-            canvas.commit(places, own[:, 0].astype(int), own[:, 1], version)
 
-    def _estimate(self, canvases: Sequence[_MaskedReply], version: int) -> None:
-        """The old policy's side of the one-pass ratio. Only the sampler still has those weights."""
-        if not canvases:
+        # The logits are computed in chunks, to bound their memory.
+        chunk_size = max(1, CHUNK_LOGITS // self._network.vocabulary)
+        samples = []
+        for start in range(0, len(states), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            samples += choose(self._network.choices(states[chunk]), settings[chunk])
+
+        ends = np.cumsum([len(positions) for positions in candidates])
+        samples_by_completion = np.split(np.array(samples), ends[:-1])
+        for completion, positions, pairs in zip(completions, candidates, samples_by_completion, strict=True):
+            tokens, logprobs = pairs[:, 0].astype(int), pairs[:, 1]
+            completion.commit(positions, tokens, logprobs, version)
+
+    def _record_one_pass_logprobs(self, completions: Sequence[_MaskedCompletion], version: int) -> None:
+        """Stores each completion's one-pass log-probabilities under the weights that sampled it.
+
+        The importance ratio needs them, and by the time of the update the learner's weights may be newer.
+        """
+        if not completions:
             return
-        network, rows = self._network, Rows()
-        for canvas in canvases:
-            prompt = likelihoods.blurred(canvas.draft.request.prompt, network.mask_id, version)
-            canvas.draft.payload["blurred"] = prompt
-            rows.add(*likelihoods.one_pass(prompt, len(canvas.tokens), network.mask_id)[:3])
-        tokens, temperature = (
-            np.concatenate([one.tokens for one in canvases]),
-            canvases[0].draft.request.temperature,
+        network = self._network
+        rows = Rows()
+        for completion in completions:
+            prompt = likelihoods.blurred(completion.sequence.request.prompt, network.mask_id, version)
+            completion.sequence.payload["blurred"] = prompt
+            masked = likelihoods.one_pass(prompt, len(completion.tokens), network.mask_id)
+            rows.add(masked.prompt, masked.reply, masked.positions)
+        tokens = np.concatenate([completion.tokens for completion in completions])
+        temperature = completions[0].sequence.request.temperature
+        states = network.states(rows.rows)
+        logprobs, _ = chosen_logprobs(
+            network.choices, network.vocabulary, states, rows.slots, tokens, temperature, with_entropy=False
         )
-        found, _ = chosen_logprobs(
-            network.choices,
-            network.vocabulary,
-            network.states(rows.rows),
-            rows.slots,
-            tokens,
-            temperature,
-            False,
-        )
-        for canvas, own in zip(
-            canvases, found.cpu().split([len(one.tokens) for one in canvases]), strict=True
-        ):
-            canvas.draft.payload["estimate"] = own.numpy().copy()
+        lengths = [len(completion.tokens) for completion in completions]
+        for completion, estimate in zip(completions, logprobs.cpu().split(lengths), strict=True):
+            completion.sequence.payload["estimate"] = estimate.numpy().copy()

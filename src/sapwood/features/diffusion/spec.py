@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sapwood.data.tasks import WORDING
 from sapwood.engines.base import Sampler
 from sapwood.features.diffusion.actor import DiffusionChatSetup
-from sapwood.features.diffusion.config import USUAL_LENGTH, DiffusionConfig
+from sapwood.features.diffusion.config import DEFAULT_LENGTH, DiffusionConfig
 from sapwood.policies.base import CardText, first_set
 from sapwood.policies.causal import CausalSpec
 from sapwood.runs.hashes import hash_file, hash_value
@@ -36,7 +36,7 @@ class DiffusionSpec(CausalSpec):
         if key := first_set(unsupported):
             raise ValueError(f'`{key}` does not work with policy = "diffusion"')
         # This refuses steps and blocks that do not divide the reply.
-        _config(recipe).schedule(recipe.rollout.max_tokens or USUAL_LENGTH)
+        _config(recipe).schedule(recipe.rollout.max_tokens or DEFAULT_LENGTH)
 
     @classmethod
     def identity(cls, recipe: "Recipe") -> dict[str, Any]:
@@ -55,7 +55,7 @@ class DiffusionSpec(CausalSpec):
         return MaskedFiles.read(recipe.model, _config(recipe).trust_remote_code)
 
     def default_max_tokens(self, context: int) -> int:
-        return USUAL_LENGTH
+        return DEFAULT_LENGTH
 
     def load(self) -> "DiffusionPolicy":
         from sapwood.features.diffusion.policy import DiffusionPolicy

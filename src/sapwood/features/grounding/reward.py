@@ -1,4 +1,4 @@
-"""Scores a reply by how much of the evidence it states, and how little else."""
+"""Scores a reply by how much of the evidence it states, and penalises claims that go beyond it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ from sapwood.runs.ledger import Ledger
 from sapwood.settings import Config, Mark
 from sapwood.utils.background import gather, in_main_thread
 
-MOST_WORDS = 2000
+MAX_WORDS = 2000
 _SHOWN_CLAIMS = 5
 _SENTENCE_END = regex.compile(r"(?<=\p{Sentence_Terminal})\s+|\n")
 _RUBRIC = (
@@ -42,35 +42,49 @@ _RUBRIC = (
 
 
 class FaithfulnessConfig(JudgeConfig):
+    """The options of the judge that checks whether a text follows from its evidence."""
+
     rubric: str = Field(_RUBRIC, pattern=r"\S")
 
 
 class GroundingConfig(Config):
-    reference: float = Field(0.2, ge=0, le=1)
-    capitals: bool = True
+    """The options of the `grounding` reward."""
+
+    reference: float = Field(0.2, ge=0, le=1)  # The reference text's share of the content score.
+    capitals: bool = True  # If True, a new capitalised word inside a sentence counts as a claim.
     negations: list[str] | None = None
     entailment: Annotated[str | None, Mark.MODEL] = None
     judge: FaithfulnessConfig | None = None
 
 
 def _premise(evidence: Evidence) -> str:
-    return " ".join(
-        f"{fact.subject}: {' '.join(words_of(unhumped(fact.relation)))}: {fact.object}."
-        if isinstance(fact, Triple)
-        else fact
-        for fact in evidence
-    )
+    """Writes the evidence as one text, which the entailment classifier takes as its premise."""
+    sentences = []
+    for fact in evidence:
+        if isinstance(fact, Triple):
+            relation = " ".join(words_of(unhumped(fact.relation)))
+            sentences.append(f"{fact.subject}: {relation}: {fact.object}.")
+        else:
+            sentences.append(fact)
+    return " ".join(sentences)
 
 
-def _for_judge(evidence: Evidence, text: str) -> dict[str, Any]:
+def _judge_input(evidence: Evidence, text: str) -> dict[str, Any]:
     return {"evidence": evidence, "text": text}
 
 
 def _references(task: Task) -> list[str]:
+    """Returns the row's reference texts, from its `reference` column or else from its answer."""
     return gold_answers(lookup(task.columns, "reference")) or gold_answers(task.answer)
 
 
 class Grounding(Reward):
+    """Rewards a text that states the row's evidence and nothing else.
+
+    Word-level rules give the score. An entailment classifier and a judge are optional, and each multiplies
+    it by a score of its own.
+    """
+
     config_class = GroundingConfig
     uses_ledger = True
 
@@ -79,29 +93,31 @@ class Grounding(Reward):
         return cls(config, context.ledger)
 
     def __init__(self, config: GroundingConfig, ledger: Ledger) -> None:
-        self._config, self._entails = config, None
+        self._config = config
+        self._entailment = None
         self._negations = NEGATIONS if config.negations is None else frozenset(map(fold, config.negations))
         self.judge = Judge(config.judge, ledger) if config.judge else None
         self.identity: dict[str, Any] = config.model_dump() | {"judge": self.judge and self.judge.identity}
         if config.entailment:
-            from sapwood.features.grounding.entailment import Entailment  # imports torch
+            from sapwood.features.grounding.entailment import Entailment  # This imports torch.
 
-            self._entails = Entailment(config.entailment)
-            self.identity["entailment"] = self._entails.identity
+            self._entailment = Entailment(config.entailment)
+            self.identity["entailment"] = self._entailment.identity
 
     def check_task(self, task: Task) -> None:
         evidence = read_evidence(task.place, task.columns)
-        if self._entails:
-            length, room = self._entails.length(_premise(evidence)), self._entails.longest * 3 // 4
-            if length > room:
+        if self._entailment:
+            length = self._entailment.length(_premise(evidence))
+            limit = self._entailment.longest * 3 // 4  # The rest is left for the sentence that is checked.
+            if length > limit:
                 raise BadInput(
-                    f"{task.place}: its evidence has {length} tokens, and `entailment` reads {room}"
+                    f"{task.place}: its evidence has {length} tokens, and `entailment` reads {limit}"
                 )
 
     def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
         if not self.judge:
             return {}
-        blank = _for_judge(read_evidence(task.place, task.columns), "")
+        blank = _judge_input(read_evidence(task.place, task.columns), "")
         return self.judge.worst_cost(task, reply_tokens, self.judge.size(blank))
 
     async def close(self) -> None:
@@ -109,74 +125,98 @@ class Grounding(Reward):
             await self.judge.close()
 
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        task, texts = episodes[0].task, [episode.answer.strip() for episode in episodes]
-        evidence, distinct = read_evidence(task.place, task.columns), [*dict.fromkeys(texts)]
-        verdicts = [self.by_rules(task, evidence, text) for text in distinct]
-        if self._entails:
-            entailed = await in_main_thread(partial(self._entailed, evidence, distinct))
+        task = episodes[0].task
+        texts = [episode.answer.strip() for episode in episodes]
+        evidence = read_evidence(task.place, task.columns)
+        distinct_texts = list(dict.fromkeys(texts))
+        verdicts = [self.by_rules(task, evidence, text) for text in distinct_texts]
+        if self._entailment:
+            checks = await in_main_thread(partial(self._by_entailment, evidence, distinct_texts))
             verdicts = [
-                _with_meaning(one, "entailment", said) for one, said in zip(verdicts, entailed, strict=True)
+                _combine(verdict, "entailment", check)
+                for verdict, check in zip(verdicts, checks, strict=True)
             ]
         if self.judge:
-            shown = replace(task, answer=None)  # a reference may itself claim too much
-            blank = _for_judge(evidence, "")
-            # The evidence is not the policy's doing, so it takes none of the text's room.
-            grade = partial(self.judge.grade, shown, blank=blank, extra_bytes=self.judge.size(blank))
-            asked = [grade(_for_judge(evidence, text)) for text in distinct]
+            # The judge is not shown the reference, which may itself claim more than the evidence does.
+            task_without_answer = replace(task, answer=None)
+            blank = _judge_input(evidence, "")
+            # The policy did not write the evidence, so it does not count towards the text's size limit.
+            evidence_bytes = self.judge.size(blank)
+            grade = partial(self.judge.grade, task_without_answer, blank=blank, extra_bytes=evidence_bytes)
+            checks = await gather([grade(_judge_input(evidence, text)) for text in distinct_texts])
             verdicts = [
-                _with_meaning(one, "judge", said)
-                for one, said in zip(verdicts, await gather(asked), strict=True)
+                _combine(verdict, "judge", check) for verdict, check in zip(verdicts, checks, strict=True)
             ]
-        return [verdicts[distinct.index(text)] for text in texts]
+        return [verdicts[distinct_texts.index(text)] for text in texts]
 
-    def _entailed(self, evidence: Evidence, texts: Sequence[str]) -> list[Verdict]:
-        """Of each text's least supported sentence."""
-        assert self._entails
-        split = [[one for one in _SENTENCE_END.split(text) if one.strip()] for text in texts]
-        premise, distinct = _premise(evidence), {claim for own in split for claim in own}
-        claims = sorted(claim for claim in distinct if self._entails.fits(premise, claim))
-        chances = dict(zip(claims, self._entails(premise, claims), strict=True))
-        # If a sentence were cut to fit, whatever its end claimed would go unchecked.
-        return [
-            Verdict(min((chances[claim] for claim in own), default=1.0))
-            if all(claim in chances for claim in own)
-            else Verdict(0.0, note="a sentence is too long for `entailment` to read")
-            for own in split
-        ]
+    def _by_entailment(self, evidence: Evidence, texts: Sequence[str]) -> list[Verdict]:
+        """Scores each text by the probability that the evidence entails its least supported sentence."""
+        assert self._entailment
+        sentences_by_text = [_sentences(text) for text in texts]
+        premise = _premise(evidence)
+        distinct_sentences = {sentence for sentences in sentences_by_text for sentence in sentences}
+        claims = sorted(claim for claim in distinct_sentences if self._entailment.fits(premise, claim))
+        probabilities = dict(zip(claims, self._entailment(premise, claims), strict=True))
+        verdicts = []
+        for sentences in sentences_by_text:
+            if all(sentence in probabilities for sentence in sentences):
+                lowest = min((probabilities[sentence] for sentence in sentences), default=1.0)
+                verdicts.append(Verdict(lowest))
+            else:  # If a sentence were truncated to fit, whatever its end claimed would go unchecked.
+                verdicts.append(Verdict(0.0, note="a sentence is too long for `entailment` to read"))
+        return verdicts
 
     def by_rules(self, task: Task, evidence: Evidence, text: str) -> Verdict:
+        """Scores a text by comparing its words with the evidence, without any model."""
         triples = [fact for fact in evidence if isinstance(fact, Triple)]
-        shortened = {word for fact in triples for value in fact for word in abbreviations_in(value)}
-        if len(words := read_words(text, shortened)) > MOST_WORDS:
-            return Verdict(
-                0.0,
-                {"coverage": 0.0, "unsupported": 1.0, "coherence": 0.0},
-                f"it has over {MOST_WORDS} words",
-            )
+        abbreviations = {word for triple in triples for value in triple for word in abbreviations_in(value)}
+        words = read_words(text, abbreviations)
+        if len(words) > MAX_WORDS:
+            parts = {"coverage": 0.0, "unsupported": 1.0, "coherence": 0.0}
+            return Verdict(0.0, parts, f"it has over {MAX_WORDS} words")
+
         if triples:
-            found = read_graph(words, triples, denials(words, self._negations), self._config.capitals)
-            known = {word for s, r, o in triples for part in (s, unhumped(r), o) for word in words_of(part)}
+            stated = read_graph(words, triples, denials(words, self._negations), self._config.capitals)
+            evidence_words = {
+                word
+                for triple in triples
+                for value in (triple.subject, unhumped(triple.relation), triple.object)
+                for word in words_of(value)
+            }
         else:
             facts = [read_words(str(fact)) for fact in evidence]
-            found = read_passages(words, facts, self._negations)
-            known = {word.text for fact in facts for word in fact}
-        own = reading.own_words(words, known) - found.values
-        claims = [*reading.inventions(words, found, own, self._config.capitals)]
-        content = fmean(found.credits)
-        coherence = reading.coherence(text, task.messages[-1]["content"], words, found, own)
-        parts = {"coverage": content, "unsupported": float(bool(claims)), "claims": len(claims)}
-        parts["coherence"] = coherence
+            stated = read_passages(words, facts, self._negations)
+            evidence_words = {word.text for fact in facts for word in fact}
+
+        new_words = reading.own_words(words, evidence_words) - stated.values
+        claims = list(reading.inventions(words, stated, new_words, self._config.capitals))
+        coverage = fmean(stated.credits)
+        coherence = reading.coherence(text, task.messages[-1]["content"], words, stated, new_words)
+        parts = {
+            "coverage": coverage,
+            "unsupported": float(bool(claims)),
+            "claims": len(claims),
+            "coherence": coherence,
+        }
+        content = coverage
         if self._config.reference and (references := _references(task)):
-            parts["reference"] = max(reading.agreement(words_of(text), words_of(one)) for one in references)
-            content += self._config.reference * (parts["reference"] - content)
-        value = content * coherence * reading.restraint(found, own) / (1 + len(claims))
+            parts["reference"] = max(
+                reading.agreement(words_of(text), words_of(reference)) for reference in references
+            )
+            content += self._config.reference * (parts["reference"] - coverage)
+        value = content * coherence * reading.restraint(stated, new_words) / (1 + len(claims))
         return Verdict(value, parts, "; ".join(claims[:_SHOWN_CLAIMS]))
 
 
-def _with_meaning(verdict: Verdict, name: str, meaning: Verdict) -> Verdict:
-    note = "; ".join(filter(None, (verdict.note, meaning.note)))
-    if verdict.value is None or meaning.value is None:
+def _sentences(text: str) -> list[str]:
+    return [sentence for sentence in _SENTENCE_END.split(text) if sentence.strip()]
+
+
+def _combine(verdict: Verdict, name: str, check: Verdict) -> Verdict:
+    """Multiplies a verdict by the score of the classifier or the judge, which is logged as `name`."""
+    note = "; ".join(filter(None, (verdict.note, check.note)))
+    if verdict.value is None or check.value is None:
         return Verdict(None, verdict.parts, note)
-    unsupported = float(bool(verdict.parts.get("unsupported")) or meaning.value < 0.5)
-    parts = {**verdict.parts, name: meaning.value, "unsupported": unsupported}
-    return Verdict(verdict.value * meaning.value, parts, note)
+    is_unsupported = bool(verdict.parts.get("unsupported")) or check.value < 0.5
+    parts = {**verdict.parts, name: check.value, "unsupported": float(is_unsupported)}
+    return Verdict(verdict.value * check.value, parts, note)

@@ -1,4 +1,4 @@
-"""Random resets: a group may begin with the memory that the group in its place left, a step before."""
+"""Lets a training episode begin with the memory of an earlier one, instead of an empty memory."""
 
 import base64
 from collections.abc import Callable, Mapping, Sequence
@@ -12,31 +12,41 @@ from sapwood.features.memory.config import BLANK, MemoryConfig
 from sapwood.utils.seeds import keyed_seed
 
 
-def _left_by(group: Group) -> np.ndarray:
+def _final_memory(group: Group) -> np.ndarray:
+    """Returns the memory that the group's first episode read in its last turn."""
     turns = group.episodes[0].turns
     return turns[-1].payload.get("read", BLANK) if turns else BLANK
 
 
 class MemoryCarryOver:
+    """Gives each group the memory of the group at the same position in the previous step, unless it resets.
+
+    `epoch_of` maps a step to its epoch, and `state` is what the method `state` returned for a checkpoint.
+    """
+
     def __init__(
         self, config: MemoryConfig, epoch_of: Callable[[int], int], state: Mapping[str, Any] | None
     ) -> None:
-        self._config, self._epoch_of = config, epoch_of
-        kept = (state or {}).get("memories", ())
-        self._left = [np.frombuffer(base64.b64decode(text), "<f4") for text in kept]
+        self._config = config
+        self._epoch_of = epoch_of
+        encoded = (state or {}).get("memories", ())
+        self._memories = [np.frombuffer(base64.b64decode(text), "<f4") for text in encoded]
 
     def hand_on(self, tasks: list[Task], step: int) -> list[Task]:
-        if not self._left or self._epoch_of(step) < self._config.reset_from:
+        if not self._memories or self._epoch_of(step) < self._config.reset_from:
             return tasks
-        return [
-            task
-            if np.random.default_rng(keyed_seed(task.seed, "reset")).random() < self._config.reset_probability
-            else TaskWithMemory(task.place, task.prompt, task.answer, task.columns, task.seed, memory)
-            for task, memory in zip(tasks, self._left, strict=False)
-        ] + [*tasks[len(self._left) :]]
+        tasks = list(tasks)
+        for index, (task, memory) in enumerate(zip(tasks, self._memories, strict=False)):
+            draw = np.random.default_rng(keyed_seed(task.seed, "reset")).random()
+            if draw >= self._config.reset_probability:
+                tasks[index] = TaskWithMemory(
+                    task.place, task.prompt, task.answer, task.columns, task.seed, memory
+                )
+        return tasks
 
     def keep(self, groups: Sequence[Group]) -> None:
-        self._left = [*map(_left_by, groups)]
+        self._memories = [_final_memory(group) for group in groups]
 
     def state(self) -> dict[str, Any]:
-        return {"memories": [base64.b64encode(one.astype("<f4").tobytes()).decode() for one in self._left]}
+        encoded = [base64.b64encode(memory.astype("<f4").tobytes()).decode() for memory in self._memories]
+        return {"memories": encoded}

@@ -1,4 +1,4 @@
-"""Tells the policy a recorded conversation and asks it some of the turns. The reward `recall` scores them."""
+"""Replays a recorded conversation to the policy, and has it answer some of the queries."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 
 
 class RecallOptions(Config):
+    """The `[env_options]` of the `recall` environment."""
+
     strategy: Literal["single_step", "multi_step", "long_range"] = "multi_step"
-    turns: PositiveInt | None = None  # follow-ups; all that the record has
+    turns: PositiveInt | None = None  # The number of follow-ups to play. By default all are played.
     teacher_forcing: bool = False
 
     @field_validator("strategy", mode="before")
@@ -38,36 +40,46 @@ class RecallOptions(Config):
         return self
 
 
-def script(task: Task, options: RecallOptions) -> list[Interaction]:
-    """What is played of the record. It ends with an interaction that is asked."""
-    first, *later = of_record(task)
+def select_interactions(task: Task, options: RecallOptions) -> list[Interaction]:
+    """Returns the row's interactions that the strategy plays, and marks those that the policy must answer.
+
+    The first is never asked, and the last always is. Raises BadInput if the row has too few.
+    """
+    first, *follow_ups = of_record(task)
     needed = options.turns or (2 if options.strategy == "long_range" else 1)
-    if len(later) < needed:
+    if len(follow_ups) < needed:
         raise BadInput(
-            f"{task.place}: it has {len(later)} interactions after the first, and this needs {needed} "
+            f"{task.place}: it has {len(follow_ups)} interactions after the first, and this needs {needed} "
             f"(env_options.{'turns' if options.turns else 'strategy'})"
         )
     if options.strategy == "long_range":
-        between = later[: (options.turns or len(later)) - 1]
-        later = [*(one._replace(is_asked=False) for one in between), later[-1]]
+        between = follow_ups[: (options.turns or len(follow_ups)) - 1]
+        follow_ups = [*(interaction._replace(is_asked=False) for interaction in between), follow_ups[-1]]
+    elif options.strategy == "single_step":
+        follow_ups = follow_ups[:1]
     else:
-        later = later[: 1 if options.strategy == "single_step" else options.turns]
-    while later and not later[-1].is_asked:
-        later.pop()
-    if not later:
+        follow_ups = follow_ups[: options.turns]
+    while follow_ups and not follow_ups[-1].is_asked:
+        follow_ups.pop()
+    if not follow_ups:
         raise BadInput(
             f"{task.place}: of the follow-ups that this strategy asks, none has an answer to score"
         )
-    return [first._replace(is_asked=False), *later]
+    return [first._replace(is_asked=False), *follow_ups]
 
 
-def _exchanges(task: Task, played: Sequence[Interaction]) -> list[Exchange]:
-    exchanges, seen = [], system_of(task.messages)
-    for one in played:
-        seen += one.messages
-        if one.is_asked:
-            exchanges.append((seen[:-1], seen[-1]))
-            seen = []
+def _exchanges(task: Task, interactions: Sequence[Interaction]) -> list[Exchange]:
+    """Returns an observation and a reference reply for each interaction that is asked.
+
+    The observation holds all the messages since the previous reference reply.
+    """
+    exchanges = []
+    messages = system_of(task.messages)
+    for interaction in interactions:
+        messages += interaction.messages
+        if interaction.is_asked:
+            exchanges.append((messages[:-1], messages[-1]))
+            messages = []
     return exchanges
 
 
@@ -101,32 +113,42 @@ class RecallEnv(BuiltInEnv):
         return partial(RecallEpisode, self._options)
 
     def check(self, tasks: Sequence[Task]) -> None:
-        self.most_turns = max(sum(one.is_asked for one in script(task, self._options)) for task in tasks)
+        self.most_turns = max(
+            sum(interaction.is_asked for interaction in select_interactions(task, self._options))
+            for task in tasks
+        )
 
     def demonstration(self, task: Task) -> list[Exchange]:
-        return _exchanges(task, script(task, self._options))
+        return _exchanges(task, select_interactions(task, self._options))
 
 
 class RecallEpisode(ReportingEnv):
+    """Plays one row. It pays nothing, and reports the reference answers for the `recall` reward to score."""
+
     def __init__(self, options: RecallOptions) -> None:
-        self._options, self._turn = options, 0
+        self._options = options
+        self._turn = 0
 
     async def reset(self, task: Task) -> list[Message]:
-        self._played = script(task, self._options)
-        self._exchanges = _exchanges(task, self._played)
-        return self._exchanges[0][0]
+        self._interactions = select_interactions(task, self._options)
+        self._exchanges = _exchanges(task, self._interactions)
+        observation, _ = self._exchanges[0]
+        return observation
 
     async def step(self, action: Message) -> Step:
-        reference = self._exchanges[self._turn][1]
+        _, reference = self._exchanges[self._turn]
         self._turn += 1
         if self._turn == len(self._exchanges):
             return Step(None, {}, done=True)
-        # An observation that begins with a reply takes the place of the policy's own in its memory.
-        return Step([reference] * self._options.teacher_forcing + self._exchanges[self._turn][0], {})
+        observation, _ = self._exchanges[self._turn]
+        # If an observation begins with a reply, that is written to memory in place of the policy's reply.
+        forced_reply = [reference] if self._options.teacher_forcing else []
+        return Step(forced_reply + observation, {})
 
     async def report(self) -> Report:
-        saved = self._played[0].answer or self._played[0].query
-        asked = [one for one in self._played if one.is_asked]
-        return Report(
-            {}, {"references": [one.answer for one in asked], "facts": [one.fact or saved for one in asked]}
-        )
+        first = self._interactions[0]
+        default_fact = first.answer or first.query
+        asked = [interaction for interaction in self._interactions if interaction.is_asked]
+        references = [interaction.answer for interaction in asked]
+        facts = [interaction.fact or default_fact for interaction in asked]
+        return Report({}, {"references": references, "facts": facts})

@@ -93,7 +93,7 @@ class MemorySpec(CausalSpec):
         ]
 
     def learning_rates(self, epoch: int) -> dict[str, float]:
-        return _config(self.recipe).own_rates(epoch)
+        return _config(self.recipe).learning_rate_overrides(epoch)
 
     def carry_over(self, epoch_of: Callable[[int], int], state: Mapping[str, Any] | None) -> CarryOver | None:
         config = _config(self.recipe)

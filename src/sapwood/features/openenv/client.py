@@ -11,7 +11,7 @@ from openenv.core.client_types import StepResult
 from openenv.core.generic_client import GenericEnvClient
 
 from sapwood.features.openenv.address import Address
-from sapwood.features.openenv.package import FAILED
+from sapwood.features.openenv.package import ENV_FAILED_PREFIX
 from sapwood.utils.text import redact
 
 _FIRST_WAIT_SECONDS = 0.01
@@ -38,7 +38,7 @@ def _read_error(data: Mapping[str, Any]) -> Exception:
     message = str(data.get("message"))
     if code == "CAPACITY_REACHED":
         return AtCapacity(max(1, int(data.get("max_sessions") or 1)))
-    if code not in ("VALIDATION_ERROR", "EXECUTION_ERROR") or message.startswith(FAILED):
+    if code not in ("VALIDATION_ERROR", "EXECUTION_ERROR") or message.startswith(ENV_FAILED_PREFIX):
         return RuntimeError(f"{message:.2000} ({code})")
     problems = [": ".join([*map(str, error["loc"]), error["msg"]]) for error in data.get("errors", ())]
     return Refused(redact("; ".join(problems) or message)[:500])

@@ -5,7 +5,7 @@ import os
 from sapwood.errors import missing_extra
 
 # OpenEnv has one error code for a refused action and for a crash. Sapwood's server marks a crash with this.
-FAILED = "the environment failed: "
+ENV_FAILED_PREFIX = "the environment failed: "
 
 
 def load_package(what: str) -> None:

@@ -1,4 +1,4 @@
-"""One episode on an OpenEnv server, as an environment of messages."""
+"""Lets a language model train on an environment that runs on an OpenEnv server."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,10 @@ _SCHEMA_SECONDS = 20.0
 
 
 class RemoteEnvs:
-    """Makes a run's environments. `room` tells the player how many the server admits."""
+    """Makes an environment for each episode on the server at `url`.
+
+    The agent calls `room` to learn how many episodes the server admits at once.
+    """
 
     def __init__(self, url: str, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float) -> None:
         address = Address(url)
@@ -34,70 +37,84 @@ class RemoteEnvs:
 
         server = ServerClient(address, timeout)
         self.room = server.room
-        self._new = partial(ChatEnv, partial(RemoteEnv, server, schema, options), tools, timeout)
-        if actions.form_of(schema) is ActionStyle.CALL and any(tool.name == ACT for tool in tools):
+        self._new_env = partial(ChatEnv, partial(RemoteEnv, server, schema, options), tools, timeout)
+        if actions.style_of(schema) is ActionStyle.CALL and any(tool.name == ACT for tool in tools):
             raise BadInput(f"tools: `{ACT}` is the name of the server's action, so rename your tool")
 
     def __call__(self) -> ChatEnv:
-        return self._new()
+        return self._new_env()
 
 
 def _has_deadline(method: Callable[..., Any]) -> Any:
-    """Each request has its own, and the wait for a place must not count."""
+    """Exempts a method from the timeout that `ChatEnv` puts on each call.
+
+    Each request to the server has its own timeout, and waiting for a free session must not count.
+    """
     method.has_deadline = True  # type: ignore[attr-defined]
     return method
 
 
 class RemoteEnv:
+    """One episode on an OpenEnv server. It translates between chat messages and the server's schemas."""
+
     def __init__(self, server: "ServerClient", schema: Schema, options: Mapping[str, Any]) -> None:
-        self._server, self._schema, self._options = server, schema, options
-        self._form = actions.form_of(schema)
+        self._server = server
+        self._schema = schema
+        self._options = options
+        self._style = actions.style_of(schema)
         self._session: ClientSession | None = None
         self.tools: list[dict[str, Any]] = []
 
     @_has_deadline
     async def reset(self, task: Task) -> str | list[Message]:
-        arguments = json.loads(json.dumps({"seed": task.seed, **self._options, **task.columns}, default=str))
+        arguments = {"seed": task.seed, **self._options, **task.columns}
+        arguments = json.loads(json.dumps(arguments, default=str))  # A value that JSON lacks becomes text.
         session, first = await self._server.open(arguments)
         self._session = session
         if first.done:
             raise RuntimeError("the server's episode was over at its reset")
-        if self._form is ActionStyle.MESSAGES:
+        if self._style is ActionStyle.MESSAGES:
             self.tools = first.observation["tools"]
-            own, theirs = task.messages[:-1], first.observation["messages"]
-            return [*own, *(one for one in theirs if not own or one["role"] != "system")]
-        if self._form is ActionStyle.MCP:
+            preamble = task.messages[:-1]
+            messages = first.observation["messages"]
+            if preamble:  # The task's opening messages take the place of the server's system message.
+                messages = [message for message in messages if message["role"] != "system"]
+            return [*preamble, *messages]
+        if self._style is ActionStyle.MCP:
             listed = (await session.ask(session.step({"type": "list_tools"}))).observation
             if not listed.get("tools"):
                 raise RuntimeError(f"the server lists no tools: {listed!r:.200}")
             self.tools = [
-                tool_schema(one["name"], one["description"], one["input_schema"]) for one in listed["tools"]
+                tool_schema(tool["name"], tool["description"], tool["input_schema"])
+                for tool in listed["tools"]
             ]
-        elif self._form is ActionStyle.CALL:
-            about = self._schema.get("description", "Takes an action.")
-            self.tools = [tool_schema(ACT, about, self._schema)]
+        elif self._style is ActionStyle.CALL:
+            description = self._schema.get("description", "Takes an action.")
+            self.tools = [tool_schema(ACT, description, self._schema)]
         parts = (task.messages[-1]["content"], actions.observation_text(first.observation))
         return "\n\n".join(filter(None, parts))
 
     @_has_deadline
     async def step(self, action: Message) -> Step:
         calls = action.get("tool_calls", [])
-        if self._form is ActionStyle.MESSAGES:
-            # The server has no template, so it could not tell that the prompt had opened the reasoning.
+        if self._style is ActionStyle.MESSAGES:
+            # Unfinished reasoning is left out. The server does not know the chat template, so it could not
+            # tell that the prompt had opened a reasoning block.
             is_unfinished = "reasoning_content" in action and "</think>" not in action["content"]
             reply = {
                 "content": answer_of(action) if is_unfinished else action["content"],
                 "tool_calls": calls,
             }
             return await self._send(reply, lambda observation: observation["messages"])
-        if self._form is ActionStyle.TEXT:
+        if self._style is ActionStyle.TEXT:
             (field,) = self._schema["properties"]
             return await self._send({field: answer_of(action)}, actions.observation_text)
-        if not calls and self._form is ActionStyle.MCP:
-            return Step(done=True)  # as with a recipe's own tools, a reply that calls none is the answer
+        if not calls and self._style is ActionStyle.MCP:
+            return Step(done=True)  # As with local tools, a reply that calls none is the final answer.
         if not calls:
             return Step(f"Error: act by calling the tool `{ACT}`.")
-        results, reward = [], 0.0
+        results = []
+        reward = 0.0
         for call in calls:
             step = await self._call(call)
             results.append({"role": "tool", "name": call["function"]["name"], "content": step.observation})
@@ -107,19 +124,21 @@ class RemoteEnv:
         return Step(results, reward, step.done)
 
     async def _call(self, call: Mapping[str, Any]) -> Step:
+        """Sends one tool call as an action. A malformed or unknown call gets an error as its result."""
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         names = [schema["function"]["name"] for schema in self.tools]
         if "error" in call:
             return Step(f"Error: {call['error']}")
         if name not in names:
             return Step(f"Error: there is no tool `{name}`. The tools are: {', '.join(names)}")
-        if self._form is ActionStyle.CALL:
+        if self._style is ActionStyle.CALL:
             return await self._send(arguments, actions.observation_text)
         return await self._send(
             {"type": "call_tool", "tool_name": name, "arguments": arguments}, actions.result_text
         )
 
-    async def _send(self, action: Mapping[str, Any], show: Callable[[Any], Any]) -> Step:
+    async def _send(self, action: Mapping[str, Any], render: Callable[[Any], Any]) -> Step:
+        """Sends an action, and returns a step whose observation `render` has prepared for the model."""
         from sapwood.features.openenv.client import Refused
 
         assert self._session is not None
@@ -128,7 +147,7 @@ class RemoteEnv:
         except Refused as refusal:
             return Step(f"Error: {refusal}")
         reward = 0.0 if result.reward is None else float(result.reward)
-        return Step(show(result.observation), reward, result.done)
+        return Step(render(result.observation), reward, result.done)
 
     @_has_deadline
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The control policy's side of an episode."""
+"""Plays the control policy's side of an episode of the optimizer environment."""
 
 from collections.abc import Iterator, Mapping
 from copy import copy
@@ -14,35 +14,44 @@ from sapwood.rollout.actor import Ask, ConversationOptions
 
 
 def _noise(seed: int) -> Iterator[np.ndarray]:
+    """Yields the standard normal noise for each action of an episode. It is drawn in blocks, for speed."""
     generator = np.random.default_rng(seed)
     while True:
         yield from generator.standard_normal((64, OUTPUTS), np.float32)
 
 
 def _features(controls: Controls, observation: Mapping[str, Any]) -> np.ndarray:
-    return np.array(
-        controls.read(observation["loss"], observation["grad_norm"], observation["metadata"]), np.float32
-    )
+    features = controls.read(observation["loss"], observation["grad_norm"], observation["metadata"])
+    return np.array(features, np.float32)
 
 
 class ControlActor:
+    """Turns each observation into the controller's features, and its outputs into an action."""
+
     def __init__(self, ask: Ask, noise: Iterator[np.ndarray]) -> None:
-        self._ask, self._noise, self._controls = ask, noise, Controls()
+        self._ask = ask
+        self._noise = noise
+        self._controls = Controls()
 
     async def act(self, observation: Mapping[str, Any]) -> tuple[Turn, None]:
         features = _features(self._controls, observation)
-        choice: ControlAction = await self._ask(ControlRequest(features, next(self._noise)))
-        action = self._controls.act(choice.outputs.tolist()[0])
-        return Turn(observation, action, *choice, {"features": features}), None
+        sample: ControlAction = await self._ask(ControlRequest(features, next(self._noise)))
+        action = self._controls.act(sample.outputs.tolist()[0])
+        payload = {"features": features}
+        return Turn(observation, action, sample.outputs, sample.logprobs, sample.versions, payload), None
 
     def look(self, observation: Mapping[str, Any]) -> np.ndarray:
+        """Returns an observation's features for the critic, without adding it to the history."""
         return _features(copy(self._controls), observation)
 
 
 class ControlActorFactory:
+    """Makes an actor for each episode. A greedy actor adds no noise, so it takes the mean action."""
+
     decisions_per_turn = 1
 
     def new(
         self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool
     ) -> ControlActor:
-        return ControlActor(ask, repeat(np.zeros(OUTPUTS, np.float32)) if greedy else _noise(seed))
+        noise = repeat(np.zeros(OUTPUTS, np.float32)) if greedy else _noise(seed)
+        return ControlActor(ask, noise)

@@ -1,11 +1,14 @@
-"""The optimizer environment. Steps that are awaited together are computed as one batch."""
+"""An environment in which the agent sets the hyperparameters of each training step of a small model.
+
+The steps of concurrent episodes are computed together as one batch.
+"""
 
 import asyncio
 import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sapwood.envs.base import BuiltInEnv, Report, ReportingEnv, Step
 from sapwood.episode import Message, Task
@@ -28,26 +31,37 @@ from sapwood.utils.background import DedicatedThread
 
 T = TypeVar("T")
 
-_FIELDS = tuple(schemas.Action.model_fields)
-_PROGRESS = 0.2
-_LOG_PROGRESS = 20.0
+_ACTION_FIELDS = tuple(schemas.Action.model_fields)
+_PROGRESS_WEIGHT = 0.2  # The plain reward pays this for each unit by which the loss falls.
+_LOG_PROGRESS_WEIGHT = 20.0  # The shaped reward pays this for each unit by which the log of the loss falls.
 
-_waiting: dict[asyncio.AbstractEventLoop, list[tuple[Trajectory, Sequence[float], asyncio.Future[None]]]] = {}
+
+class _PendingStep(NamedTuple):
+    """One episode's step, which waits to be computed in the next batch."""
+
+    trajectory: Trajectory
+    action: Sequence[float]
+    future: asyncio.Future[None]
+
+
+_pending_steps: dict[asyncio.AbstractEventLoop, list[_PendingStep]] = {}
 _language_thread = DedicatedThread()
 
 
 def _join_batch(trajectory: Trajectory, action: Sequence[float]) -> "asyncio.Future[None]":
+    """Adds a step to the next batch, and returns a future that is done once the batch has run."""
     loop = asyncio.get_running_loop()
-    if loop not in _waiting:
-        _waiting[loop] = []
-        loop.call_soon(_run_batch, loop)  # after every other episode that is ready to run
+    if loop not in _pending_steps:
+        _pending_steps[loop] = []
+        loop.call_soon(_run_batch, loop)  # By then, every other episode that is ready has joined.
     future = loop.create_future()
-    _waiting[loop].append((trajectory, action, future))
+    _pending_steps[loop].append(_PendingStep(trajectory, action, future))
     return future
 
 
 def _run_batch(loop: asyncio.AbstractEventLoop) -> None:
-    trajectories, actions, futures = zip(*_waiting.pop(loop), strict=True)
+    """Computes all the pending steps at once, and wakes the episodes that wait for them."""
+    trajectories, actions, futures = zip(*_pending_steps.pop(loop), strict=True)
     try:
         advance(trajectories, actions, descend)
     except Exception as error:
@@ -60,8 +74,13 @@ def _run_batch(loop: asyncio.AbstractEventLoop) -> None:
 
 
 async def _compute(spec: Spec, work: Callable[[], T]) -> T:
-    """A transformer would hold up the event loop."""
-    return work() if isinstance(spec, SinusoidSpec) else await _language_thread.call(work)
+    """Runs `work` at once for a sinusoid task, and in a thread for a language task.
+
+    A language task trains a transformer, which would block the event loop.
+    """
+    if isinstance(spec, SinusoidSpec):
+        return work()
+    return await _language_thread.call(work)
 
 
 class OptimizerEnv(BuiltInEnv, ReportingEnv):
@@ -72,7 +91,11 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
     source_options = ("text",)
 
     def __init__(self, type: str = "sinusoid", text: str | None = None, shaped: bool = False) -> None:
-        """`type` is for tasks that name none. `text` is a file for the language tasks."""
+        """Takes the recipe's `env_options`.
+
+        `type` is the family of any task that names none. `text` is the file that language tasks train on.
+        `shaped` selects the reward that pays for progress in the log of the loss.
+        """
         try:
             self._family = check_family(type)
         except ValueError as error:
@@ -81,28 +104,31 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
             raise BadInput(f"env_options.shaped: must be true or false (got {shaped!r:.40})")
         if text is not None:
             read_text(text)
-        self._text, self._shaped = text, shaped
+        self._text = text
+        self._shaped = shaped
         self._trajectory: Trajectory | None = None
         self._actions: list[tuple[float, ...]] = []
 
     @staticmethod
     def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
-        """For training, and held out."""
-        return (
-            [Task(f"task {number}", prompt, columns={"task_id": number}) for number in TRAINING],
-            [Task(f"task {n}", prompt, columns={"task_id": n, "baselines": True}) for n in HELD_OUT],
-        )
+        """Returns the built-in training tasks and held-out tasks. The latter also run the baselines."""
+        training = [Task(f"task {number}", prompt, columns={"task_id": number}) for number in TRAINING]
+        held_out = [
+            Task(f"task {number}", prompt, columns={"task_id": number, "baselines": True})
+            for number in HELD_OUT
+        ]
+        return training, held_out
 
     def maker(self, chat: bool) -> Callable[[], Any]:
-        new = partial(OptimizerEnv, self._family, self._text, self._shaped)
-        return (lambda: OptimizerChat(new())) if chat else new
+        new_env = partial(OptimizerEnv, self._family, self._text, self._shaped)
+        if chat:
+            return lambda: OptimizerChat(new_env())
+        return new_env
 
     def identity(self) -> dict[str, Any]:
-        return (
-            {}
-            if self._text is None
-            else {"text": hashlib.sha256(read_text(self._text).tobytes()).hexdigest()}
-        )
+        if self._text is None:
+            return {}
+        return {"text": hashlib.sha256(read_text(self._text).tobytes()).hexdigest()}
 
     def check(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
@@ -112,6 +138,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
                 raise BadInput(f"{task.place}: {error}") from None
 
     def _spec(self, task: Task) -> Spec:
+        """Returns the training problem that a task describes, or raises ValueError."""
         columns, seed = task.columns, task.seed
         if type(seed) is not int or not 0 <= seed < 2**64:
             raise ValueError(f"seed: must be a whole number from 0 to 2^64 - 1 (got {seed!r:.40})")
@@ -121,19 +148,26 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
     async def reset(self, task: Task) -> dict[str, Any]:
         spec, seed = self._spec(task), task.seed
         trajectory = await _compute(spec, lambda: Trajectory(pose(spec, seed, self._text)))
-        self._trajectory, self._actions = trajectory, []
-        self._seed, self._with_baselines = seed, bool(task.columns.get("baselines"))
+        self._trajectory = trajectory
+        self._actions = []
+        self._seed = seed
+        self._with_baselines = bool(task.columns.get("baselines"))
         return _observe(trajectory, 0.0, _describe(trajectory))
 
     async def step(self, action: Any) -> Step:
-        """An action that is refused changes nothing, and the episode can go on."""
-        if (trajectory := self._trajectory) is None:
+        """Trains the inner model for one step with the action's settings.
+
+        An invalid action raises ValueError and changes nothing, so the episode can go on.
+        """
+        trajectory = self._trajectory
+        if trajectory is None:
             raise ValueError("there is no episode yet: call reset first")
         if trajectory.done:
             raise ValueError("the episode has ended: call reset to start another")
         if len(self._actions) > trajectory.steps:
             raise ValueError("the last step has not been answered yet: wait for it, or call reset")
-        settings = tuple(vars(schemas.checked(schemas.Action, action, "action")).values())
+        validated = schemas.validate(schemas.Action, action, "action")
+        settings = tuple(vars(validated).values())
         self._actions.append(settings)
         if trajectory.problem.stacks:
             await _join_batch(trajectory, settings)
@@ -142,22 +176,26 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         reward = _shaped_reward(trajectory) if self._shaped else _plain_reward(trajectory)
         metadata: dict[str, Any] = {}
         if trajectory.done:
-            actions = [dict(zip(_FIELDS, action, strict=True)) for action in self._actions]
+            actions = [dict(zip(_ACTION_FIELDS, action, strict=True)) for action in self._actions]
             metadata = _describe(trajectory) | {"measures": trajectory.measures(), "action_log": actions}
         return Step(_observe(trajectory, reward, metadata), reward, trajectory.done)
 
     async def outcome(self) -> float | dict[str, float]:
-        """An episode that a cap cut short is paid as if it had timed out where it stands."""
+        """Charges an episode that a limit cut short as if it had used all its steps without progress."""
         trajectory = self._trajectory
         assert trajectory is not None
-        return {} if trajectory.done else trajectory.steps * self._shaped - MAX_STEPS
+        if trajectory.done:
+            return {}
+        steps_charged = trajectory.steps if self._shaped else 0  # The shaped reward charges at every step.
+        return steps_charged - MAX_STEPS
 
     async def report(self) -> Report:
         trajectory = self._trajectory
         assert trajectory is not None
+        values_by_field = zip(*self._actions, strict=True)
         trace = _describe(trajectory) | {
             "loss": rounded(trajectory.losses),
-            "actions": dict(zip(_FIELDS, map(rounded, zip(*self._actions, strict=True)), strict=False)),
+            "actions": dict(zip(_ACTION_FIELDS, map(rounded, values_by_field), strict=False)),
         }
         if self._with_baselines:
             spec = trajectory.problem.spec
@@ -186,14 +224,24 @@ def _observe(trajectory: Trajectory, reward: float, metadata: dict[str, Any]) ->
 
 
 def _plain_reward(trajectory: Trajectory) -> float:
+    """Pays for the fall in the loss, and at the end of the episode charges 1 for each step that it took."""
     before, after = trajectory.losses[-2:]
-    used = MAX_STEPS if trajectory.diverged else trajectory.steps if trajectory.done else 0
-    return _PROGRESS * (before - after) - used
+    if trajectory.diverged:
+        steps_charged = MAX_STEPS
+    elif trajectory.done:
+        steps_charged = trajectory.steps
+    else:
+        steps_charged = 0
+    return _PROGRESS_WEIGHT * (before - after) - steps_charged
 
 
 def _shaped_reward(trajectory: Trajectory) -> float:
-    """Diverging costs the steps that were left, at the highest loss there is, so timing out pays more."""
+    """Pays for the fall in the log of the loss, down to the threshold, and charges 1 for the step.
+
+    An episode that diverges ends at the highest possible loss, and is also charged for the steps that it had
+    left. It therefore earns less than one that runs out of steps.
+    """
     before, after = trajectory.losses[-2:]
     floor = trajectory.problem.threshold
     forfeited = MAX_STEPS - trajectory.steps if trajectory.diverged else 0
-    return _LOG_PROGRESS * math.log(max(before, floor) / max(after, floor)) - 1 - forfeited
+    return _LOG_PROGRESS_WEIGHT * math.log(max(before, floor) / max(after, floor)) - 1 - forfeited

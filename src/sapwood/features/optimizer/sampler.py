@@ -1,4 +1,4 @@
-"""The control policy's sampler. A batch takes microseconds, so it is answered on the event loop."""
+"""Samples the control policy's actions. A batch takes microseconds, so it runs on the event loop."""
 
 import asyncio
 import math
@@ -11,29 +11,38 @@ from sapwood.features.optimizer.controller import mean_outputs
 
 
 class ControlRequest(NamedTuple):
+    """Asks for one action. It brings its own noise, so batching does not affect the random draws."""
+
     features: np.ndarray
-    noise: np.ndarray  # standard normal, or zeros for the likeliest action
+    noise: np.ndarray  # This is standard normal, or zeros to get the mean action.
 
 
 class ControlAction(NamedTuple):
+    """The controller's sampled outputs, their log-probability, and the version of the weights."""
+
     outputs: np.ndarray
     logprobs: np.ndarray
     versions: np.ndarray
 
 
 class ControlSampler:
+    """Samples from a Gaussian around the controller's outputs, using a NumPy copy of its weights."""
+
     def __init__(self, weights: Mapping[str, Any], temperature: float) -> None:
-        self.forward_passes, self._temperature = 0, temperature
+        self.forward_passes = 0
+        self._temperature = temperature
         self._loaded: tuple[dict[str, np.ndarray], np.ndarray] = ({}, np.zeros(1))
         self.load(weights, 0)
 
     def submit(
         self, requests: Sequence[ControlRequest], fresh: bool = False
     ) -> list["asyncio.Future[ControlAction]"]:
+        """Samples an action for each request in one forward pass. The futures are already done."""
         if not requests:
             return []
         weights, versions = self._loaded
-        features, noise = map(np.array, zip(*requests, strict=True))
+        features = np.array([request.features for request in requests])
+        noise = np.array([request.noise for request in requests])
         std = self._temperature * np.exp(weights["log_std"])
         outputs = mean_outputs(weights, features) + std * noise
         logprobs = -(np.square(noise) / 2 + np.log(std * math.sqrt(2 * math.pi))).sum(1, keepdims=True)
@@ -45,9 +54,12 @@ class ControlSampler:
         return futures
 
     def load(self, weights: Mapping[str, Any], version: int) -> None:
-        """Copies them, and swaps them in whole, since sampling may be running ahead of the update."""
-        copies = {name.removeprefix("model."): one.detach().numpy().copy() for name, one in weights.items()}
-        self._loaded = (self._loaded[0] | copies, np.array([version]))
+        """Copies the weights, and swaps them in all at once, because sampling may run during an update."""
+        copies = {
+            name.removeprefix("model."): weight.detach().numpy().copy() for name, weight in weights.items()
+        }
+        previous_weights, _ = self._loaded
+        self._loaded = (previous_weights | copies, np.array([version]))
 
     def close(self) -> None:
         pass

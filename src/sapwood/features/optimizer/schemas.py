@@ -1,4 +1,7 @@
-"""The optimizer environment's actions and observations."""
+"""Defines the optimizer environment's action and observation.
+
+Their names, docstrings and field descriptions are published to clients and to language models.
+"""
 
 from typing import Any, TypeVar
 
@@ -6,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 
 class StrictModel(BaseModel):
+    """A frozen model that refuses unknown fields, values of the wrong type, infinities and NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
 
 
@@ -29,15 +34,17 @@ class Observation(BaseModel):
     metadata: dict[str, Any] = Field(description="More signals, and at the end the whole trajectory.")
 
 
-F = TypeVar("F", bound=StrictModel)
+ModelT = TypeVar("ModelT", bound=StrictModel)
 
 
-def checked(form: type[F], values: Any, what: str) -> F:
+def validate(model_class: type[ModelT], values: Any, what: str) -> ModelT:
+    """Parses `values`, or raises ValueError that begins with `what` and names the first few problems."""
     try:
-        return form.model_validate(values)
+        return model_class.model_validate(values)
     except ValidationError as error:
         problems = []
         for problem in error.errors()[:5]:
             got = "" if problem["type"] == "missing" else f" (got {problem['input']!r:.40})"
-            problems.append(": ".join([*(str(key)[:40] for key in problem["loc"]), problem["msg"] + got]))
+            location = [str(key)[:40] for key in problem["loc"]]
+            problems.append(": ".join([*location, problem["msg"] + got]))
         raise ValueError(f"{what}: {'; '.join(problems)}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from sapwood.features.optimizer.schemas import StrictModel, checked
+from sapwood.features.optimizer.schemas import StrictModel, validate
 from sapwood.utils.seeds import keyed_seed
 
 BATCH = 32
@@ -87,5 +87,5 @@ def find_spec(family: Any, task_id: Any, task_spec: Any, seed: int) -> Spec:
     if isinstance(task_spec, dict):
         family = task_spec.get("type", family)
         task_spec = {key: value for key, value in task_spec.items() if key != "type" and value is not None}
-    spec: Any = checked(FAMILIES[check_family(family)], task_spec, "task_spec")
+    spec: Any = validate(FAMILIES[check_family(family)], task_spec, "task_spec")
     return spec

@@ -1,4 +1,7 @@
-"""One episode of searching. It records what was asked and found; the reward `search` judges that."""
+"""An environment in which the model answers a question by searching a collection of passages.
+
+It pays nothing. It records the queries and what they found, for the `search` reward to score.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +16,7 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.features.search import protocol
 from sapwood.features.search.corpus import Corpus
-from sapwood.features.search.retriever import Retriever, Service
+from sapwood.features.search.retriever import RetrievalService, Retriever
 from sapwood.rewards.code_hash import hash_code
 from sapwood.settings import Config, parse
 from sapwood.utils.usercode import load_object
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class SearchOptions(Config):
+    """The `[env_options]` of the `search` environment."""
+
     corpus: Any = Field(None, repr=False)
     retriever: Any = Field(None, repr=False)
     top_k: PositiveInt = 3
@@ -61,42 +66,57 @@ class SearchEnv(BuiltInEnv):
 
     def maker(self, chat: bool) -> Callable[[], Any]:
         options = self._options
-        return partial(SearchEpisode, options, Retriever(self._open(), options.top_k, options.timeout))
+        retriever = Retriever(self._load_search_function(), options.top_k, options.timeout)
+        return partial(SearchEpisode, options, retriever)
 
-    def _open(self) -> Callable[[str, int], Any]:
+    def _load_search_function(self) -> Callable[[str, int], Any]:
+        """Returns `search(query, top_k)` for the corpus's index, a service, or the user's function."""
         if self._corpus:
-            from sapwood.features.search.index import Index
+            from sapwood.features.search.index import Bm25Index
 
-            index, self._corpus = Index(self._corpus), None
+            index = Bm25Index(self._corpus)
+            self._corpus = None
             self._known_ids = index.ids
             return index.search
-        if isinstance(named := self._options.retriever, str):
-            if re.fullmatch(r"[\w.-]+:\d+(/.*)?", named):
-                raise BadInput(f"env_options.retriever: a URL begins with its scheme, as in http://{named}")
-            return Service(named, self._options.timeout) if "://" in named else load_object(named)
-        if not callable(named):
-            raise BadInput(f"env_options.retriever: give a function or a URL (got {named!r:.60})")
-        return named
+        retriever = self._options.retriever
+        if isinstance(retriever, str):
+            if re.fullmatch(r"[\w.-]+:\d+(/.*)?", retriever):
+                raise BadInput(
+                    f"env_options.retriever: a URL begins with its scheme, as in http://{retriever}"
+                )
+            if "://" in retriever:
+                return RetrievalService(retriever, self._options.timeout)
+            return load_object(retriever)
+        if not callable(retriever):
+            raise BadInput(f"env_options.retriever: give a function or a URL (got {retriever!r:.60})")
+        return retriever
 
     def check(self, tasks: Sequence[Task]) -> None:
-        known = self._known_ids() if self._known_ids else None
+        known_ids = self._known_ids() if self._known_ids else None
         for task in tasks:
             if not task.messages[-1]["content"].strip():
                 raise BadInput(f"{task.place}: no question; name its column in data.prompt")
-            if known is not None and (missing := [one for one in gold_ids(task) if one not in known]):
+            if known_ids is None:  # Only a corpus can list its ids.
+                continue
+            missing = [gold_id for gold_id in gold_ids(task) if gold_id not in known_ids]
+            if missing:
                 raise BadInput(
                     f"{task.place}: `gold_ids` names `{missing[0]:.60}`, which the corpus lacks; "
-                    f"its ids are like `{min(known):.60}`"
+                    f"its ids are like `{min(known_ids):.60}`"
                 )
 
 
 class SearchEpisode(ReportingEnv):
+    """Plays one question. It ends when the model answers, or searches more often than `rounds` allows."""
+
     stop_strings = protocol.STOP_STRINGS
 
     def __init__(self, options: SearchOptions, retriever: Retriever) -> None:
-        self._options, self._retriever = options, retriever
+        self._options = options
+        self._retriever = retriever
         self._rounds: list[Mapping[str, Any]] = []
-        self._turns, self._is_clean = 0, True
+        self._turn_count = 0
+        self._is_clean = True  # Every reply so far has been well formed.
         self._answer: str | None = None
 
     async def reset(self, task: Task) -> list[Message]:
@@ -104,8 +124,10 @@ class SearchEpisode(ReportingEnv):
         return protocol.with_guide(task.messages, self._options.rounds)
 
     async def step(self, action: Message) -> Step:
-        move, turn = protocol.move_of(action), self._turns
-        self._turns, self._is_clean = turn + 1, self._is_clean and move.is_clean
+        move = protocol.move_of(action)
+        turn = self._turn_count
+        self._turn_count += 1
+        self._is_clean = self._is_clean and move.is_clean
         if move.tag is None:
             return Step(protocol.NO_MOVE, {})
         if move.tag == "answer":
@@ -113,9 +135,11 @@ class SearchEpisode(ReportingEnv):
         if move.tag == "answer" or len(self._rounds) == self._options.rounds:
             return Step(None, {}, done=True)
         passages = await self._retriever.search(move.text)
-        self._rounds.append({"turn": turn, "query": move.text, "ids": [one.id for one in passages]})
+        ids = [passage.id for passage in passages]
+        self._rounds.append({"turn": turn, "query": move.text, "ids": ids})
         return Step(protocol.write_result(passages, self._tag, self._options.passage_characters), {})
 
+    # The retriever times each query itself, so the usual timeout on a step does not apply.
     step.has_deadline = True  # type: ignore[attr-defined]
 
     async def report(self) -> Report:

@@ -94,7 +94,7 @@ def _cached_index(corpus: Corpus) -> Path:
     return folder
 
 
-class Index:
+class Bm25Index:
     """Searches a corpus with BM25. The index and the passages are memory-mapped from the cache."""
 
     def __init__(self, corpus: Corpus) -> None:

@@ -26,7 +26,7 @@ class RetrieverFailed(Exception):
     """A query got no usable result, which leaves its episode unscored."""
 
 
-class Service:
+class RetrievalService:
     """Retrieves passages from an HTTP service that has the `/retrieve` endpoint of Search-R1."""
 
     def __init__(self, url: str, timeout: float) -> None:

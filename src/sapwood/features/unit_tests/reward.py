@@ -1,4 +1,4 @@
-"""The reward: three tiers, logged apart and weighted into one value."""
+"""Rewards code for its format, for the share of tests that it passes, and for its efficiency."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,26 +20,37 @@ from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
 from sapwood.settings import Config
 from sapwood.utils.text import printable
 
-_FREE_LINES = 100  # a solution this short is never marked down, whatever the reference does
-_LINES_WITHOUT_REFERENCE = 1000
+_FREE_LINES = 100  # A solution that executes this few lines always gets full marks for efficiency.
+_LINES_WITHOUT_REFERENCE = 1000  # This is the line budget of a row with no working reference solution.
 _TEST_COLUMNS = ("tests", "test_list", "input_output", "public_test_cases", "private_test_cases")
-_ENVELOPE_BYTES, _TAG_BYTES = 64, 8
+_ENVELOPE_BYTES = 64
+_TAG_BYTES = 8
 
 
 class UnitTestsConfig(Config):
+    """The options of the `unit_tests` reward, which are the weights of its three parts."""
+
     format_weight: float = Field(default=0.0, ge=0)
     passed_weight: float = Field(default=1.0, ge=0)
     efficiency_weight: float = Field(default=0.0, ge=0)
 
 
 def _largest_message(call: CallTest) -> int:
-    """About the bytes that cross between the processes, where each list and dict has a tag."""
-    return _ENVELOPE_BYTES + max(
-        len(text) - text.count(", ") + _TAG_BYTES * (text.count("[") + text.count("{")) for text in call
-    )
+    """Estimates the bytes needed to send a test's arguments or its result between the sandbox's processes."""
+    sizes = []
+    for text in (call.arguments, call.accepted):
+        spaces = text.count(", ")  # A message has no space after a comma.
+        containers = text.count("[") + text.count("{")  # It gives each list and dict a type tag.
+        sizes.append(len(text) - spaces + _TAG_BYTES * containers)
+    return _ENVELOPE_BYTES + max(sizes)
 
 
 class UnitTests(Reward):
+    """Runs the code in each reply against the row's tests, in the sandbox.
+
+    The value is a weighted sum of `format`, `passed` and `efficiency`, which are also logged separately.
+    """
+
     config_class = UnitTestsConfig
 
     @classmethod
@@ -49,16 +60,18 @@ class UnitTests(Reward):
     def __init__(self, config: UnitTestsConfig, sandbox: SandboxConfig) -> None:
         self._config = config
         self._sandbox = Sandbox(**sandbox.model_dump())
-        self._allowances: dict[Suite, int] = {}
+        self._line_budgets: dict[Suite, int] = {}
 
     def has_reference(self, task: Task) -> bool:
         return not all(is_blank(task.columns.get(name)) for name in _TEST_COLUMNS)
 
     def check_task(self, task: Task) -> None:
-        suite, limit = read_suite(task), self._sandbox.config.output_bytes
+        suite = read_suite(task)
+        limit = self._sandbox.config.output_bytes
         if any(len(expected.encode(errors="replace")) >= limit for _, expected in suite.cases):
             raise BadInput(f"{task.place}: unit_tests: an expected output is over `sandbox.output_bytes`")
-        if (size := max(map(_largest_message, suite.calls), default=0)) >= limit:
+        size = max(map(_largest_message, suite.calls), default=0)
+        if size >= limit:
             raise BadInput(
                 f"{task.place}: unit_tests: a call's arguments or result take about {size:,} bytes, "
                 "which is over `sandbox.output_bytes`"
@@ -70,18 +83,22 @@ class UnitTests(Reward):
     async def score(self, episodes: Sequence[Episode]) -> list[Verdict]:
         tasks = {id(episode.task): episode.task for episode in episodes}
         suites = {key: read_suite(task) for key, task in tasks.items()}
-        jobs = [(suite := suites[id(e.task)], find_code(e.answer, suite)) for e in episodes]
-        distinct = list(dict.fromkeys(jobs))
+        jobs = []
+        for episode in episodes:
+            suite = suites[id(episode.task)]
+            jobs.append((suite, find_code(episode.answer, suite)))
+        distinct_jobs = list(dict.fromkeys(jobs))  # Identical solutions are run only once.
         lock = asyncio.Lock()
         async with asyncio.TaskGroup() as group:
-            verdicts = {job: group.create_task(self._judge(*job, lock)) for job in distinct}
+            verdicts = {job: group.create_task(self._score_code(*job, lock)) for job in distinct_jobs}
         return [verdicts[job].result() for job in jobs]
 
-    async def _judge(self, suite: Suite, code: str | None, lock: asyncio.Lock) -> Verdict:
+    async def _score_code(self, suite: Suite, code: str | None, lock: asyncio.Lock) -> Verdict:
+        """Scores one solution. It earns marks for efficiency only if it passes every test."""
         if code is None:
             return self._verdict(0.0, 0.0, 0.0, "the reply holds no well-formed code")
         try:
-            result = await self._grade(code, suite)
+            result = await self._run_tests(code, suite)
             failures = [failure for failure in result.outcomes if failure is not None]
             if failures:
                 passed = len(suite) - len(failures)
@@ -91,30 +108,33 @@ class UnitTests(Reward):
                 return self._verdict(1.0, 1.0, 0.0, "its work could not be counted")
             if result.lines <= _FREE_LINES or code == suite.reference:
                 return self._verdict(1.0, 1.0, 1.0)
-            async with lock:  # so that a group runs its reference once
-                allowance = await self._allowance(suite)
-            return self._verdict(1.0, 1.0, min(1.0, allowance / result.lines))
+            async with lock:  # The lock makes a group run its reference solution only once.
+                budget = await self._line_budget(suite)
+            return self._verdict(1.0, 1.0, min(1.0, budget / result.lines))
         except SandboxError as error:
             return Verdict(None, dict.fromkeys(("format", "passed", "efficiency")), printable(str(error)))
 
-    async def _grade(self, code: str, suite: Suite) -> Grade:
+    async def _run_tests(self, code: str, suite: Suite) -> Grade:
         imports = usual_imports(code, suite.function) if suite.assumes_imports else ""
         return await self._sandbox._run_job(
             partial(grade, code, imports, suite, self._sandbox.config.seconds)
         )
 
-    async def _allowance(self, suite: Suite) -> int:
-        """The lines that earn full marks. Running fewer earns no more, so neither does a forged count."""
-        if suite not in self._allowances:
-            allowance = _LINES_WITHOUT_REFERENCE
+    async def _line_budget(self, suite: Suite) -> int:
+        """Returns how many lines a solution may execute and still get full marks for efficiency.
+
+        Executing fewer earns no more, so a forged count cannot beat an honest one that is within the budget.
+        """
+        if suite not in self._line_budgets:
+            budget = _LINES_WITHOUT_REFERENCE
             if code := find_code(suite.reference or "", suite):
-                result = await self._grade(code, suite)
+                result = await self._run_tests(code, suite)
                 if result.lines is not None and not any(result.outcomes):
-                    allowance = max(_FREE_LINES, 2 * result.lines)
-            self._allowances[suite] = allowance
-        return self._allowances[suite]
+                    budget = max(_FREE_LINES, 2 * result.lines)
+            self._line_budgets[suite] = budget
+        return self._line_budgets[suite]
 
     def _verdict(self, well_formed: float, passed: float, efficiency: float, note: str = "") -> Verdict:
         parts = {"format": well_formed, "passed": passed, "efficiency": efficiency}
-        value = sum(getattr(self._config, f"{tier}_weight") * score for tier, score in parts.items())
+        value = sum(getattr(self._config, f"{name}_weight") * score for name, score in parts.items())
         return Verdict(value, parts, printable(note))

@@ -1,1 +1,1 @@
-"""`sapwood serve`: an environment over OpenEnv."""
+"""Implements `sapwood serve`, which makes an environment available to OpenEnv clients."""

@@ -1,4 +1,7 @@
-"""One served episode. A `ValueError` from here is the client's mistake, and changes nothing."""
+"""Plays one episode for a client of the server.
+
+A `ValueError` from an episode means that the client made a mistake, and that the episode is unchanged.
+"""
 
 import asyncio
 import math
@@ -20,14 +23,17 @@ from sapwood.utils.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
-class Answer:
+class ServedStep:
+    """What the client gets from a reset or a step. `fields` holds the observation."""
+
     fields: Mapping[str, Any]
     reward: float | None = None
     done: bool = False
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _parts(reward: Any) -> dict[str, float]:
+def _reward_parts(reward: Any) -> dict[str, float]:
+    """Returns a reward as a table of named numbers. Raises RuntimeError if one is not finite."""
     parts = dict(reward) if isinstance(reward, Mapping) else {"env": reward}
     if not all(map(math.isfinite, parts.values())):
         raise RuntimeError(f"it paid {reward!r:.60}, which is not a finite number")
@@ -35,31 +41,40 @@ def _parts(reward: Any) -> dict[str, float]:
 
 
 class TypedEpisode(ChatEnv):
-    """Observations and actions pass as they are. Of a `ChatEnv` it keeps the deadlines and the thread."""
+    """An episode of an environment that declares its own `Action` and `Observation` models.
+
+    Actions and observations pass through unchanged. It inherits from `ChatEnv` only to call the environment
+    with the same timeouts and threading.
+    """
 
     async def try_options(self) -> None:
+        """Makes and closes one environment, so that bad `env_options` fail before the server starts."""
         try:
             self.inner = await self._call(self._factory)
         finally:
             await self.close()
 
-    async def begin(self, task: Task) -> Answer:
+    async def begin(self, task: Task) -> ServedStep:
         self.inner = await self._call(self._factory)
-        return self._as_answer(await self._call(partial(self.inner.reset, task)), None, False)
+        observation = await self._call(partial(self.inner.reset, task))
+        return self._result(observation, reward=None, done=False)
 
-    async def act(self, action: BaseModel) -> Answer:
+    async def act(self, action: BaseModel) -> ServedStep:
         step = await self._call(partial(self.inner.step, action.model_dump()))
-        reward = sum(_parts(step.reward).values())
+        reward = sum(_reward_parts(step.reward).values())
         if step.done:
-            reward += sum(_parts(await self.outcome()).values())
-        return self._as_answer(step.observation or {}, reward, step.done)
+            reward += sum(_reward_parts(await self.outcome()).values())
+        return self._result(step.observation or {}, reward, step.done)
 
-    def _as_answer(self, observation: Mapping[str, Any], reward: float | None, done: bool) -> Answer:
+    def _result(self, observation: Mapping[str, Any], reward: float | None, done: bool) -> ServedStep:
         fields = {key: value for key, value in observation.items() if key not in ("reward", "done")}
         metadata = fields.pop("metadata", {})
-        return Answer(fields, observation.get("reward") if reward is None else reward, done, metadata)
+        if reward is None:
+            reward = observation.get("reward")
+        return ServedStep(fields, reward, done, metadata)
 
 
+# The names and docstrings of the next four models are published in the server's JSON schemas.
 class _Function(BaseModel):
     name: str
     arguments: dict[str, Any] | str = Field({}, description="An object, or its JSON.")
@@ -90,11 +105,13 @@ class Messages(BaseModel):
 
 def _read_call(call: _Call) -> dict[str, Any]:
     name = call.function.name
-    return make_call(name, call.function.arguments) if call.error is None else broken_call(call.error, name)
+    if call.error is not None:
+        return broken_call(call.error, name)
+    return make_call(name, call.function.arguments)
 
 
 class _ClientActor:
-    """Stands where the policy does in training. Its turns are the replies that the client sends."""
+    """An actor that takes the policy's place, and whose turns are the replies that the client sends."""
 
     def __init__(self) -> None:
         self.tools: Schemas = ()
@@ -114,18 +131,23 @@ class _ClientActor:
 
 
 class ChatEpisode:
-    """An episode of messages. The agent of training plays it, so its rewards add up to those of training."""
+    """An episode in which the client exchanges chat messages with the environment.
+
+    The agent that is used in training plays it, so its rewards add up to what training would pay.
+    """
 
     def __init__(self, agent: Agent, scorer: Scorer) -> None:
         self._agent, self._scorer = agent, scorer
         self._client = _ClientActor()
 
-    async def begin(self, task: Task) -> Answer:
+    async def begin(self, task: Task) -> ServedStep:
+        """Starts the agent in the background, and returns its first observation."""
         self._model = EpisodeModel(task, self._client.open, Stopwatch())
         self._playing = asyncio.create_task(self._agent.play(task, self._model))
-        return Answer({"messages": await self._next_observation(), "tools": self._client.tools})
+        return ServedStep({"messages": await self._next_observation(), "tools": self._client.tools})
 
-    async def act(self, reply: Reply) -> Answer:
+    async def act(self, reply: Reply) -> ServedStep:
+        """Hands the client's reply to the agent, and returns the next observation or the final result."""
         message: Message = {"role": "assistant", "content": reply.content}
         if reply.tool_calls is not None:
             calls = [_read_call(call) for call in reply.tool_calls]
@@ -136,10 +158,11 @@ class ChatEpisode:
         try:
             observation = await self._next_observation()
             if observation is None:
-                return await self._last_answer(paid_before)
-        except ValueError as error:  # An environment of messages refuses no reply, so this is its own fault.
+                return await self._final_result(paid_before)
+        except ValueError as error:  # Any reply is a valid action here, so the client is not at fault.
             raise RuntimeError(f"{type(error).__name__}: {error}") from error
-        return Answer({"messages": observation, "tools": self._client.tools}, self._model.turns[-1].reward)
+        fields = {"messages": observation, "tools": self._client.tools}
+        return ServedStep(fields, self._model.turns[-1].reward)
 
     async def close(self) -> None:
         self._playing.cancel()
@@ -159,14 +182,16 @@ class ChatEpisode:
         self._raise_failure("error")
         return None
 
-    async def _last_answer(self, paid_before: float) -> Answer:
+    async def _final_result(self, paid_before: float) -> ServedStep:
+        """Scores the finished episode, and pays the part of its reward that earlier steps did not."""
         (episode,) = await self._scorer.score([self._playing.result()])
         if episode.reward is None:
             raise RuntimeError(f"the episode could not be scored: {'; '.join(episode.notes.values())}")
         fields = {"messages": episode.last_observation or [], "tools": self._client.tools}
         metadata = {"stop": episode.stop.value, "parts": dict(episode.parts)}
-        return Answer(fields, episode.reward - paid_before, True, metadata)
+        return ServedStep(fields, episode.reward - paid_before, True, metadata)
 
     def _raise_failure(self, name: str) -> None:
+        """Raises the failure that the agent recorded under this name, if there is one."""
         if failure := self._model.failures.get(name):
             raise failure.error or RuntimeError(str(failure))

@@ -1,4 +1,4 @@
-"""The official OpenEnv server around an offer, on loopback."""
+"""Runs the `openenv` package's server for one environment, on the loopback address."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sapwood.errors import BadInput
-from sapwood.features.openenv.package import FAILED, load_package
+from sapwood.features.openenv.package import ENV_FAILED_PREFIX, load_package
 from sapwood.features.openenv.serving.served_env import ServedEnv
 
 if TYPE_CHECKING:
@@ -17,17 +17,23 @@ if TYPE_CHECKING:
 
 MAX_SESSIONS = 128
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_STEP_SECONDS, _CLOSE_SECONDS = 1, 10.0  # what steps under way and environments get when the server stops
+_STEP_SECONDS = 1  # When the server stops, steps that are under way get this long to finish.
+_CLOSE_SECONDS = 10.0  # After that, the environments get this long to close.
 
 
 class Server:
-    def __init__(self, offer: ServedEnv, port: int, report: Callable[[str], None]) -> None:
+    """Serves an environment at `url`. The port is bound at once, and `run` begins to answer on it.
+
+    `report` is given the messages for the user who started the server.
+    """
+
+    def __init__(self, env: ServedEnv, port: int, report: Callable[[str], None]) -> None:
         load_package("`sapwood serve`")
         import uvicorn
 
-        self._playing: set[Session] = set()
+        self._active_sessions: set[Session] = set()
         config = uvicorn.Config(
-            self._app(offer, report),
+            self._build_app(env, report),
             lifespan="off",
             log_config=None,
             log_level="critical",
@@ -43,37 +49,42 @@ class Server:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
 
-    def _app(self, offer: ServedEnv, report: Callable[[str], None]) -> Any:
+    def _build_app(self, env: ServedEnv, report: Callable[[str], None]) -> Any:
         from fastapi import FastAPI
         from fastapi.responses import JSONResponse
         from openenv.core.env_server import HTTPEnvServer
 
         from sapwood.features.openenv.serving.guard import Guard
-        from sapwood.features.openenv.serving.session import Declined, Session, wire_action
+        from sapwood.features.openenv.serving.session import Session, SessionError, unchecked_action_class
 
-        # No pages of documentation, which would load scripts from elsewhere.
-        app = FastAPI(title=offer.name, docs_url=None, redoc_url=None, telemetry={"auto_configure": False})
-        app.add_exception_handler(
-            Declined,
-            lambda _, error: JSONResponse({"detail": str(error)}, 500 if FAILED in str(error) else 400),
-        )
-        new_session = partial(Session, offer, self._playing, report)
-        observation: Any = offer.observation  # only its schema is read
+        # The documentation pages are turned off, because they would load scripts from other hosts.
+        app = FastAPI(title=env.name, docs_url=None, redoc_url=None, telemetry={"auto_configure": False})
+
+        def error_response(_: Any, error: Exception) -> JSONResponse:
+            status = 500 if ENV_FAILED_PREFIX in str(error) else 400
+            return JSONResponse({"detail": str(error)}, status)
+
+        app.add_exception_handler(SessionError, error_response)
+        new_session = partial(Session, env, self._active_sessions, report)
+        observation: Any = env.observation  # OpenEnv reads only the schema of this class.
         routes = HTTPEnvServer(
-            new_session, wire_action(offer), observation, MAX_SESSIONS, env_name=offer.name
+            new_session, unchecked_action_class(env), observation, MAX_SESSIONS, env_name=env.name
         )
         routes.register_routes(app)
         return Guard(app)
 
     async def run(self) -> None:
-        """Not on the main thread, so uvicorn leaves the signals alone."""
+        """Serves until `stop` is called, and then closes the episodes that are still open.
+
+        Run it outside the main thread, where uvicorn installs no signal handlers.
+        """
         try:
             await self._uvicorn.serve([self._socket])
         finally:
             self._socket.close()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    await asyncio.gather(*(session.end() for session in list(self._playing)))
+                    await asyncio.gather(*(session.end() for session in list(self._active_sessions)))
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
@@ -86,18 +97,23 @@ def serve(
     announce: Callable[[str], None],
     report: Callable[[str], None],
 ) -> None:
-    """Gives `announce` the address, and serves until a signal, which ends as KeyboardInterrupt."""
-    stop: Callable[[], None] = _interrupt
+    """Serves an environment until a signal arrives, and then raises KeyboardInterrupt.
+
+    `announce` is called with the server's URL once the port is bound.
+    """
+    stop: Callable[[], None] = _interrupt  # Until the server exists, a signal interrupts the loading.
     with contextlib.ExitStack() as stack:
         for number in _SIGNALS:
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
-                stack.callback(signal.signal, number, signal.signal(number, lambda *_: stop()))
-        offer = ServedEnv(name, overrides, stack)
-        server = Server(offer, port, report)
+            if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                continue  # Under nohup, SIGHUP must stay ignored.
+            previous_handler = signal.signal(number, lambda *_: stop())
+            stack.callback(signal.signal, number, previous_handler)
+        env = ServedEnv(name, overrides, stack)
+        server = Server(env, port, report)
         stop = server.stop
         announce(server.url)
-        report(f"Serving {offer.name} over OpenEnv, to {MAX_SESSIONS} clients at once. Ctrl-C stops.")
-        offer.background.run(server.run())
+        report(f"Serving {env.name} over OpenEnv, to {MAX_SESSIONS} clients at once. Ctrl-C stops.")
+        env.background.run(server.run())
     _interrupt()
 
 
