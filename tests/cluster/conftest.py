@@ -8,15 +8,16 @@ from sapwood.cluster.connection import connected, local_cluster
 
 @pytest.fixture(scope="module")
 def address():
-    """Of a real Ray cluster on loopback, with 4 CPUs whatever the machine has."""
+    """The address of a real Ray cluster on loopback, which has 4 CPUs on any machine."""
     with local_cluster(4) as address:
         yield address
 
 
 @pytest.fixture(scope="module")
 def connection(address):
-    # The code that is sent to workers includes every test file, which need not be parsed for each run.
-    imports = code._imports
+    """Connects the test process to that cluster, and yields its address."""
+    # The code that is sent to workers includes every test file, so each is parsed only once.
+    imported_names = code._imported_names
     with pytest.MonkeyPatch.context() as patch, connected(address):
-        patch.setattr(code, "_imports", functools.cache(lambda *source: set(imports(*source))))
+        patch.setattr(code, "_imported_names", functools.cache(lambda *source: set(imported_names(*source))))
         yield address

@@ -28,6 +28,7 @@ def wait_for(condition, seconds, explain):
 
 
 def descendants(launcher):
+    """Returns the command line of each process below the launcher."""
     found = {}
     for process in psutil.Process(launcher.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -39,17 +40,20 @@ def alive(processes):
     found = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
 def assert_private(processes):
+    """Checks that Ray uses only loopback and asks for a token. Returns its temporary home folder."""
     hosts = set()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            hosts |= {end.ip for one in process.net_connections() for end in (one.laddr, one.raddr) if end}
+            for connection in process.net_connections():
+                hosts |= {end.ip for end in (connection.laddr, connection.raddr) if end}
     assert hosts and all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
-    [server] = [process for process, words in processes.items() if words.split(" ")[0].endswith("gcs_server")]
+    [server] = [process for process, line in processes.items() if line.split(" ")[0].endswith("gcs_server")]
     settings = server.environ()
     assert (settings["RAY_AUTH_MODE"], settings["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
     assert Path(settings["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
@@ -63,30 +67,30 @@ def test_no_signal_leaves_a_process_and_the_next_run_starts(launcher, models, tm
         rewards.write("import ray  # before Sapwood can set it up\n")
 
     def has_a_worker():
-        return any(words.startswith("ray::Worker") for words in descendants(launcher).values())
+        return any(line.startswith("ray::Worker") for line in descendants(launcher).values())
 
     def steps():
         path = run / "metrics.jsonl"
         return path.read_text().count("\n") if path.exists() else 0
 
-    def has_gone_on():
+    def has_passed_the_checkpoint():
         return steps() > saved
 
     saved = 0
-    for number, ready, status in (
+    for signal_number, ready, status in (
         (signal.SIGTERM, has_a_worker, -signal.SIGTERM),
         (signal.SIGINT, steps, 130),
-        (signal.SIGKILL, has_gone_on, -signal.SIGKILL),
+        (signal.SIGKILL, has_passed_the_checkpoint, -signal.SIGKILL),
     ):
         launcher.start("train", recipe, "steps=100000", "cluster.learners=1")
         wait_for(ready, 180, lambda: launcher.output)
         processes = descendants(launcher)
         folder = assert_private(processes)
-        os.kill(launcher.pid, number)
+        os.kill(launcher.pid, signal_number)
         assert launcher.wait() == status, launcher.output
         wait_for(lambda processes=processes: not alive(processes), 15, lambda: "processes were left")
         assert not folder.exists()
-        if number == signal.SIGINT:
+        if signal_number == signal.SIGINT:
             saved = runs.checkpoints(run)[-1]
             assert saved == steps()
     assert f"Resuming at step {saved}" in launcher.output

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import sapwood
 from sapwood.cluster.learner import ClusterLearner
-from sapwood.cluster.worker_config import for_learning
+from sapwood.cluster.worker_config import make_learner_config
 from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.cluster.worker_setup import WorkerSetup
 from sapwood.config.recipe import Recipe
@@ -22,31 +22,36 @@ TIMEOUT = 200
 
 @pytest.fixture(scope="module")
 def workers(connection):
-    crew = WorkerGroup([WorkerHandle(f"learner {n}", True, False, {"CPU": 1}) for n in range(3)], TIMEOUT)
-    crew.hire()
-    yield crew.members
-    crew.close()
+    handles = [
+        WorkerHandle(f"learner {rank}", is_learner=True, is_rollout_worker=False, resources={"CPU": 1})
+        for rank in range(3)
+    ]
+    group = WorkerGroup(handles, TIMEOUT)
+    group.start()
+    yield handles
+    group.close()
 
 
 @pytest.fixture
 def learners(workers):
-    """Builds that many anew, in the workers that are already there."""
+    """Returns a function that builds `count` new learners, in worker processes that are already running."""
 
     def build(count, recipe):
         WorkerGroup(workers, TIMEOUT).call("closing", workers, "close")
-        crew = WorkerGroup(workers[:count], TIMEOUT)
+        group = WorkerGroup(workers[:count], TIMEOUT)
         recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"learners": count})})
-        order = for_learning(recipe, "cpu", 1)
-        briefing = WorkerSetup(crew, order, order)
-        briefing.admit(crew.members)
-        return ClusterLearner(crew, briefing.equip(crew.members)["names"])
+        config = make_learner_config(recipe, "cpu", 1)
+        setup = WorkerSetup(group, config, config)
+        setup.check_software(group.handles)
+        return ClusterLearner(group, setup.build(group.handles).trainable_names)
 
     return build
 
 
-def on_each(members, function, *arguments):
-    calls = {member: member.actor.__ray_call__.remote(function, *arguments) for member in members}
-    return WorkerGroup(members, TIMEOUT).wait("testing", calls)
+def on_each(workers, function, *arguments):
+    """Runs `function(worker, *arguments)` inside each worker's process, and returns the results."""
+    calls = {worker: worker.actor.__ray_call__.remote(function, *arguments) for worker in workers}
+    return WorkerGroup(workers, TIMEOUT).wait("testing", calls)
 
 
 def recipe_for(model, optimizer="adamw", lr=1e-2, max_grad_norm=1.0, **settings):
@@ -54,7 +59,7 @@ def recipe_for(model, optimizer="adamw", lr=1e-2, max_grad_norm=1.0, **settings)
     return make_spec(Recipe(model=model, device="cpu", optimizer=optimizer, cluster={}, **settings)).recipe
 
 
-def alone(recipe):
+def local_learner(recipe):
     return learner_of(recipe)[0]
 
 
@@ -65,7 +70,7 @@ def update(learner, groups, **algorithm):
 
 @pytest.fixture
 def state(tmp_path_factory):
-    """Weights and optimizer state, put together from a checkpoint's files by hand."""
+    """Returns a function that saves a learner, and reads back its whole weights and optimizer state."""
 
     def read(learner):
         folder = tmp_path_factory.mktemp("state")
@@ -81,7 +86,7 @@ def state(tmp_path_factory):
 
 
 def assert_same_change(before, ours, theirs, within=2e-3):
-    """Relative to how far each tensor has moved, since a weight as a whole hardly changes."""
+    """Compares two states relative to how far each tensor moved, since a step hardly changes a weight."""
     assert ours.keys() == theirs.keys()
     moved = {name: (tensor - before.get(name, 0)).norm() for name, tensor in theirs.items()}
     assert any(moved[name] > 0 for name in before)
@@ -92,7 +97,7 @@ def assert_same_change(before, ours, theirs, within=2e-3):
 def assert_same_metrics(ours, theirs):
     assert theirs["optimizer_steps"] > 0 and theirs["grad_norm"] > 0
     for name in ("loss", "grad_norm", "kl", "clip_share", "logprob_gap", "optimizer_steps"):
-        if name == "kl" and theirs[name] is None:  # there is no reference policy
+        if name == "kl" and theirs[name] is None:  # There is no reference policy.
             assert ours[name] is None
         else:
             assert ours[name] == pytest.approx(theirs[name], rel=2e-3, abs=1e-6), name
@@ -101,12 +106,15 @@ def assert_same_metrics(ours, theirs):
 @pytest.mark.parametrize("lora", [None, {"rank": 3}], ids=["full", "lora"])
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_two_learners_give_the_gradient_and_update_of_one(learners, models, state, optimizer, lora):
-    """With tied weights, a reference policy and clipping. The moments hold the gradient."""
+    """The case has tied weights, a reference policy and gradient clipping.
+
+    The gradients are compared through the optimizer's moments, which are part of the saved state.
+    """
     model = models("qwen3")
     recipe = recipe_for(
         model, optimizer, max_grad_norm=0.1, lora=lora, algorithm={"kl": 0.5}, update={"pack_tokens": 48}
     )
-    one, two = alone(recipe), learners(2, recipe)
+    one, two = local_learner(recipe), learners(2, recipe)
     before = state(one)
     for seed in range(2):
         groups = sampled_by(tiny.plain_model(model), random_groups(seed, prompts=3, attempts=5))
@@ -119,7 +127,7 @@ def test_two_learners_give_the_gradient_and_update_of_one(learners, models, stat
 
 @pytest.mark.parametrize("separate", [False, True])
 def test_two_learners_give_the_ppo_update_of_one(learners, models, state, separate):
-    """A head of one row leaves the second rank none of it."""
+    """The value head has a single row, so the second rank's shard of it is empty."""
     critic = {"model": models("llama")} if separate else {}
     settings = {
         "algorithm": {"name": "ppo", "kl": 0.1},
@@ -127,7 +135,8 @@ def test_two_learners_give_the_ppo_update_of_one(learners, models, state, separa
         "freeze": ["layers.0"],
     }
     recipe = recipe_for(models("qwen3"), "muon", critic=critic, **settings)
-    (one, goal), two = learner_of(recipe), learners(2, recipe)
+    one, goal = learner_of(recipe)
+    two = learners(2, recipe)
     before = state(one)
     for seed in range(2):
         targets = goal.plan(sampled_by(tiny.plain_model(recipe.model), random_groups(seed))).targets
@@ -161,7 +170,7 @@ def test_the_gradient_is_the_mean_over_all_ranks_tokens(learners, models, state,
     ("architecture", "count", "settings"),
     [
         ("experts", 2, {"update": {"activation_checkpointing": True, "pack_tokens": 64}}),
-        ("gpt2", 3, {"lora": {"rank": 2}}),  # one rank holds no row of the adapter
+        ("gpt2", 3, {"lora": {"rank": 2}}),  # One rank holds no row of the adapter.
         ("own_head", 2, {"lora": {"rank": 2, "targets": ["q_proj"]}, "update": {"pack_tokens": 200}}),
     ],
 )
@@ -169,7 +178,7 @@ def test_other_kinds_of_model_shard_too(learners, models, state, architecture, c
     model = models(architecture)
     recipe = recipe_for(model, "muon", **settings)
     groups = sampled_by(tiny.plain_model(model), random_groups(prompts=2))
-    one, several = alone(recipe), learners(count, recipe)
+    one, several = local_learner(recipe), learners(count, recipe)
     before = state(one)
     assert_same_metrics(update(several, groups), update(one, groups))
     assert_same_change(before, state(several), state(one))
@@ -179,7 +188,7 @@ def test_bfloat16_with_frozen_weights_that_stay_in_bfloat16(learners, models):
     model = models("qwen3", dtype=torch.bfloat16)
     recipe = recipe_for(model, lora={"rank": 2}, precision="bfloat16")
     groups = sampled_by(tiny.plain_model(model), random_groups())
-    ours, theirs = update(learners(2, recipe), groups), update(alone(recipe), groups)
+    ours, theirs = update(learners(2, recipe), groups), update(local_learner(recipe), groups)
     assert 1e-4 < ours["logprob_gap"] < 0.05
     assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.05)
 
@@ -195,18 +204,18 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(learners, models, state, tm
     saved = state(two)
     assert len(load_file(tmp_path / "weights-0001.safetensors")["model.model.norm.weight"]) == 16
 
-    def on_policy(learner):
-        """As a sampler that had been given the resumed weights would have played them."""
+    def make_on_policy(learner):
+        """Sets the episodes' log-probabilities to the learner's, as if it had sampled them."""
         for one, scores in zip(episodes, learner.logprobs(episodes), strict=True):
             ends = np.cumsum([len(each.logprobs) for each in one.turns])
             for each, values in zip(one.turns, np.split(scores, ends), strict=False):
                 each.logprobs[:] = values
 
     episodes = [one for group in second for one in group.episodes]
-    on_policy(two)
+    make_on_policy(two)
     unbroken_metrics, unbroken = update(two, second, kl=0.5), state(two)
     for count in (1, 2, 3):
-        resumed = alone(recipe) if count == 1 else learners(count, recipe)
+        resumed = local_learner(recipe) if count == 1 else learners(count, recipe)
         resumed.load(tmp_path)
         assert all(torch.equal(tensor, saved[name]) for name, tensor in state(resumed).items())
         assert_same_metrics(update(resumed, second, kl=0.5), unbroken_metrics)
@@ -218,7 +227,7 @@ def test_the_export_is_the_live_policy_and_stays_tied(learners, models, tmp_path
     model = models("qwen3")
     groups = sampled_by(tiny.plain_model(model), random_groups())
     two, one = learners(2, recipe_for(model, lora=lora)), groups[0].episodes[2]
-    for number in range(2):  # exporting leaves the learners as they were
+    for number in range(2):  # The second round shows that an export leaves the learners able to train.
         update(two, groups)
         two.export(tmp_path / str(number))
     exported = tiny.plain_model(tmp_path / "1")
@@ -229,24 +238,29 @@ def test_the_export_is_the_live_policy_and_stays_tied(learners, models, tmp_path
 
 
 def matrices(count, shape, zero):
+    """Returns a model with `count` matrices for Muon and a head for AdamW, and two gradients for each."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(shape[1], shape[0], bias=False) for _ in range(count + 1)))
-    return model, [torch.randn(2, *shape) * (not zero) for _ in model]  # the last is a head, for AdamW
+    return model, [torch.randn(2, *shape) * (not zero) for _ in model]
 
 
 def muon_steps(worker, *case):
-    """The weights after two steps, and how many matrices this process orthogonalised."""
+    """Returns the weights after two steps, and how many matrices this process orthogonalised in each.
+
+    The model is sharded if this runs on a worker, and whole if `worker` is None.
+    """
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import distribute_tensor
 
     from sapwood.learner.optim import muon
 
-    (model, gradients), seen, real = matrices(*case), [], muon.orthogonalise
+    model, gradients = matrices(*case)
+    seen, real = [], muon.orthogonalise
     if worker:
         fully_shard(model, mesh=worker.learner.ranks.mesh)
     optimizer = sapwood.Muon(model, lr=0.1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(muon, "_STACK_ELEMENTS_ON_CPU", 1)  # as with a large model
+        patch.setattr(muon, "_STACK_ELEMENTS_ON_CPU", 1)  # Matrices go one by one, as in a large model.
         patch.setattr(muon, "orthogonalise", lambda stack, dtype: seen.extend(stack) or real(stack, dtype))
         for step in range(2):
             for weight, both in zip(model.parameters(), gradients, strict=True):
@@ -275,14 +289,14 @@ def test_muon_gives_the_unsharded_update_and_shares_the_work(learners, workers, 
 
 
 def test_a_worker_with_other_model_files_is_refused(workers, tmp_path):
-    crew = WorkerGroup(workers[:1], TIMEOUT)
-    order = for_learning(recipe_for(tiny.save_model(tmp_path)), "cpu", 1)
-    briefing = WorkerSetup(crew, order, order)
-    briefing.admit(crew.members)
-    assert briefing._models  # the launcher has read its files
+    group = WorkerGroup(workers[:1], TIMEOUT)
+    config = make_learner_config(recipe_for(tiny.save_model(tmp_path)), "cpu", 1)
+    setup = WorkerSetup(group, config, config)
+    setup.check_software(group.handles)
+    assert setup._model_hashes  # The launcher hashes the files now, before they change.
     tiny.save_model(tmp_path, seed=1)
     with pytest.raises(BadInput, match=r"(?s)learner 0 .* is refused.*`model`: \w+ there"):
-        briefing.equip(crew.members)
+        setup.build(group.handles)
 
 
 def spoil_the_gathering(worker):
@@ -291,7 +305,7 @@ def spoil_the_gathering(worker):
 
 
 def test_an_export_that_differs_from_the_learners_is_refused(learners, workers, models, tmp_path):
-    """The last test, since a failure ends the learners."""
+    """This must be the last test of the file, because a failure ends the shared workers."""
     two = learners(2, recipe_for(models("qwen3")))
     on_each(workers[:2], spoil_the_gathering)
     with pytest.raises(RunFailed, match="export's log-probabilities differ from the learners'"):

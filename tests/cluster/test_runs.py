@@ -22,6 +22,7 @@ from sapwood.cluster.player import ClusterPlayer
 from sapwood.cluster.samplers import ClusterSamplers
 from sapwood.cluster.worker import Worker
 from sapwood.cluster.worker_group import WorkerGroup
+from sapwood.cluster.worker_setup import WorkerSetup
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.ledger import Account
 from support import masked, remembering, runs, searching
@@ -34,36 +35,55 @@ import sapwood
 
 class Game:
     def reset(self, task):
-        self.said, self.lock = "", __import__("threading").Lock()  # so it cannot leave its process
+        self.said, self.lock = "", __import__("threading").Lock()  # The lock keeps it from being pickled.
 
     def step(self, action):
         self.said += action["content"]
         return sapwood.Step("Go on.")
 
 def letters(env, level):
-    from game_rules import share  # a neighbour that the launcher never imports
+    from game_rules import share  # The launcher never imports this sibling module.
 
-    signal.alarm(0)  # only the main thread may
+    signal.alarm(0)  # Sapwood runs a reward that uses signals on the main thread.
     return {"score": share(env.said), "process": os.getpid(), "has_level": level is not None}
 """
 RULES = "def share(text):\n    return sum(c.isascii() and c.isalpha() for c in text) / 12\n"
 
+ALGORITHM = """
+from sapwood.algorithms.grpo import Grpo
+from loss_helpers import scaled
+
+def loss(logprobs, reference_logprobs, advantages):
+    return -scaled(advantages) * logprobs + 0.1 * (logprobs - reference_logprobs) ** 2
+
+def advantage(rewards):
+    return rewards - rewards.min()
+
+class Halved(Grpo):
+    def compute_loss(self, targets, scores):
+        loss, metrics = super().compute_loss(targets, scores)
+        return loss / 2, metrics
+"""
+LOSS_HELPERS = "def scaled(advantages):\n    return 3 * advantages\n"
+
 
 @pytest.fixture
 def settings_on(connection, settings_for):
+    """Returns a function that makes a run's settings. Afterwards, no worker may be left on the cluster."""
+
     def settings(cluster, **changes):
         return settings_for(cluster={"address": connection, "timeout": 200, **cluster}, **changes)
 
     yield settings
     deadline = time.monotonic() + 30
-    while ray.available_resources().get("CPU") != 4 or workers():
-        assert time.monotonic() < deadline, f"left behind: {workers()}"
+    while ray.available_resources().get("CPU") != 4 or worker_processes():
+        assert time.monotonic() < deadline, f"left behind: {worker_processes()}"
         time.sleep(0.1)
 
 
 @pytest.fixture(scope="module")
 def kept_actors(connection):
-    """Worker processes that outlive a run, by their place in it. They end with the module's cluster."""
+    """The actors that `warm_workers` reuses, by their index in the group. They end with the cluster."""
     return {}
 
 
@@ -71,50 +91,51 @@ def kept_actors(connection):
 def warm_workers(kept_actors, monkeypatch):
     """Gives a run the processes of earlier runs, since a new one spends seconds on importing torch.
 
-    The run still reserves its room and builds its workers anew. Tests of how workers start, die or are
-    cleared away do without this.
+    The run still reserves its resources and loads its model again. Tests of how workers start, die or are
+    cleaned up do not use this.
     """
 
-    class Kept(Worker):  # under a name of its own, so that it does not count as left behind
+    class Kept(Worker):  # Its processes have another name, so they do not count as left behind.
         pass
 
-    def start(group, member):
-        place = group.members.index(member)
-        actor = kept_actors.pop(place, None) or ray.remote(num_cpus=0)(Kept).remote()
-        ray.get(actor.close.remote(), timeout=60)  # one that has died fails this test, and is not kept
-        member.actor = kept_actors[place] = actor
+    def start_actor(group, worker):
+        index = group.handles.index(worker)
+        actor = kept_actors.pop(index, None) or ray.remote(num_cpus=0)(Kept).remote()
+        ray.get(actor.close.remote(), timeout=60)  # A dead actor fails this test, and is not kept.
+        worker.actor = kept_actors[index] = actor
 
-    monkeypatch.setattr(WorkerGroup, "start", start)
+    monkeypatch.setattr(WorkerGroup, "start_actor", start_actor)
 
 
 on_warm_workers = pytest.mark.usefixtures("warm_workers")
 
 
-def workers():
+def worker_processes():
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
-            found += [process] * process.cmdline()[0].startswith("ray::Worker")
+            if process.cmdline()[0].startswith("ray::Worker"):
+                found.append(process)
         except (psutil.Error, IndexError):
             continue
     return found
 
 
-def process_of(member):
-    return ray.get(member.actor.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
+def process_of(worker):
+    return ray.get(worker.actor.__ray_call__.remote(lambda _: os.getpid()), timeout=60)
 
 
-def before_call(monkeypatch, kind, method, number, action):
-    """Acts once, as that call of the method begins."""
-    real, calls = getattr(kind, method), []
+def before_call(monkeypatch, owner, method, number, action):
+    """Calls `action` with the worker group just before the `number`-th call of a method of class `owner`."""
+    real, calls = getattr(owner, method), []
 
     def watched(self, *arguments):
         calls.append(None)
         if len(calls) == number:
-            action(self._crew)
+            action(self._workers)
         return real(self, *arguments)
 
-    monkeypatch.setattr(kind, method, watched)
+    monkeypatch.setattr(owner, method, watched)
 
 
 def in_one_process(settings, out, **changes):
@@ -156,8 +177,8 @@ def test_a_dead_learner_is_named_and_the_same_command_ends_as_one_process_would(
     )
     run, killed = settings["out"], []
 
-    def kill(crew):
-        os.kill(process_of(crew.learners[1]), signal.SIGKILL)
+    def kill(workers):
+        os.kill(process_of(workers.learners[1]), signal.SIGKILL)
         killed.append(time.monotonic())
 
     before_call(monkeypatch, ClusterLearner, "begin", 3, kill)
@@ -177,9 +198,9 @@ def test_a_dead_learner_is_named_and_the_same_command_ends_as_one_process_would(
     groups = defaultdict(list)
     for line in runs.episodes(run):
         groups[line["step"], line["group"]].append(line)
-    places = {key: {line["parts"]["letters/process"] for line in lines} for key, lines in groups.items()}
-    assert all(len(own) == 1 and os.getpid() not in own for own in places.values())
-    assert len(places[1, 0] | places[1, 1] | places[1, 2]) == 2
+    processes = {key: {line["parts"]["letters/process"] for line in lines} for key, lines in groups.items()}
+    assert all(len(own) == 1 and os.getpid() not in own for own in processes.values())
+    assert len(processes[1, 0] | processes[1, 1] | processes[1, 2]) == 2
     assert all(len(set(map(tokens, lines))) == 5 for lines in groups.values())
 
 
@@ -202,26 +223,26 @@ def test_a_dead_sampler_is_replaced_as_often_as_allowed_and_then_ends_the_run(se
     assert "It is being replaced (1 of" in " ".join("".join(capfd.readouterr()).split())
     assert [line["samplers_replaced"] for line in runs.lines(run)] == [0, 1, 0]
     assert all(line["logprob_gap"] < 1e-4 and line["staleness"] == 0 for line in runs.lines(run))
-    assert runs.checkpoints(run)[-1] == 3  # the learners were still there to be saved
+    assert runs.checkpoints(run)[-1] == 3  # The learners were alive, so they saved a checkpoint.
 
-    # Two ranks' checkpoint goes on in one process.
+    # One process resumes from the checkpoint that two ranks wrote.
     in_one_process(settings, run)
     alone = in_one_process(settings, tmp_path / "alone")
     assert played(run) == played(alone)
     assert_same_model(run, alone)
-    evaluation = 3 * 6  # at most; the two runs may each have evaluated once more or less
+    evaluation = 3 * 6  # The runs may differ by one evaluation, of at most this many tokens.
     lost = account(run).spent["sampled_tokens"] - account(alone).spent["sampled_tokens"]
     assert lost in range(2 * (2 * 4 * 6), 2 * (2 * 4 * 6) + evaluation) and not account(run).open
 
 
 def test_a_sampler_runs_ahead_under_one_ledger_and_a_stalled_update_ends_the_run(settings_on, monkeypatch):
-    def stall(crew):
-        os.kill(process_of(crew.players[0]), signal.SIGSTOP)
-        time.sleep(1)  # a call for episodes that is on its way keeps the long deadline
-        crew.timeout = 5
+    def stall(workers):
+        os.kill(process_of(workers.rollout_workers[0]), signal.SIGSTOP)
+        time.sleep(1)  # This lets a poll that is being made start with the long deadline.
+        workers.timeout = 5
 
-    def kill(crew):
-        os.kill(process_of(crew.players[0]), signal.SIGKILL)
+    def kill(workers):
+        os.kill(process_of(workers.rollout_workers[0]), signal.SIGKILL)
 
     before_call(monkeypatch, ClusterSamplers, "load", 2, kill)
     before_call(monkeypatch, ClusterSamplers, "load", 5, stall)
@@ -260,7 +281,10 @@ def test_samplers_beside_the_learners_run_ahead_until_the_budget_is_spent(settin
 
 @on_warm_workers
 def test_a_sampler_beside_a_learner_outlasts_an_update_that_was_skipped(settings_on, monkeypatch):
-    """It gives up its weights whenever the learner computes. Then a reward fails, on the workers."""
+    """The sampler frees its weights while the learner computes, and needs them back even if none changed.
+
+    The run then ends in a reward that fails on the workers.
+    """
     real = ClusterLearner.update
 
     def without_gradient_at_first(self, objective, targets, *rest):
@@ -285,10 +309,10 @@ def test_a_learner_that_dies_during_sampling_is_noticed_before_the_batch_ends(se
     def slow(completion):
         time.sleep(150)
 
-    def kill(crew):
-        os.kill(process_of(crew.learners[0]), signal.SIGKILL)
+    def kill(workers):
+        os.kill(process_of(workers.learners[0]), signal.SIGKILL)
 
-    before_call(monkeypatch, ClusterPlayer, "_round", 1, kill)
+    before_call(monkeypatch, ClusterPlayer, "_play_round", 1, kill)
     with pytest.raises(RunFailed, match=r"learner 0 on 127\.0\.0\.1 died while waiting for episodes"):
         sapwood.train(**settings_on({"samplers": 1}, rewards=[slow]))
 
@@ -338,7 +362,7 @@ def test_a_cluster_that_is_busy_is_not_waited_for(settings_on):
 
 
 def test_a_worker_whose_code_or_versions_differ_is_refused(settings_on, tmp_path, monkeypatch):
-    """It is the launcher that is changed here, since the worker is a real one."""
+    """The launcher's versions are faked, because the worker is a real process that cannot be patched."""
     (tmp_path / "__init__.py").write_text("# another Sapwood\n")
     monkeypatch.setattr(consistency, "sapwood", SimpleNamespace(__file__=tmp_path / "__init__.py"))
     version = consistency.metadata.version
@@ -352,6 +376,15 @@ def test_a_worker_whose_code_or_versions_differ_is_refused(settings_on, tmp_path
     assert f"peft: {version('peft')} there, 0.1 here" in str(refusal.value)
 
 
+def test_a_learner_with_another_version_of_an_installed_loss_is_refused(settings_on, monkeypatch):
+    """The learner does no rollouts here, so the loss is the only reason to compare that module."""
+    monkeypatch.setattr(consistency, "_hash_module", lambda name: "edited")
+    monkeypatch.setattr(torch.nn.functional, "my_loss", lambda logprobs: -logprobs, raising=False)
+    settings = settings_on({"samplers": 1}, algorithm={"loss": "torch.nn.functional:my_loss"})
+    with pytest.raises(BadInput, match=r"(?s)learner 0 .* is refused.*the code of torch\.nn\.functional"):
+        sapwood.train(**settings)
+
+
 def test_a_learner_that_cannot_see_the_run_folder_is_refused_at_the_start(settings_on, tmp_path, monkeypatch):
     unseen = nullcontext(SimpleNamespace(name=str(tmp_path / "only on the launcher")))
     monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda **_: unseen)
@@ -359,7 +392,7 @@ def test_a_learner_that_cannot_see_the_run_folder_is_refused_at_the_start(settin
         sapwood.train(**settings_on({}))
 
 
-def test_a_reward_that_cannot_travel_says_what_to_do(settings_on):
+def test_a_reward_that_cannot_be_pickled_says_what_to_do(settings_on):
     lock = threading.Lock()
     with pytest.raises(BadInput, match=r"rewards: cannot be sent .* name it as file\.py:name"):
         sapwood.train(**settings_on({}, rewards=[lambda completion: lock.locked()]))
@@ -375,7 +408,7 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     ]
     ours = sapwood.train(**settings_on({"learners": 2}, stages=stages))
     theirs = sapwood.train(**settings_for(out=tmp_path / "alone", stages=stages))
-    compared = [["loss"], *[["reward", "loss", "value_loss"]] * 2]  # a supervised step has only a loss
+    compared = [["loss"], *[["reward", "loss", "value_loss"]] * 2]  # A supervised step has only a loss.
     for line, other, keys in zip(runs.lines(ours.path), runs.lines(theirs.path), compared, strict=True):
         assert line.keys() == other.keys()
         for key in keys:
@@ -383,6 +416,76 @@ def test_stages_on_two_learners_give_the_run_of_one_process(settings_on, setting
     assert ours.summary["stages"][0]["eval"]["after"] == pytest.approx(
         theirs.summary["stages"][0]["eval"]["after"], rel=1e-3
     )
+
+
+def hide_from_workers(monkeypatch, folder):
+    """Moves the folder away while the workers start or train, as if it were only on the launcher's node."""
+    hidden = folder.with_name("hidden")
+
+    def while_hidden(method):
+        def call(*arguments):
+            folder.rename(hidden)
+            try:
+                return method(*arguments)
+            finally:
+                hidden.rename(folder)
+
+        return call
+
+    monkeypatch.setattr(WorkerSetup, "build", while_hidden(WorkerSetup.build))
+    monkeypatch.setattr(ClusterLearner, "_call_ranks", while_hidden(ClusterLearner._call_ranks))
+
+
+def assert_same_run(run, alone):
+    assert played(run) == played(alone)
+    for line, other in zip(runs.lines(run), runs.lines(alone), strict=True):
+        assert line["optimizer_steps"] == 1
+        for key in ("loss", "grad_norm"):
+            assert line[key] == pytest.approx(other[key], rel=1e-3), key
+    assert_same_model(run, alone)
+
+
+def first_gradient_norm(run):
+    return runs.lines(run)[0]["grad_norm"]
+
+
+@on_warm_workers
+def test_a_custom_algorithm_loss_and_advantage_in_a_file_give_the_run_of_one_process(
+    settings_on, tmp_path, monkeypatch
+):
+    folder = tmp_path / "code"
+    folder.mkdir()
+    (folder / "mine.py").write_text(ALGORITHM)
+    (folder / "loss_helpers.py").write_text(LOSS_HELPERS)
+    algorithm = {
+        "name": f"{folder}/mine.py:Halved",
+        "loss": f"{folder}/mine.py:loss",
+        "advantage": f"{folder}/mine.py:advantage",
+    }
+    settings = settings_on({"learners": 2}, steps=2, algorithm=algorithm, rollout={"group_size": 8})
+    run = settings["out"]
+    hide_from_workers(monkeypatch, folder)
+    assert sapwood.train(**settings).status == "finished"
+    assert_same_run(run, in_one_process(settings, tmp_path / "alone"))
+
+    # Each of the three settings has an effect: with the default in its place, the gradient is another.
+    for left_out in algorithm:
+        others = {key: value for key, value in algorithm.items() if key != left_out}
+        with_default = in_one_process(settings, tmp_path / left_out, steps=1, algorithm=others)
+        assert first_gradient_norm(run) != pytest.approx(first_gradient_norm(with_default), rel=0.1), left_out
+
+
+@on_warm_workers
+def test_a_loss_and_an_advantage_given_as_functions_give_the_run_of_one_process(settings_on, tmp_path):
+    scale = 3
+
+    def loss(logprobs, advantages):
+        return -scale * advantages * logprobs
+
+    algorithm = {"loss": loss, "advantage": lambda rewards: rewards - rewards.min()}
+    settings = settings_on({"learners": 2}, steps=2, algorithm=algorithm, rollout={"group_size": 8})
+    assert sapwood.train(**settings).status == "finished"
+    assert_same_run(settings["out"], in_one_process(settings, tmp_path / "alone"))
 
 
 @on_warm_workers
@@ -403,7 +506,7 @@ def test_a_diffusion_policy_on_two_learners_gives_the_run_of_one_process(setting
     settings = masked.settings(masked.save_model(tmp_path / "model"), tmp_path / "alone", steps=2)
     settings |= {
         "algorithm": {"kl": 0.1},
-        "rollout": settings["rollout"] | {"group_size": 32},  # so that any random model has a signal
+        "rollout": settings["rollout"] | {"group_size": 32},  # Even a random model gets a signal.
         "rewards": {"length": {"max_tokens": 6}, "format": {"pattern": ".*a.*"}},
     }
     theirs = sapwood.train(**settings)

@@ -17,16 +17,17 @@ from pathlib import Path
 
 from sapwood.errors import BadInput, RunFailed, missing_extra
 
-_LEAST_CPUS = 3  # so that two learners and a sampler can be tried on any machine
+_MIN_CPUS = 3  # Ray is told of at least this many, so that any machine can try two learners and a sampler.
 _START_SECONDS = 180.0
 _CONNECT_SECONDS = 10.0
-_END_SECONDS = 20.0
+_SHUTDOWN_SECONDS = 20.0
 _LOOPBACK_DEVICE = "lo" if sys.platform == "linux" else "lo0"
 COLLECTIVES_ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK_DEVICE)
-USER_HOME = "SAPWOOD_USER_HOME"
+# A local cluster runs with a temporary HOME. This variable tells its workers the real one.
+USER_HOME_VARIABLE = "SAPWOOD_USER_HOME"
 
 
-def need_ray() -> None:
+def _require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise missing_extra("[cluster]", "ray")
 
@@ -38,39 +39,54 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """A process that is already connected to Ray keeps its connection."""
-    need_ray()
+    """Connects to the Ray cluster at `address`, or to a new one on this machine if that is None.
+
+    A process that is already connected to Ray keeps its connection, also after the block.
+    """
+    _require_ray()
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
     with ExitStack() as stack:
-        stack.enter_context(_joined(address or stack.enter_context(local_cluster(max(_LEAST_CPUS, cores())))))
+        if not address:
+            address = stack.enter_context(local_cluster(max(_MIN_CPUS, _usable_cores())))
+        stack.enter_context(_joined(address))
         yield
 
 
-def _require_token() -> None:
-    """Whoever can reach Ray's ports can run code through them, and loopback is open to every user."""
+def _enable_token_auth() -> None:
+    """Makes Ray ask for a secret token.
+
+    Whoever can reach Ray's ports can run code through them, and every user of a machine can reach loopback.
+    """
     if "RAY_AUTH_TOKEN" not in os.environ:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-        if core := sys.modules.get("ray._raylet"):  # the user's code imported Ray, which read these then
-            core.Config.initialize("")
-            core.AuthenticationTokenLoader.instance().reset_cache()
+        # Ray reads these variables on import. If the user's code has imported it, it must read them again.
+        if raylet := sys.modules.get("ray._raylet"):
+            raylet.Config.initialize("")
+            raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
 def local_cluster(cpus: int) -> Iterator[str]:
-    """Its address. It has loopback traffic only, and ends with this process, however that ends."""
-    _require_token()
+    """Starts a Ray cluster on this machine, and yields its address.
+
+    The cluster uses only the loopback interface. It ends with the block, or when this process is killed.
+    """
+    _enable_token_auth()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     environment = {
-        USER_HOME: str(Path.home()),  # Ray has a home folder of its own
+        # The cluster has a temporary HOME, so what is usually found under the real one is named here.
+        USER_HOME_VARIABLE: str(Path.home()),
         "HF_HOME": str(cache / "huggingface"),
         "PYTHONUSERBASE": site.getuserbase(),
         **os.environ,
@@ -81,7 +97,7 @@ def local_cluster(cpus: int) -> Iterator[str]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
-    # In its own session, so that Ctrl-C leaves the learners alive to write a checkpoint.
+    # The cluster gets a session of its own, so that Ctrl-C leaves the learners alive to write a checkpoint.
     head = subprocess.Popen(
         [sys.executable, "-P", "-m", "sapwood.cluster.head", str(os.getpid()), str(cpus)],
         stdin=subprocess.PIPE,
@@ -92,14 +108,16 @@ def local_cluster(cpus: int) -> Iterator[str]:
     )
     assert head.stdout is not None
     try:
-        if not select.select([head.stdout], [], [], _START_SECONDS)[0]:
+        readable, _, _ = select.select([head.stdout], [], [], _START_SECONDS)
+        if not readable:
             raise RunFailed(f"Ray did not start within {_START_SECONDS:g} s")
-        if not (answer := head.stdout.readline().strip()).startswith("127.0.0.1:"):
+        answer = head.stdout.readline().strip()  # This is the cluster's address, or an error message.
+        if not answer.startswith("127.0.0.1:"):
             raise RunFailed(f"Ray did not start: {answer or 'its process ended'}")
         yield answer
     finally:
         try:
-            head.communicate("end", _END_SECONDS)
+            head.communicate("end", _SHUTDOWN_SECONDS)
         except subprocess.TimeoutExpired:
             head.kill()
             head.wait()
@@ -107,30 +125,34 @@ def local_cluster(cpus: int) -> Iterator[str]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    """Connects this process to a running cluster for the length of the block."""
     host, _, port = address.rpartition(":")
     if address != "auto":
-        try:  # Ray itself would keep trying for minutes
+        try:  # The address is tried first, because Ray would keep trying a wrong one for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         except (OSError, OverflowError) as error:
             raise BadInput(f"cluster.address: nothing answers at {address}: {error}") from None
-    local = is_loopback(host)
+    is_local = is_loopback(host)
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    handler, hook = signal.getsignal(signal.SIGTERM), sys.excepthook
+    # Ray replaces both of these, so they are put back once it has connected.
+    sigterm_handler, excepthook = signal.getsignal(signal.SIGTERM), sys.excepthook
 
     import ray
 
-    # Ray reads both from the environment on import, and the user's code may have imported it first.
-    # Without the second, a call that came after the shutdown would start a cluster with Ray's defaults.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = not local
+    # These two are set directly, because Ray reads their environment variables only on import, and the
+    # user's code may have imported it first. With auto-connect, a call to Ray after the shutdown would start
+    # a new cluster with Ray's defaults.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = not is_local
     ray._private.auto_init_hook.enable_auto_connect = False
+    node_options = {"_node_ip_address": "127.0.0.1"} if is_local else {}
     try:
-        ray.init(address, logging_level="error", **({"_node_ip_address": "127.0.0.1"} if local else {}))
+        ray.init(address, logging_level="error", **node_options)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise BadInput(f"cluster.address: cannot join {address}: {error}") from None
     finally:
-        sys.excepthook = hook
+        sys.excepthook = excepthook
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, sigterm_handler or signal.SIG_DFL)
     try:
         yield
     finally:

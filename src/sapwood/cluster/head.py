@@ -1,7 +1,8 @@
-"""Keeps a Ray cluster on loopback for as long as the process that started this one lives.
+"""The process that hosts a local Ray cluster for as long as the launcher lives. `local_cluster` starts it.
 
-Ray changes the process group, the signal handlers and the home folder's files of whoever starts it, so
-it is started here and the launcher only joins. This also outlives a killed launcher, to clear up.
+Ray changes the process group and the signal handlers of the process that starts it, and writes to its home
+folder. So Ray is started here, and the launcher only connects. If the launcher is killed, this process
+outlives it and cleans up.
 """
 
 import contextlib
@@ -18,38 +19,47 @@ from pathlib import Path
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_FOLDER = 20  # Ray keeps sockets under it, and their paths may have only about 100 bytes
+_MAX_TEMP_PATH_LENGTH = 20  # Ray keeps sockets in there, and a socket's path may have only about 100 bytes.
 _KILL_SECONDS = 10.0
 
 
-def _end(home: Path) -> None:
+def _clean_up_and_exit(home: Path) -> None:
+    """Kills every descendant of this process, and deletes the cluster's temporary home folder."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in left:
+    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(left, timeout=0.2)
+        psutil.wait_procs(descendants, timeout=0.2)
     shutil.rmtree(home, ignore_errors=True)
     os._exit(0)
 
 
-def _end_with_launcher(launcher: int, home: Path) -> None:
-    # A fork of the launcher may hold the pipe open after its death.
-    while os.getppid() == launcher and not select.select([sys.stdin], [], [], 0.5)[0]:
-        pass
-    _end(home)
+def _exit_with_launcher(launcher_pid: int, home: Path) -> None:
+    """Ends the cluster when the launcher writes to this process's standard input, closes it, or dies."""
+    # The parent's id is watched too, because a fork of a dead launcher may still hold the pipe open.
+    while os.getppid() == launcher_pid:
+        readable, _, _ = select.select([sys.stdin], [], [], 0.5)
+        if readable:
+            break
+    _clean_up_and_exit(home)
 
 
-def main(launcher: int, cpus: int) -> None:
-    if sys.platform == "linux":  # what a dead worker leaves behind then stays among our descendants
+def main(launcher_pid: int, cpus: int) -> None:
+    """Starts Ray, and prints one line for the launcher: the cluster's address, or why it did not start."""
+    if sys.platform == "linux":
+        # This process adopts the orphans of a dead worker, so that it can still find and kill them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    answers = os.fdopen(os.dup(1), "w")
+    # Only that line may reach the launcher's pipe, so all other output goes to standard error.
+    to_launcher = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    base = tempfile.gettempdir()
-    home = Path(tempfile.mkdtemp(prefix="sap", dir=base if len(base) <= _LONGEST_FOLDER else "/tmp"))
-    watcher = threading.Thread(target=_end_with_launcher, args=(launcher, home))
+    temp_folder = tempfile.gettempdir()
+    if len(temp_folder) > _MAX_TEMP_PATH_LENGTH:
+        temp_folder = "/tmp"
+    home = Path(tempfile.mkdtemp(prefix="sap", dir=temp_folder))
+    watcher = threading.Thread(target=_exit_with_launcher, args=(launcher_pid, home))
     watcher.start()
-    # Without this file Ray asks the metadata addresses of three clouds where it runs, statistics or not.
+    # Without this file, Ray contacts three clouds' metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(home)
     try:
@@ -58,16 +68,16 @@ def main(launcher: int, cpus: int) -> None:
         context = ray.init(
             address="local",
             num_cpus=cpus,
-            resources={"TPU": 0},  # Ray would look a TPU up at a metadata address
+            resources={"TPU": 0},  # Otherwise Ray would ask a metadata address about TPUs.
             include_dashboard=False,
             log_to_driver=False,
             logging_level="error",
             _node_ip_address="127.0.0.1",
             _temp_dir=str(home),
         )
-        print(context.address_info["gcs_address"], file=answers, flush=True)
+        print(context.address_info["gcs_address"], file=to_launcher, flush=True)
     except Exception as error:
-        print(f"{type(error).__name__}: {error}".replace("\n", " "), file=answers, flush=True)
+        print(f"{type(error).__name__}: {error}".replace("\n", " "), file=to_launcher, flush=True)
     watcher.join()
 
 

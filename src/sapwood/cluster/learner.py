@@ -1,4 +1,4 @@
-"""The learners of a cluster, as one learner. Every rank is given every call."""
+"""Makes the learners of a cluster look like one learner to the training loop."""
 
 import pickle
 from collections.abc import Sequence
@@ -8,57 +8,73 @@ from typing import Any
 import numpy as np
 import ray
 
-from sapwood.cluster.worker_config import pack
+from sapwood.cluster.worker_config import serialize
 from sapwood.cluster.worker_group import WorkerGroup
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner.epochs import BaseLearner
 from sapwood.protocols import LearningRates, Metrics, Objective, Target
 
-WEIGHTS_PHASE = "sending new weights to the samplers"
+WEIGHT_SYNC_PHASE = "sending new weights to the samplers"
+
+_CHECKPOINT_FILES_PER_RANK = 2  # One holds the rank's weights, and the other its optimizer state.
 
 
 class ClusterLearner(BaseLearner):
-    def __init__(self, crew: WorkerGroup, names: Sequence[str]) -> None:
-        self._crew, self._names = crew, names
+    """Passes every call to every rank, since the ranks must all make the same collective calls."""
 
-    def _everywhere(self, phase: str, method: str, *arguments: Any) -> list[Any]:
-        self._crew.require_whole()
-        shared = ray.put(pack(arguments, "the episodes"))
-        return [
-            pickle.loads(one) for one in self._crew.call(phase, self._crew.learners, "learn", method, shared)
-        ]
+    def __init__(self, workers: WorkerGroup, trainable_names: Sequence[str]) -> None:
+        self._workers = workers
+        self._trainable_names = trainable_names
 
     def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
-        return self._everywhere("updating the policy", "begin", objective, targets, rates)[0]
+        return self._call_ranks("updating the policy", "begin", objective, targets, rates)[0]
 
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:
-        return self._everywhere("updating the policy", "epoch", number)[0]
+        return self._call_ranks("updating the policy", "epoch", number)[0]
 
     def weights(self) -> dict[str, None]:
-        """Only their names: the values go from worker to worker, and never pass through the launcher."""
-        return dict.fromkeys(self._names)
+        """Returns only the names of the weights, because their values never pass through the launcher."""
+        return dict.fromkeys(self._trainable_names)
 
-    def publish(self) -> list[Any]:
-        """Puts each rank's rows in the object store of its own node, for as long as the result is held."""
-        self._crew.require_whole()
-        calls = {one: one.actor.publish.options(num_returns=2).remote() for one in self._crew.learners}
-        self._crew.wait(WEIGHTS_PHASE, {member: done for member, (done, _) in calls.items()})
-        return [rows for _, rows in calls.values()]
+    def publish_shards(self) -> list[ray.ObjectRef]:
+        """Puts each rank's shard of the weights in its node's object store, and returns references to them.
+
+        Ray frees a shard when the last reference to it is dropped.
+        """
+        self._workers.raise_if_failed()
+        done_calls, shards = {}, []
+        for learner in self._workers.learners:
+            # The launcher waits for the first result, which is empty, so that it does not fetch the shard.
+            done_calls[learner], shard = learner.actor.publish_shard.options(num_returns=2).remote()
+            shards.append(shard)
+        self._workers.wait(WEIGHT_SYNC_PHASE, done_calls)
+        return shards
 
     def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        return self._everywhere("testing the sampler's weights", "logprobs", episodes)[0]
+        return self._call_ranks("testing the sampler's weights", "logprobs", episodes)[0]
 
     def save(self, folder: Path) -> None:
-        self._everywhere("saving a checkpoint", "save", folder.absolute())
-        if (found := len(list(folder.glob("*.safetensors")))) != (written := 2 * len(self._crew.learners)):
+        self._call_ranks("saving a checkpoint", "save", folder.absolute())
+        written = _CHECKPOINT_FILES_PER_RANK * len(self._workers.learners)
+        found = len(list(folder.glob("*.safetensors")))
+        if found != written:
             raise RunFailed(f"{folder}: the learners wrote {written} files, and the launcher sees {found}")
 
     def load(self, folder: Path) -> None:
-        self._everywhere("loading a checkpoint", "load", folder.absolute())
+        self._call_ranks("loading a checkpoint", "load", folder.absolute())
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
-        self._everywhere("exporting the model", "export", folder.absolute(), adapter, prove)
+        self._call_ranks("exporting the model", "export", folder.absolute(), adapter, prove)
 
     def memory(self) -> tuple[int, int]:
-        return max(self._everywhere("measuring memory", "memory"), key=lambda pair: pair[0] / pair[1])
+        """Returns the peak and the total memory of the rank that used the largest share of its own."""
+        by_rank = self._call_ranks("measuring memory", "memory")
+        return max(by_rank, key=lambda memory: memory[0] / memory[1])
+
+    def _call_ranks(self, phase: str, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every rank's learner, and returns the results by rank."""
+        self._workers.raise_if_failed()
+        shared_arguments = ray.put(serialize(arguments, "the episodes"))
+        results = self._workers.call(phase, self._workers.learners, "call_learner", method, shared_arguments)
+        return [pickle.loads(result) for result in results]

@@ -1,6 +1,8 @@
-"""A worker's side of sampling: it plays and scores the groups that it is dealt, and keeps the news.
+"""A worker's side of rollouts: it plays and scores the groups of a job while the launcher polls for them.
 
-As in one process, episodes run on an event loop, and the main thread does errands for it while it waits.
+As in one process, episodes run on a background event loop, and rewards that use signals run on the main
+thread while it waits in `poll_job`. An async Ray actor cannot replace the polling, because Ray runs all of
+such an actor's methods off the main thread, and does not keep calls in the order in which they were made.
 """
 
 import asyncio
@@ -31,54 +33,86 @@ from sapwood.utils.background import BackgroundLoop
 from sapwood.utils.seeds import keyed_seed, seed_global_generators
 from sapwood.utils.text import redact
 
-_WAIT_SECONDS = 0.5
-_SHORT_WAIT_SECONDS = 0.03  # where weights or replies may be queued behind the call that waits
+# The longest that a poll waits for progress. Other calls queue behind it, so the wait is short if new weights
+# or a server's replies can arrive during a job.
+_POLL_WAIT_SECONDS = 0.5
+_SHORT_POLL_WAIT_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
-class Job:
-    tasks: Mapping[int, Task]  # by their places in the batch
-    attempts: int
+class RolloutJob:
+    """One worker's share of a batch."""
+
+    tasks: Mapping[int, Task]  # By their index in the batch.
+    group_size: int
     greedy: bool
-    scorer: int
-    progress: TrainerState
+    scorer_index: int  # Which of `WorkerConfig.reward_tables` scores the groups.
+    trainer_state: TrainerState  # Reward functions may ask for it.
+
+
+@dataclass(frozen=True)
+class FinishedGroup:
+    index: int  # The index of its task in the batch.
+    episodes: list[Episode]
+    verdicts: Verdicts  # From the rewards that run on the worker.
 
 
 @dataclass
 class JobUpdate:
-    groups: list[tuple[int, list[Episode], Verdicts]] = field(default_factory=list)
-    seconds: dict[str, float] | None = None  # once the job is done
-    error: Exception | None = None
-    # The rest concerns the station, and goes with the news of whichever job is asked for next.
+    """What has happened since the launcher last polled."""
+
+    groups: list[FinishedGroup] = field(default_factory=list)
+    timer_seconds: dict[str, float] | None = None  # This is set when the job has finished.
+    error: Exception | None = None  # This is set when the job has failed.
+
+    # The other fields are about the whole worker, and are sent with whichever of its jobs is polled next.
     forward_passes: int = 0
-    requests: list[tuple[int, Request]] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
+    server_requests: dict[int, Request] = field(default_factory=dict)  # By request id.
+    warnings: list[str] = field(default_factory=list)
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.groups or self.seconds or self.error or self.forward_passes or self.requests)
+    def is_last(self) -> bool:
+        return self.timer_seconds is not None or self.error is not None
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.is_last or bool(self.groups or self.forward_passes or self.server_requests)
 
 
-class _Relay:
-    """Stands in for a server. The launcher alone talks to that, since it must hold requests for updates."""
+@dataclass(frozen=True)
+class _RunningJob:
+    future: Future[None]
+    unsent: JobUpdate
+
+
+class _ServerRelay:
+    """A sampler that hands its requests to the launcher, which sends them to the inference server.
+
+    Only the launcher talks to the server, because requests must be held back while its weights are updated.
+    """
 
     forward_passes = 0
 
-    def __init__(self, changed: asyncio.Event) -> None:
-        self.unsent: list[tuple[int, Request]] = []
-        self._changed, self._numbers = changed, itertools.count()
+    def __init__(self, has_update: asyncio.Event) -> None:
+        self.unsent: dict[int, Request] = {}
+        self._has_update = has_update
+        self._request_ids = itertools.count()
         self._replies: dict[int, asyncio.Future[Generation]] = {}
 
     def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
-        numbered = [(next(self._numbers), request) for request in requests]
-        self._replies |= {number: asyncio.get_running_loop().create_future() for number, _ in numbered}
-        self.unsent += numbered
-        self._changed.set()
-        return [self._replies[number] for number, _ in numbered]
+        futures = []
+        for request in requests:
+            request_id = next(self._request_ids)
+            self.unsent[request_id] = request
+            self._replies[request_id] = asyncio.get_running_loop().create_future()
+            futures.append(self._replies[request_id])
+        self._has_update.set()
+        return futures
 
-    def answer(self, replies: Mapping[int, Generation]) -> None:
-        for number, reply in replies.items():
-            if not (future := self._replies.pop(number)).done():
+    def deliver(self, replies: Mapping[int, Generation]) -> None:
+        for request_id, reply in replies.items():
+            future = self._replies.pop(request_id)
+            if not future.done():  # Its job may have been cancelled.
                 future.set_result(reply)
 
     def load(self, weights: Mapping[str, Any], version: int) -> None:
@@ -88,101 +122,123 @@ class _Relay:
         pass
 
 
-class _Reporter:
-    """Scores a group with the rewards that are here. The launcher adds its own, and makes the total."""
+class _ReportingScorer:
+    """Scores a group with the rewards that run on this worker, and queues it for the next poll.
 
-    def __init__(self, job: Job, scorer: Scorer, news: JobUpdate, changed: asyncio.Event) -> None:
-        self._scorer, self._news, self._changed = scorer, news, changed
-        self._places = {id(task): place for place, task in job.tasks.items()}
+    The launcher adds the remaining rewards, and computes each episode's total.
+    """
+
+    def __init__(self, job: RolloutJob, scorer: Scorer, unsent: JobUpdate, has_update: asyncio.Event) -> None:
+        self._scorer, self._unsent, self._has_update = scorer, unsent, has_update
+        self._index_by_task_id = {id(task): index for index, task in job.tasks.items()}
 
     async def score(self, episodes: Sequence[Episode]) -> list[Episode]:
         verdicts = await self._scorer.verdicts(episodes)
-        bare = [replace(episode, env=None) for episode in episodes]
-        self._news.groups.append((self._places[id(episodes[0].task)], bare, verdicts))
-        self._changed.set()
-        return bare
+        # An environment may hold something that cannot be pickled, so it stays here.
+        without_envs = [replace(episode, env=None) for episode in episodes]
+        index = self._index_by_task_id[id(episodes[0].task)]
+        self._unsent.groups.append(FinishedGroup(index, without_envs, verdicts))
+        self._has_update.set()
+        return without_envs
 
 
 class RolloutWorker:
+    """Runs rollout jobs, several at a time. If `sampler` is None, an inference server samples for it."""
+
     def __init__(
-        self, order: WorkerConfig, chat: ChatSetup, sampler: Sampler | None, stack: ExitStack
+        self, config: WorkerConfig, chat: ChatSetup, sampler: Sampler | None, stack: ExitStack
     ) -> None:
-        recipe = order.recipe
+        recipe = config.recipe
         self._background = BackgroundLoop()
         stack.callback(self._background.close)
-        self._changed = asyncio.Event()
-        self._relay = _Relay(self._changed)
+        self._has_update = asyncio.Event()
+        self._relay = _ServerRelay(self._has_update)
         self._sampler: Sampler = sampler or self._relay
-        ledger = Ledger()  # never read: the launcher reserves and settles all that is played here
-        self._scorers = [self._open(table, order, ledger, stack) for table in order.rewards]
+
+        ledger = Ledger()  # This one is never read, because the launcher charges for all that is played here.
+        self._scorers = [self._open_scorer(table, config, ledger, stack) for table in config.reward_tables]
         stack.callback(self._background.cancel_all)
+
         tools = find_tools(recipe.tools, recipe.sandbox)
         new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
-        self._notices: list[str] = []
-        self._player = Player(
-            recipe.rollout,
-            EnvAgent(new_env, recipe.max_turns),
-            chat,
-            self._sampler,
-            ledger,
-            self._notices.append,
-        )
-        self._wait = _SHORT_WAIT_SECONDS if order.relay or recipe.rollout.max_staleness else _WAIT_SECONDS
-        self._jobs: dict[int, tuple[Future[None], JobUpdate]] = {}
-        self._passes = 0
+        agent = EnvAgent(new_env, recipe.max_turns)
+        self._warnings: list[str] = []
+        self._player = Player(recipe.rollout, agent, chat, self._sampler, ledger, self._warnings.append)
 
-    def _open(
-        self, table: Sequence[tuple[Any, Any]], order: WorkerConfig, ledger: Ledger, stack: ExitStack
-    ) -> Scorer:
-        scorer = Scorer(dict(table), sandbox=order.recipe.sandbox, ledger=ledger)
-        stack.callback(lambda: self._background.run(scorer.close()))
-        for reward in scorer.rewards.values():
-            if isinstance(reward, FunctionReward):  # it passes None for the columns that a row lacks
-                reward.check_tasks(order.kinds_of_task)
-        return scorer
+        has_calls_during_jobs = config.uses_server or recipe.rollout.max_staleness > 0
+        self._poll_wait = _SHORT_POLL_WAIT_SECONDS if has_calls_during_jobs else _POLL_WAIT_SECONDS
+        self._jobs: dict[int, _RunningJob] = {}
+        self._reported_passes = 0
 
-    def load(self, weights: Mapping[str, Any], version: int) -> None:
+    def load_weights(self, weights: Mapping[str, Any], version: int) -> None:
         self._sampler.load(weights, version)
 
-    def start(self, number: int, packed: bytes) -> None:
-        job: Job = pickle.loads(packed)
-        scorer, news = self._scorers[job.scorer], JobUpdate()
-        vars(scorer.progress).update(vars(job.progress))
+    def start_job(self, job_id: int, pickled_job: bytes) -> None:
+        """Starts to play a `RolloutJob` in the background, and returns at once."""
+        job: RolloutJob = pickle.loads(pickled_job)
+        scorer = self._scorers[job.scorer_index]
+        vars(scorer.progress).update(vars(job.trainer_state))  # In place, since the rewards share the object.
         seed_global_generators(keyed_seed("global", *(task.seed for task in job.tasks.values())))
-        self._jobs[number] = (self._background.start(self._play(job, scorer, news)), news)
+        unsent = JobUpdate()
+        self._jobs[job_id] = _RunningJob(self._background.start(self._play(job, scorer, unsent)), unsent)
 
-    async def _play(self, job: Job, scorer: Scorer, news: JobUpdate) -> None:
-        reporter, times = _Reporter(job, scorer, news, self._changed), Timers()
+    def poll_job(self, job_id: int, pickled_server_replies: bytes) -> bytes:
+        """Delivers the server's replies, and returns a pickled `JobUpdate`.
+
+        It returns soon even if nothing has happened, which tells the launcher that this worker is alive.
+        """
+        unsent = self._jobs[job_id].unsent
+        update = self._background.run(self._next_update(unsent, pickle.loads(pickled_server_replies)))
+        if update.is_last:
+            self.cancel_job(job_id)
+        return cloudpickle.dumps(update)
+
+    def cancel_job(self, job_id: int) -> None:
+        """Forgets the job, and stops it if it is still running."""
+        if job := self._jobs.pop(job_id, None):
+            job.future.cancel()
+
+    def _open_scorer(
+        self, table: Mapping[Any, Any], config: WorkerConfig, ledger: Ledger, stack: ExitStack
+    ) -> Scorer:
+        scorer = Scorer(table, sandbox=config.recipe.sandbox, ledger=ledger)
+        stack.callback(lambda: self._background.run(scorer.close()))
+        for reward in scorer.rewards.values():
+            if isinstance(reward, FunctionReward):
+                # This tells it all the data's columns, so that it can pass None for those that a row lacks.
+                reward.check_tasks(config.example_tasks)
+        return scorer
+
+    async def _play(self, job: RolloutJob, scorer: Scorer, unsent: JobUpdate) -> None:
+        reporter = _ReportingScorer(job, scorer, unsent, self._has_update)
+        timers = Timers()
         try:
-            await self._player.play(list(job.tasks.values()), job.attempts, reporter, times, job.greedy)
-            news.seconds = {name: watch.seconds for name, watch in vars(times).items()}
+            await self._player.play(list(job.tasks.values()), job.group_size, reporter, timers, job.greedy)
+            unsent.timer_seconds = {name: stopwatch.seconds for name, stopwatch in vars(timers).items()}
         except (BadInput, RunFailed) as error:
-            news.error = error
+            unsent.error = error
         except Exception:
-            news.error = RunFailed(f"a sampler failed while sampling:\n{redact(traceback.format_exc())}")
-        self._changed.set()
+            unsent.error = RunFailed(f"a sampler failed while sampling:\n{redact(traceback.format_exc())}")
+        self._has_update.set()
 
-    def poll(self, number: int, replies: bytes) -> bytes:
-        """Comes back soon, with or without news, which tells the launcher that this worker lives."""
-        news = self._background.run(self._next_news(self._jobs[number][1], pickle.loads(replies)))
-        if news.seconds or news.error:
-            self.abandon(number)
-        return cloudpickle.dumps(news)
-
-    async def _next_news(self, kept: JobUpdate, replies: Mapping[int, Generation]) -> JobUpdate:
-        self._relay.answer(replies)
-        if not self._relay.unsent and all(news.is_empty for _, news in self._jobs.values()):
-            self._changed.clear()
+    async def _next_update(self, unsent: JobUpdate, server_replies: Mapping[int, Generation]) -> JobUpdate:
+        self._relay.deliver(server_replies)
+        # If any job has something to send, this poll must not wait, since that job's poll queues behind it.
+        has_unsent = self._relay.unsent or any(job.unsent.shows_progress for job in self._jobs.values())
+        if not has_unsent:
+            self._has_update.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), self._wait)
-        passes = self._sampler.forward_passes
-        news = replace(
-            kept, forward_passes=passes - self._passes, requests=self._relay.unsent, notices=self._notices[:]
-        )
-        kept.groups, self._passes, self._relay.unsent = [], passes, []
-        self._notices.clear()
-        return news
+                await asyncio.wait_for(self._has_update.wait(), self._poll_wait)
 
-    def abandon(self, number: int) -> None:
-        if job := self._jobs.pop(number, None):
-            job[0].cancel()
+        forward_passes = self._sampler.forward_passes
+        update = replace(
+            unsent,
+            forward_passes=forward_passes - self._reported_passes,
+            server_requests=self._relay.unsent,
+            warnings=list(self._warnings),
+        )
+        unsent.groups = []
+        self._reported_passes = forward_passes
+        self._relay.unsent = {}
+        self._warnings.clear()
+        return update

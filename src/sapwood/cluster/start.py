@@ -1,15 +1,15 @@
-"""From a recipe's `[cluster]` to workers that are ready to learn and play."""
+"""Starts the workers that a recipe's `[cluster]` asks for, and waits until they have loaded the model."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ray
 import torch
 
-from sapwood.cluster.worker_config import for_learning, for_playing
+from sapwood.cluster.building import PolicyInfo
+from sapwood.cluster.worker_config import make_learner_config, make_rollout_config
 from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.cluster.worker_setup import WorkerSetup
 from sapwood.config.recipe import Recipe
@@ -18,53 +18,71 @@ from sapwood.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
-class Started:
+class StartedCluster:
     workers: WorkerGroup
-    setup: WorkerSetup
-    policy: dict[str, Any]  # what the first learner found
+    setup: WorkerSetup  # It also sets up any worker that later replaces a dead one.
+    policy_info: PolicyInfo
 
 
-def roles(recipe: Recipe, device: str) -> list[WorkerHandle]:
-    assert recipe.cluster is not None
-    on_device = {"CPU": 1} | ({"GPU": 1} if device == "cuda" else {})
-    colocated = recipe.cluster.samplers is None and recipe.engine is None
-    learners = [
-        WorkerHandle(f"learner {n}", True, colocated, on_device) for n in range(recipe.cluster.learners)
-    ]
-    needs = on_device if recipe.engine is None else {"CPU": 1}
-    return learners + [
-        WorkerHandle(f"sampler {n}", False, True, needs) for n in range(recipe.cluster.samplers or 0)
-    ]
-
-
-def _threads(recipe: Recipe) -> int | None:
-    """On this machine, those that work at the same time divide its cores. Elsewhere the node decides."""
-    assert recipe.cluster is not None
-    if recipe.cluster.address is not None:
-        return None
-    counts = (recipe.cluster.learners, recipe.cluster.samplers or 0)
-    return max(1, torch.get_num_threads() // (sum(counts) if recipe.rollout.max_staleness else max(counts)))
-
-
-def start(
+def start_workers(
     recipe: Recipe,
     scorers: Sequence[Scorer],
     tasks: Sequence[Task],
     stack: ExitStack,
     checkpoint: Path | None,
-) -> Started:
-    """Ray must be connected. `scorers` are the one for training and the one for evaluation."""
+) -> StartedCluster:
+    """Starts a stage's workers on the Ray cluster to which this process is connected.
+
+    `scorers` are the one for training and the one for evaluation. Closing `stack` ends the workers.
+    """
     assert recipe.cluster is not None and recipe.out is not None
     device = recipe.device
     if device == "auto":
         device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-    crew = WorkerGroup(roles(recipe, device), recipe.cluster.timeout)
-    playing = learning = for_learning(recipe, device, _threads(recipe), checkpoint)
-    if crew.players:
-        playing = for_playing(learning, recipe, scorers, tasks, recipe.rollout.max_envs // len(crew.players))
-    stack.callback(crew.close)
-    crew.hire()
-    briefing = WorkerSetup(crew, learning, playing)
-    briefing.admit(crew.members)
-    briefing.require_shared(Path(recipe.out))
-    return Started(crew, briefing, briefing.equip(crew.members))
+    workers = WorkerGroup(_plan_workers(recipe, device), recipe.cluster.timeout)
+
+    learner_config = make_learner_config(recipe, device, _threads_per_worker(recipe), checkpoint)
+    rollout_config = learner_config
+    if workers.rollout_workers:
+        envs_per_worker = recipe.rollout.max_envs // len(workers.rollout_workers)
+        rollout_config = make_rollout_config(learner_config, recipe, scorers, tasks, envs_per_worker)
+
+    stack.callback(workers.close)
+    workers.start()
+    setup = WorkerSetup(workers, learner_config, rollout_config)
+    setup.check_software(workers.handles)
+    setup.check_shared_folder(Path(recipe.out))
+    policy_info = setup.build(workers.handles)
+    assert policy_info is not None  # The first worker is a learner, and a learner always holds the model.
+    return StartedCluster(workers, setup, policy_info)
+
+
+def _plan_workers(recipe: Recipe, device: str) -> list[WorkerHandle]:
+    """Returns a handle for each learner and then for each separate sampler. None has an actor yet."""
+    assert recipe.cluster is not None
+    with_model = {"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1}
+    is_colocated = recipe.cluster.samplers is None and recipe.engine is None
+    learners = [
+        WorkerHandle(f"learner {rank}", is_learner=True, is_rollout_worker=is_colocated, resources=with_model)
+        for rank in range(recipe.cluster.learners)
+    ]
+    for_sampler = with_model if recipe.engine is None else {"CPU": 1}  # A server has its own devices.
+    samplers = [
+        WorkerHandle(f"sampler {number}", is_learner=False, is_rollout_worker=True, resources=for_sampler)
+        for number in range(recipe.cluster.samplers or 0)
+    ]
+    return learners + samplers
+
+
+def _threads_per_worker(recipe: Recipe) -> int | None:
+    """Divides this machine's threads among the workers that compute at the same time.
+
+    It returns None for a cluster that the user started, whose nodes keep their own settings.
+    """
+    assert recipe.cluster is not None
+    if recipe.cluster.address is not None:
+        return None
+    learners, samplers = recipe.cluster.learners, recipe.cluster.samplers or 0
+    # Without staleness, the learners and the samplers take turns.
+    busy_at_once = learners + samplers if recipe.rollout.max_staleness else max(learners, samplers)
+    return max(1, torch.get_num_threads() // busy_at_once)

@@ -1,6 +1,7 @@
-"""The Ray actor. It holds a learner, a station that plays episodes, or both on one device.
+"""The Ray actor. It holds a learner, a rollout worker, or both on one device.
 
-Ray runs its calls one at a time, on the main thread. Torch is imported only once the worker is accepted.
+Ray runs its calls one at a time, on the main thread. This module does not import torch, so that a node with
+the wrong installation can still report its versions and be refused.
 """
 
 import contextlib
@@ -10,8 +11,9 @@ import pickle
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,120 +21,170 @@ import psutil
 import ray
 
 from sapwood.cluster import consistency
-from sapwood.cluster.code import SourceImporter, Sources
-from sapwood.cluster.connection import COLLECTIVES_ON_LOOPBACK, USER_HOME, is_loopback
+from sapwood.cluster.code import SourceFile, SourceImporter
+from sapwood.cluster.connection import COLLECTIVES_ON_LOOPBACK, USER_HOME_VARIABLE, is_loopback
 
 if TYPE_CHECKING:
+    from sapwood.cluster.building import PolicyInfo
     from sapwood.cluster.rollout_worker import RolloutWorker
     from sapwood.cluster.worker_config import WorkerConfig
     from sapwood.learner.local import LocalLearner
 
-_AFTER_THE_LAUNCHER = 60.0  # seconds; its deadline comes first, since its message names the phase
+# Collective calls time out this much later than the launcher does, because its message names the phase.
+_COLLECTIVE_EXTRA_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    address: str
+    memory_bytes: int
+    software_versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the learners find each other to form a process group: at a file, or else at a host and port."""
+
+    file: str | None = None
+    host: str = ""
+    port: int = 0
 
 
 class Worker:
+    """`WorkerSetup` calls the methods up to `build`, in the order in which they stand here."""
+
     learner: "LocalLearner"
-    station: "RolloutWorker"
+    rollout_worker: "RolloutWorker"
 
     def __init__(self) -> None:
         self._stack = ExitStack()
         self._address = ray.util.get_node_ip_address()
         if is_loopback(self._address):
             os.environ |= COLLECTIVES_ON_LOOPBACK
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Ray shows them all in the launcher
-        self._scratch = None
-        if USER_HOME in os.environ:  # the cluster is Sapwood's own, and its folder goes when it does
-            self._scratch, os.environ["HOME"] = os.environ["HOME"], os.environ[USER_HOME]
+        # Ray would print every worker's progress bars in the launcher's terminal.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        self._temp_folder = None
+        if USER_HOME_VARIABLE in os.environ:
+            # Sapwood started this cluster, with a temporary home folder that is deleted when it ends.
+            self._temp_folder = os.environ["HOME"]
+            os.environ["HOME"] = os.environ[USER_HOME_VARIABLE]
 
-    def describe(self, modules: list[str]) -> dict[str, Any]:
-        node = {"node": self._address, "memory": psutil.virtual_memory().total}
-        return {"software": consistency.software(modules), **node}
+    def describe_node(self, modules: list[str]) -> NodeInfo:
+        return NodeInfo(self._address, psutil.virtual_memory().total, consistency.software_versions(modules))
 
-    def sees(self, path: str) -> bool:
+    def path_exists(self, path: str) -> bool:
         return Path(path).exists()
 
-    def receive(self, sources: Sources, folder: str, order: bytes, weights: bool) -> dict[str, str]:
-        """Gives the hashes of the model's files on this node."""
-        with contextlib.suppress(OSError):  # another node need not have it
-            os.chdir(folder)
-        finder = SourceImporter(sources)
-        sys.meta_path.insert(0, finder)
-        self._stack.callback(sys.meta_path.remove, finder)
+    def configure(
+        self, sources: Mapping[str, SourceFile], working_folder: str, pickled_config: bytes
+    ) -> dict[str, str]:
+        """Takes the user's code and the `WorkerConfig`. Returns hashes of the models that it will load."""
+        with contextlib.suppress(OSError):  # The folder need not exist on this node.
+            os.chdir(working_folder)
+        importer = SourceImporter(sources)
+        sys.meta_path.insert(0, importer)
+        self._stack.callback(sys.meta_path.remove, importer)
 
         from sapwood.rewards.calls import watch_signals
 
-        watch_signals()  # before any of the user's modules is imported
-        self._order: WorkerConfig = pickle.loads(order)
-        if self._order.threads:
+        watch_signals()  # This must come first, because unpickling the config imports the user's modules.
+        self._config: WorkerConfig = pickle.loads(pickled_config)
+        if self._config.threads:
             import torch
 
-            torch.set_num_threads(self._order.threads)
-        return consistency.model_hashes(self._order.model_names, weights)
+            torch.set_num_threads(self._config.threads)
+        return {} if self._config.uses_server else consistency.model_hashes(self._config.model_names)
 
-    def listen(self) -> str | tuple[str, int]:
-        """Where the ranks meet: a file, or a host and port."""
-        if is_loopback(self._address):  # torch's store on a socket would ask a name server about its peers
-            handle, path = tempfile.mkstemp(prefix="sapwood-ranks-", dir=self._scratch)
-            os.close(handle)
-            return path
-        # Torch itself would listen on every address of the node.
+    def open_rendezvous(self) -> Rendezvous:
+        """Creates the place at which the learners meet. This is called on rank 0 only."""
+        if is_loopback(self._address):  # A file is used, since a TCPStore would look its peers up in DNS.
+            descriptor, path = tempfile.mkstemp(prefix="sapwood-ranks-", dir=self._temp_folder)
+            os.close(descriptor)
+            return Rendezvous(file=path)
+        # The socket is opened here, because torch would listen on every address of the node.
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family, backlog=socket.SOMAXCONN)
-        return self._address, self._listener.getsockname()[1]
+        return Rendezvous(host=self._address, port=self._listener.getsockname()[1])
 
-    def join(self, rank: int, size: int, place: str | tuple[str, int]) -> None:
+    def join_process_group(self, rank: int, world_size: int, rendezvous: Rendezvous) -> None:
         import torch.distributed as dist
 
-        recipe = self._order.recipe
+        recipe = self._config.recipe
         assert recipe.cluster is not None
-        timeout = datetime.timedelta(seconds=recipe.cluster.timeout + _AFTER_THE_LAUNCHER)
+        timeout = datetime.timedelta(seconds=recipe.cluster.timeout + _COLLECTIVE_EXTRA_SECONDS)
         store: dist.Store
-        if isinstance(place, str):
-            store = dist.FileStore(place, size)
+        if rendezvous.file is not None:
+            store = dist.FileStore(rendezvous.file, world_size)
         else:
-            listener = None if rank else self._listener.detach()
-            store = dist.TCPStore(*place, size, not rank, timeout, master_listen_fd=listener)
+            is_master = rank == 0
+            listen_fd = self._listener.detach() if is_master else None
+            store = dist.TCPStore(
+                rendezvous.host, rendezvous.port, world_size, is_master, timeout, master_listen_fd=listen_fd
+            )
         backend = "nccl" if recipe.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         self._stack.callback(dist.destroy_process_group)
 
-    def build(self, learns: bool, plays: bool) -> dict[str, Any] | None:
-        from sapwood.cluster.building import build
+    def build(self, is_learner: bool, is_rollout_worker: bool) -> "PolicyInfo | None":
+        from sapwood.cluster.building import build_components
 
-        self._colocated, self._version = learns and plays, 0
-        return build(self, self._order, learns, plays, self._stack)
+        self._is_colocated = is_learner and is_rollout_worker
+        self._weights_version = 0
+        components = build_components(self._config, is_learner, is_rollout_worker, self._stack)
+        if components.learner is not None:
+            self.learner = components.learner
+        if components.rollout_worker is not None:
+            self.rollout_worker = components.rollout_worker
+        return components.policy_info
 
-    def learn(self, method: str, arguments: bytes) -> bytes:
-        result = getattr(self.learner, method)(*pickle.loads(arguments))
-        if self._colocated and method in ("logprobs", "export"):  # after an update, `load` comes anyway
-            self.load(None, self._version)
+    def call_learner(self, method: str, pickled_arguments: bytes) -> bytes:
+        """Calls a method of this rank's learner, and returns its result, pickled."""
+        result = getattr(self.learner, method)(*pickle.loads(pickled_arguments))
+        # A colocated sampler frees its weights whenever the learner computes, so they are restored here.
+        # After an update that is not needed, because the launcher always calls `load_weights`.
+        if self._is_colocated and method in ("logprobs", "export"):
+            self.load_weights(None, self._weights_version)
         return pickle.dumps(result)
 
-    def publish(self) -> tuple[None, dict[str, Any]]:
-        """This rank's rows of what trains, as arrays, which samplers read from the object store in place."""
-        part = self.learner.ranks.part
-        return None, {name: part(p.detach()).cpu().numpy() for name, p in self.learner.parameters.items()}
+    def publish_shard(self) -> tuple[None, dict[str, Any]]:
+        """Returns None, for the launcher to wait on, and this rank's rows of each trainable weight.
 
-    def load(self, shards: Sequence[Any] | None, version: int) -> None:
-        """Without shards, from the learner beside it.
-
-        That one's sampler gives up its weights while the learner computes, and only all ranks together can
-        bring them back. So it is given them even when they have not changed.
+        The rows are NumPy arrays, which a sampler can read from Ray's object store without a copy.
         """
-        self._version = version
-        self.station.load(self.learner.weights() if shards is None else _joined(shards), version)
+        shard = {
+            name: self.learner.ranks.part(parameter.detach()).cpu().numpy()
+            for name, parameter in self.learner.parameters.items()
+        }
+        return None, shard
 
-    def play(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.station, method)(*arguments)
+    def load_weights(self, shards: Sequence[ray.ObjectRef] | None, version: int) -> None:
+        """Gives the sampler the weights in `shards`, or those of this worker's learner if that is None.
+
+        In the second case all weights are loaded even if none has changed. The sampler freed its copy while
+        the learner computed, and gathering it again is a collective call, which every rank must make.
+        """
+        self._weights_version = version
+        weights = self.learner.weights() if shards is None else _concatenate_shards(shards)
+        self.rollout_worker.load_weights(weights, version)
+
+    def start_job(self, job_id: int, pickled_job: bytes) -> None:
+        self.rollout_worker.start_job(job_id, pickled_job)
+
+    def poll_job(self, job_id: int, pickled_server_replies: bytes) -> bytes:
+        return self.rollout_worker.poll_job(job_id, pickled_server_replies)
+
+    def cancel_job(self, job_id: int) -> None:
+        self.rollout_worker.cancel_job(job_id)
 
     def ping(self) -> None:
-        pass
+        """Does nothing. The launcher calls it to find out whether this process is alive."""
 
     def close(self) -> None:
         self._stack.close()
 
 
-def _joined(references: Sequence[Any]) -> Any:
+def _concatenate_shards(references: Sequence[ray.ObjectRef]) -> Mapping[str, Any]:
+    """Returns the whole weights by name. Each is put together only when it is looked up, to save memory."""
     import numpy as np
     import torch
 
@@ -141,8 +193,9 @@ def _joined(references: Sequence[Any]) -> Any:
     shards = ray.get(list(references))
     names = list(shards[0]) if shards else []
 
-    def whole(name: str) -> torch.Tensor:
-        parts = [shard[name] for shard in shards]
-        return torch.from_numpy(np.concatenate(parts) if parts[0].ndim else parts[0].copy())
+    def concatenate(name: str) -> torch.Tensor:
+        pieces = [shard[name] for shard in shards]
+        is_scalar = pieces[0].ndim == 0  # Every rank holds all of a scalar.
+        return torch.from_numpy(pieces[0].copy() if is_scalar else np.concatenate(pieces))
 
-    return OneByOne(names, whole)
+    return OneByOne(names, concatenate)

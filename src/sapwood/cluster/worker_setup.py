@@ -1,96 +1,130 @@
-"""Takes new workers from their start to the point where they hold their parts."""
+"""Checks newly started workers, sends them the user's code and their config, and has them load the model."""
 
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import ray
 
 from sapwood.cluster import code, consistency
-from sapwood.cluster.worker_config import WorkerConfig, pack
+from sapwood.cluster.building import PolicyInfo
+from sapwood.cluster.worker import NodeInfo
+from sapwood.cluster.worker_config import WorkerConfig, serialize
 from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.errors import BadInput
 from sapwood.utils.pretrained import locate
 
 _PHASE = "starting"
-# Loading holds a bfloat16 file and its float32 copy, and half of the memory is left to the rest.
+# Loading holds a bfloat16 file and its float32 copy, which is 3 bytes for each byte of the file. That is
+# doubled, to leave half of the node's memory for everything else.
 _MEMORY_PER_FILE_BYTE = 6
 
 
-def turns(
-    members: Sequence[WorkerHandle], memory: Mapping[WorkerHandle, int], file_bytes: int
+def loading_rounds(
+    workers: Sequence[WorkerHandle], node_memory: Mapping[WorkerHandle, int], model_bytes: int
 ) -> list[list[WorkerHandle]]:
-    """Each worker loads the whole model first, so those on one node may have to take turns."""
-    groups: dict[int, list[WorkerHandle]] = defaultdict(list)
-    before: dict[str | None, int] = defaultdict(int)
-    for member in members:
-        at_once = max(1, memory[member] // (_MEMORY_PER_FILE_BYTE * file_bytes))
-        groups[before[member.node] // at_once].append(member)
-        before[member.node] += 1
-    return list(groups.values())
+    """Splits the workers into rounds that load the model one after another, so no node runs out of memory.
+
+    Every worker holds the whole model while it loads, even if it then keeps only a shard.
+    """
+    rounds: dict[int, list[WorkerHandle]] = defaultdict(list)
+    assigned_on_node: Counter[str | None] = Counter()
+    for worker in workers:
+        per_round = max(1, node_memory[worker] // (_MEMORY_PER_FILE_BYTE * model_bytes))
+        rounds[assigned_on_node[worker.node] // per_round].append(worker)
+        assigned_on_node[worker.node] += 1
+    return list(rounds.values())
 
 
 class WorkerSetup:
-    """Made once, so that a worker that replaces another gets the very same code."""
+    """Sets up the workers of a stage. Call `check_software` and then `build`.
 
-    def __init__(self, crew: WorkerGroup, learning: WorkerConfig, playing: WorkerConfig) -> None:
-        self._crew, self._learning, self._relay = crew, learning, playing.relay
-        sources = code.gather()
-        self._modules = [name for name in playing.modules() if name not in sources]
-        self._software = consistency.software(self._modules)
-        self._sources, self._folder = ray.put(sources), str(Path.cwd())
-        self._orders = {False: pack(learning, "the recipe"), True: pack(playing, "the recipe")}
-        self._memory: dict[WorkerHandle, int] = {}
+    The user's code is read once, so a worker that replaces a dead one gets the same code as the others even
+    if a file has since been edited.
+    """
 
-    @cached_property
-    def _models(self) -> dict[str, str]:
-        return consistency.model_hashes(self._learning.model_names, weights=True)
+    def __init__(
+        self, group: WorkerGroup, learner_config: WorkerConfig, rollout_config: WorkerConfig
+    ) -> None:
+        self._group = group
+        self._model_names = learner_config.model_names
+        sources = code.collect_sources()
+        # A module that is not sent must be installed on the workers, so its hash is compared.
+        self._learner_modules = [name for name in learner_config.user_modules() if name not in sources]
+        self._rollout_modules = [name for name in rollout_config.user_modules() if name not in sources]
+        self._software_versions = consistency.software_versions(self._learner_modules + self._rollout_modules)
+        self._sources = ray.put(sources)
+        self._working_folder = str(Path.cwd())
+        self._learner_config = serialize(learner_config, "the recipe")
+        self._rollout_config = serialize(rollout_config, "the recipe")
+        self._node_memory: dict[WorkerHandle, int] = {}
 
-    def admit(self, members: Sequence[WorkerHandle]) -> None:
-        calls = {one: one.actor.describe.remote(self._modules if one.plays else []) for one in members}
-        for member, found in zip(members, self._crew.wait(_PHASE, calls), strict=True):
-            member.node, self._memory[member] = found["node"], found["memory"]
-            consistency.require_same(str(member), found["software"], self._software)
+    def check_software(self, workers: Sequence[WorkerHandle]) -> None:
+        """Records each worker's node, and raises BadInput if its software differs from the launcher's."""
+        calls = {}
+        for worker in workers:
+            modules = self._rollout_modules if worker.is_rollout_worker else self._learner_modules
+            calls[worker] = worker.actor.describe_node.remote(modules)
+        nodes: list[NodeInfo] = self._group.wait(_PHASE, calls)
+        for worker, node in zip(workers, nodes, strict=True):
+            worker.node = node.address
+            self._node_memory[worker] = node.memory_bytes
+            consistency.require_same(str(worker), node.software_versions, self._software_versions)
 
-    def require_shared(self, out: Path) -> None:
-        """Now, and not when the first checkpoint is due."""
-        nearest = next(folder for folder in (out, *out.parents) if folder.is_dir())
-        with tempfile.NamedTemporaryFile(dir=nearest, prefix=".") as sign:
-            seen = self._crew.call(_PHASE, self._crew.learners, "sees", sign.name)
-        for member, sees in zip(self._crew.learners, seen, strict=True):
-            if not sees:
+    def check_shared_folder(self, out: Path) -> None:
+        """Raises BadInput if a learner cannot see the run folder, which would fail the first checkpoint."""
+        existing = next(folder for folder in (out, *out.parents) if folder.is_dir())
+        learners = self._group.learners
+        with tempfile.NamedTemporaryFile(dir=existing, prefix=".") as marker:
+            results = self._group.call(_PHASE, learners, "path_exists", marker.name)
+        for learner, sees_marker in zip(learners, results, strict=True):
+            if not sees_marker:
                 raise BadInput(
-                    f"out: {member} does not see {nearest}. Each learner writes its part of a checkpoint, "
+                    f"out: {learner} does not see {existing}. Each learner writes its part of a checkpoint, "
                     "so `out` must be on a file system that they share with the launcher, at the same path"
                 )
 
-    def equip(self, members: Sequence[WorkerHandle]) -> dict[str, Any]:
-        """Gives what the first of them found out about the policy."""
-        crew = self._crew
-        calls = {
-            one: one.actor.receive.remote(
-                self._sources, self._folder, self._orders[one.plays], one.learns or not self._relay
-            )
-            for one in members
-        }
-        ours = self._models  # while the workers hash theirs
-        for member, hashes in zip(members, crew.wait(_PHASE, calls), strict=True):
-            consistency.require_same(str(member), hashes, ours)
-        if len(learners := [member for member in members if member.learns]) > 1:
-            [place] = crew.call(_PHASE, learners[:1], "listen")
-            joins = {
-                one: one.actor.join.remote(rank, len(learners), place) for rank, one in enumerate(learners)
+    def build(self, workers: Sequence[WorkerHandle]) -> PolicyInfo | None:
+        """Makes the workers ready to work, and returns what the first of them reports about the policy."""
+        self._configure(workers)
+        learners = [worker for worker in workers if worker.is_learner]
+        if len(learners) > 1:
+            self._connect(learners)
+
+        model_folder = locate(self._model_names["model"], "model", weights=True)
+        model_bytes = sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))
+        policy_infos = []
+        for loading_now in loading_rounds(workers, self._node_memory, model_bytes):
+            calls = {
+                worker: worker.actor.build.remote(worker.is_learner, worker.is_rollout_worker)
+                for worker in loading_now
             }
-            crew.wait("connecting the learners", joins)
-        folder = locate(self._learning.model_names["model"], "model", weights=True)
-        built = []
-        for turn in turns(members, self._memory, sum(f.stat().st_size for f in folder.glob("*.safetensors"))):
-            built += crew.wait(
-                "loading the model", {m: m.actor.build.remote(m.learns, m.plays) for m in turn}
-            )
-        for member in members:
-            member.is_equipped = True
-        return built[0]
+            policy_infos += self._group.wait("loading the model", calls)
+        for worker in workers:
+            worker.is_built = True
+        return policy_infos[0]
+
+    @cached_property
+    def _model_hashes(self) -> dict[str, str]:
+        return consistency.model_hashes(self._model_names)
+
+    def _configure(self, workers: Sequence[WorkerHandle]) -> None:
+        """Sends the code and the config, and raises BadInput if a worker's model files are other ones."""
+        calls = {}
+        for worker in workers:
+            config = self._rollout_config if worker.is_rollout_worker else self._learner_config
+            calls[worker] = worker.actor.configure.remote(self._sources, self._working_folder, config)
+        launcher_hashes = self._model_hashes  # The launcher hashes its files while the workers hash theirs.
+        for worker, hashes in zip(workers, self._group.wait(_PHASE, calls), strict=True):
+            consistency.require_same(str(worker), hashes, launcher_hashes)
+
+    def _connect(self, learners: Sequence[WorkerHandle]) -> None:
+        """Joins the learners in a process group of torch.distributed."""
+        [rendezvous] = self._group.call(_PHASE, learners[:1], "open_rendezvous")
+        calls = {
+            learner: learner.actor.join_process_group.remote(rank, len(learners), rendezvous)
+            for rank, learner in enumerate(learners)
+        }
+        self._group.wait("connecting the learners", calls)

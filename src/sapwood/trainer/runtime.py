@@ -150,19 +150,19 @@ class StageRuntime:
         from sapwood.cluster.learner import ClusterLearner  # Only now, since Ray is an extra.
         from sapwood.cluster.player import ClusterPlayer
         from sapwood.cluster.samplers import ClusterSamplers
-        from sapwood.cluster.start import start
+        from sapwood.cluster.start import start_workers
 
         scorers = [inputs.scorer, inputs.eval_scorer]
-        started = start(recipe, scorers, inputs.data.all_tasks, self._stack, checkpoint)
-        workers, policy = started.workers, started.policy
+        started = start_workers(recipe, scorers, inputs.data.all_tasks, self._stack, checkpoint)
+        workers, policy = started.workers, started.policy_info
         counts = {"learners": recipe.cluster.learners, "samplers": recipe.cluster.samplers or 0}
-        self._note_facts(policy["facts"] | counts, policy["no_tree"])
-        self._weight_names = policy["kept"]
-        self.learner = learner = ClusterLearner(workers, policy["names"])
-        server = None if recipe.engine is None else self._connect_to_server(policy["gap_tolerance"])
+        self._note_facts(policy.facts | counts, policy.why_no_tree)
+        self._weight_names = policy.weight_names
+        self.learner = learner = ClusterLearner(workers, policy.trainable_names)
+        server = None if recipe.engine is None else self._connect_to_server(policy.gap_tolerance)
         if server is not None:
             self._play_with(server)
-        if workers.players:
+        if workers.rollout_workers:
             restarts = recipe.cluster.sampler_restarts
             self.sampler = samplers = ClusterSamplers(workers, started.setup, learner, server, restarts, warn)
             self._stack.callback(samplers.close)

@@ -1,4 +1,4 @@
-"""What needs no cluster to be tested."""
+"""The tests of the cluster code that do not need Ray to be running."""
 
 import importlib.util
 import pickle
@@ -13,38 +13,42 @@ from hypothesis import strategies as st
 import sapwood
 from sapwood.cluster import code
 from sapwood.cluster.worker_group import WorkerHandle
-from sapwood.cluster.worker_setup import turns
+from sapwood.cluster.worker_setup import loading_rounds
 from sapwood.errors import BadInput
 from sapwood.learner.fsdp import deal
 from support.batches import policy_for, random_groups
 
 
 @given(st.lists(st.integers(1, 2048), min_size=1, max_size=40), st.integers(1, 8))
-def test_every_pack_is_dealt_once_and_no_rank_is_a_pack_ahead(sizes, ranks):
-    hands = deal(sizes, ranks)
-    assert len({len(hand) for hand in hands}) == 1
-    assert sorted(index for hand in hands for index in hand if index is not None) == list(range(len(sizes)))
-    loads = [sum(sizes[index] for index in hand if index is not None) for hand in hands]
+def test_every_micro_batch_goes_to_one_rank_and_loads_differ_by_at_most_one_of_them(sizes, ranks):
+    by_rank = deal(sizes, ranks)
+    assert len({len(own) for own in by_rank}) == 1
+    assert sorted(index for own in by_rank for index in own if index is not None) == list(range(len(sizes)))
+    loads = [sum(sizes[index] for index in own if index is not None) for own in by_rank]
     assert max(loads) - min(loads) <= max(sizes)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_trees_are_balanced_by_tokens_when_nothing_divides(models, ranks):
     episodes = [one for group in random_groups(prompts=13, attempts=7) for one in group.episodes]
-    sizes = [pack.size for pack in policy_for(models(), pack_tokens=200).pack(episodes, ranks)]
-    loads = [sum(sizes[index] for index in hand if index is not None) for hand in deal(sizes, ranks)]
+    sizes = [batch.size for batch in policy_for(models(), pack_tokens=200).pack(episodes, ranks)]
+    loads = [sum(sizes[index] for index in own if index is not None) for own in deal(sizes, ranks)]
     assert max(loads) < 1.2 * min(loads)
 
 
-def test_workers_on_one_node_load_a_large_model_in_turns():
-    members = [WorkerHandle(str(n), True, False, {}, node=node) for n, node in enumerate("aaabb")]
+def test_workers_on_one_node_load_a_large_model_in_rounds():
+    workers = [
+        WorkerHandle(str(rank), is_learner=True, is_rollout_worker=False, resources={}, node=node)
+        for rank, node in enumerate("aaabb")
+    ]
 
-    def names(file_bytes):
-        return [
-            "".join(m.name for m in turn) for turn in turns(members, dict.fromkeys(members, 1200), file_bytes)
-        ]
+    def names_by_round(model_bytes):
+        rounds = loading_rounds(workers, dict.fromkeys(workers, 1200), model_bytes)
+        return ["".join(worker.name for worker in together) for together in rounds]
 
-    assert (names(10), names(100), names(1000)) == (["01234"], ["0134", "2"], ["03", "14", "2"])
+    assert names_by_round(10) == ["01234"]
+    assert names_by_round(100) == ["0134", "2"]
+    assert names_by_round(1000) == ["03", "14", "2"]
 
 
 def test_code_runs_from_memory_once_its_files_are_gone(tmp_path):
@@ -58,8 +62,8 @@ def test_code_runs_from_memory_once_its_files_are_gone(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    reference = code.by_module(f"{tmp_path}/my.rewards.py:score")
-    sources = code.gather()
+    reference = code.as_module_reference(f"{tmp_path}/my.rewards.py:score")
+    sources = code.collect_sources()
     assert not {"unrelated", "torch", "json", "pytest", "sapwood", "__main__"} & set(sources)
     for name in files:
         (tmp_path / name).unlink()
@@ -79,9 +83,9 @@ def test_code_runs_from_memory_once_its_files_are_gone(tmp_path):
 
 
 def test_too_much_code_is_refused(monkeypatch):
-    monkeypatch.setattr(code, "MOST_BYTES", 100)
+    monkeypatch.setattr(code, "MAX_SOURCE_BYTES", 100)
     with pytest.raises(BadInput, match="the most that is sent to workers"):
-        code.gather()
+        code.collect_sources()
 
 
 @pytest.mark.parametrize(
