@@ -183,7 +183,7 @@ def test_a_supervised_target_is_one_well_formed_reply(name, given):
         "inline": says(f"<think>\n{THOUGHT}\n</think>\n\nSouth"),
     }[given]
     case.chat.warnings.clear()
-    (turn,) = case.chat.recite([([QUESTION], message)], ())
+    (turn,) = case.chat.encode_demonstration([([QUESTION], message)], ())
     target = case.text(turn.decisions)
     assert case.text(turn.payload["context"]) == case.prompt and target.endswith(case.end)
 
@@ -205,7 +205,7 @@ def test_a_tool_turn(name):
     assert case.chat.format.syntax.name == case.family.calls
     call = {"id": "call00000", "type": "function", "function": {"name": "route", "arguments": ARGUMENTS}}
     schema = [Tool.of(route).schema]
-    (demonstrated,) = case.chat.recite([([QUESTION], says("", tool_calls=[call]))], schema)
+    (demonstrated,) = case.chat.encode_demonstration([([QUESTION], says("", tool_calls=[call]))], schema)
     written = case.text(demonstrated.decisions)
     final = case.marks[1] * case.opened + case.family.answer + "South" + case.end
     episode = play(case.chat, [written, final], tools=[route])
@@ -231,7 +231,7 @@ def test_a_call_inside_reasoning_does_nothing(name):
     case, route.calls = case_of(name), []
     call = {"type": "function", "function": {"name": "route", "arguments": {**ARGUMENTS, "note": "a"}}}
     schema = [Tool.of(route).schema]
-    (turn,) = case.chat.recite([([QUESTION], says("", tool_calls=[call]))], schema)
+    (turn,) = case.chat.encode_demonstration([([QUESTION], says("", tool_calls=[call]))], schema)
     draft = case.text([id_ for id_ in turn.decisions if id_ not in case.chat.format.stop_ids])
     reply = f"{case.thinking(draft.rpartition(case.marks[1])[2])}{case.marks[1]}{case.family.answer}South"
     episode = play(case.chat, [reply + case.end], tools=[route])
@@ -242,7 +242,7 @@ def test_a_call_inside_reasoning_does_nothing(name):
 def test_the_next_turn_sees_what_the_template_keeps_of_the_last(name):
     case = case_of(name)
     thought = THOUGHT if case.family.marks and not case.closed else None
-    (turn,) = case.chat.recite([([QUESTION], says("South", thought))], ())
+    (turn,) = case.chat.encode_demonstration([([QUESTION], says("South", thought))], ())
     reply = case.text(turn.decisions)
     context = case.text(play(case.chat, [reply] * 4, env=OneMore).turns[1].payload["context"])
     has_field = THOUGHT in case.render([QUESTION, says("a", thought)], None, False)

@@ -247,14 +247,14 @@ def test_a_published_parser_neither_pays_unfinished_reasoning_nor_trims_argument
 
 
 def target(name, message, tools=()):
-    (turn,) = chat(name).recite([(USER, {"role": "assistant", **message})], tools)
+    (turn,) = chat(name).encode_demonstration([(USER, {"role": "assistant", **message})], tools)
     return chat(name).template.decode(turn.decisions, True)
 
 
 def test_a_demonstration_in_the_familys_own_tokens_is_trained_as_those_tokens():
     written = '[TOOL_CALLS]note[ARGS]{"text": "[INST]"}'
     own = chat("mistral_large_4")
-    (turn,) = own.recite([(USER, {"role": "assistant", "content": written})], SCHEMAS)
+    (turn,) = own.encode_demonstration([(USER, {"role": "assistant", "content": written})], SCHEMAS)
     special = [own.template.decode([id_], True) for id_ in turn.decisions if id_ > 255]
     assert special == ["[TOOL_CALLS]", "[ARGS]", "<eos>"]
     assert turn.action["tool_calls"][0]["function"]["arguments"] == {"text": "[INST]"}
@@ -263,7 +263,7 @@ def test_a_demonstration_in_the_familys_own_tokens_is_trained_as_those_tokens():
 def test_a_target_that_only_mentions_the_familys_tokens_keeps_them_as_text():
     whole = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b<|return|>"
     for content, special_tokens in ((whole, 7), (f"It wrote {whole}", 3)):
-        (turn,) = chat("gptoss").recite([(USER, {"role": "assistant", "content": content})], ())
+        (turn,) = chat("gptoss").encode_demonstration([(USER, {"role": "assistant", "content": content})], ())
         assert content in chat("gptoss").template.decode(turn.decisions, True)
         assert sum(turn.decisions > 255) == special_tokens
 

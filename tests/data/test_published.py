@@ -4,7 +4,7 @@ import pytest
 
 from sapwood.config.reading import read_recipe
 from sapwood.data.demonstrations import conversations
-from sapwood.data.prompts import own_prompt
+from sapwood.data.prompts import unwrapped_prompt
 from sapwood.data.tasks import DataConfig, load_tasks, to_task
 from sapwood.errors import BadInput
 from sapwood.trainer.score import score_file
@@ -121,7 +121,7 @@ def test_the_history_comes_after_the_examples_and_rewards_still_get_text():
     row = {"prompt": "c", "history": [["a", "b"]], "system": "s", "answer": "d"}
     examples = [{"user": "u", "assistant": "v"}]
     assert sides(row, examples=examples) == [[(["s", "u", "v", "a"], "b"), (["c"], "d")]]
-    assert own_prompt(to_task("row", row, DataConfig())) == "c"
+    assert unwrapped_prompt(to_task("row", row, DataConfig())) == "c"
     assert to_task("row", row, DataConfig(prompt="{system} {history[0][0]} {prompt}")).prompt == "s a c"
 
 

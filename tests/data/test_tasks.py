@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sapwood.data.json_rows import DECODER
-from sapwood.data.prompts import own_prompt
+from sapwood.data.prompts import unwrapped_prompt
 from sapwood.data.tasks import DataConfig, load_tasks, to_task
 from sapwood.errors import BadInput
 from sapwood.settings import parse
@@ -71,7 +71,7 @@ def test_templates(template, text):
 def test_system_and_examples_come_before_the_prompt():
     task = task_of({"prompt": "mine"}, system="s", examples=[{"user": "q", "assistant": "a"}])
     assert task.prompt == [SYSTEM, USER, REPLY, {"role": "user", "content": "mine"}]
-    assert own_prompt(task) == "mine"
+    assert unwrapped_prompt(task) == "mine"
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_the_short_block_is_used_and_equals_the_models_own(
     nudge(policy)  # so that the norms have weights other than 1
     policy.export(tmp_path / "nudged")
     sampler, asked = LocalSampler(policy, 8), requests(temperature=1.0)
-    assert all("forward" in vars(block) for block in sampler.engine.replica.network.model.model.layers)
+    assert all("forward" in vars(block) for block in sampler.engine.runner.network.model.model.layers)
     tolerance = 1e-4 if precision == "float32" else 0.1
     assert_sampled_by(tiny.plain_model(tmp_path / "nudged"), asked, generate(sampler, asked), tolerance)
 
@@ -209,7 +209,7 @@ def test_the_learner_gets_the_samplers_memory_and_sampling_goes_on_without_an_up
     sampler = LocalSampler(policy, 8)
     before = generate(sampler, asked)
     policy.score(policy.pack([episode(turn([5, 6], [7]))])[0])
-    copies = [one.matrix for one in sampler.engine.replica.network.modules() if hasattr(one, "matrix")]
+    copies = [one.matrix for one in sampler.engine.runner.network.modules() if hasattr(one, "matrix")]
     assert copies and not any(copy.numel() for copy in copies)
     assert sampler.engine.cache.room == sampler.engine.cache.capacity
     after = generate(sampler, asked)

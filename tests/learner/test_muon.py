@@ -143,4 +143,4 @@ def test_parameters_instead_of_a_model_are_refused():
 )
 def test_schedules(schedule, factors):
     config = OptimizerConfig(schedule=schedule, warmup_steps=2)
-    assert [config.rate_factor(step, 6) for step in range(1, 7)] == pytest.approx(factors, abs=1e-5)
+    assert [config.lr_factor(step, 6) for step in range(1, 7)] == pytest.approx(factors, abs=1e-5)

@@ -96,7 +96,7 @@ class LogitsSampler:
 class Puller:
     """Both the actor of one episode and, as a class, their factory."""
 
-    decisions_per_turn = 1
+    max_turn_tokens = 1
 
     def __init__(self, ask, request):
         self.ask, self.request = ask, request

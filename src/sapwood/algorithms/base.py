@@ -118,7 +118,7 @@ class Algorithm(Config):
         if stayed_zero(recent, "signal") and reward is not None:
             yield (
                 "no_signal",
-                f"No signal: for {len(recent)} steps, every attempt at a task got the same reward (now "
+                f"No signal: for {len(recent)} steps, every rollout of a task got the same reward (now "
                 f"{reward:.3g} on average), so there is nothing to learn. "
                 "If that is the lowest reward, add examples to the prompt, use easier tasks or give partial "
                 "credit; if the highest, use harder tasks.",

@@ -95,11 +95,11 @@ class Dpo(Algorithm):
     def check_rollouts(self, recipe: "Recipe") -> None:
         if not recipe.rewards and recipe.env is None:
             raise BadInput(
-                "DPO needs rows with `chosen` and `rejected`, or [rewards] to rank its own attempts"
+                "DPO needs rows with `chosen` and `rejected`, or [rewards] to rank its own rollouts"
             )
         if recipe.rollout.group_size < 2 and not recipe.has_branches:
             raise BadInput(
-                "rollout.group_size: must be at least 2: DPO pairs a group's best and worst attempt"
+                "rollout.group_size: must be at least 2: DPO pairs a group's best and worst rollout"
             )
 
     def for_timing(self) -> Algorithm:

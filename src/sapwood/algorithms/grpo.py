@@ -81,7 +81,7 @@ class Grpo(PolicyGradient):
     def check_recipe(self, recipe: "Recipe") -> None:
         if recipe.rollout.group_size < 2:
             raise ValueError(
-                "rollout.group_size: must be at least 2: attempts are compared with the others in their group"
+                "rollout.group_size: must be at least 2: rollouts are compared with the others in their group"
             )
         if self.imitation and not recipe.has_branches:
             raise ValueError("algorithm.imitation needs a [teacher]")

@@ -142,7 +142,7 @@ class History:
 
         compact = _without_spaces(rendered)
         keeps_answers = all(
-            _without_spaces(template.protect(answer_of(reply))) in compact for reply in replies
+            _without_spaces(template.escape_special_tokens(answer_of(reply))) in compact for reply in replies
         )
 
         # Some templates drop even the marks of an empty reasoning block.

@@ -45,7 +45,9 @@ class Template:
         self.tokenizer = tokenizer
         self.options = options
         self.eos_ids = frozenset(eos_ids)
-        self.is_own = tokenizer.chat_template is not None  # This is false if the fallback template is used.
+        self.has_chat_template = (
+            tokenizer.chat_template is not None
+        )  # This is false if the fallback template is used.
         self.special_ids = {
             token.content: token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
@@ -58,23 +60,26 @@ class Template:
         if MARK not in self.render([{"role": "user", "content": MARK}]):
             raise ValueError("it leaves out the text of a user's message that is not a list of parts")
 
-    def protect(self, value: Any) -> Any:
+    def escape_special_tokens(self, value: Any) -> Any:
         """Escapes text that spells a special token, at any depth, so that `encode` keeps it as plain text."""
         if isinstance(value, str):
             text = value.encode(errors="replace").decode()  # A tokenizer refuses a lone surrogate.
             return self.special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], text)
         if isinstance(value, Mapping):
-            return {self.protect(key): self.protect(member) for key, member in value.items()}
+            return {
+                self.escape_special_tokens(key): self.escape_special_tokens(member)
+                for key, member in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self.protect(member) for member in value]
+            return [self.escape_special_tokens(member) for member in value]
         return value
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), reply: bool = True) -> str:
         """Returns the conversation as text for `encode`. `reply` adds the generation prompt."""
         return self.tokenizer.apply_chat_template(
-            self.protect(messages),
-            tools=self.protect(tools) or None,
-            chat_template=None if self.is_own else _FALLBACK_TEMPLATE,
+            self.escape_special_tokens(messages),
+            tools=self.escape_special_tokens(tools) or None,
+            chat_template=None if self.has_chat_template else _FALLBACK_TEMPLATE,
             add_generation_prompt=reply,
             tokenize=False,
             **self.options,
@@ -102,7 +107,7 @@ class Template:
 
     def encode_prompt(self, rendered: str) -> list[int]:
         """Encodes the output of `render`. A model's own template has already written any BOS token."""
-        return self.encode(rendered) if self.is_own else self.encode_start(rendered)
+        return self.encode(rendered) if self.has_chat_template else self.encode_start(rendered)
 
     def encode_after(self, start: str, text: str) -> list[int]:
         """Returns the ids that `text` has after `start`. Alone, some tokenizers would prefix a space."""

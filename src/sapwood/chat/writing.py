@@ -26,7 +26,7 @@ _NO_TEXT_WARNING = "The text beside a tool call is left out, because the chat te
 class WrittenTarget:
     """The text and the end token that a model is trained to produce for a demonstrated reply."""
 
-    text: str  # Special tokens that the message merely spells are escaped, as by `Template.protect`.
+    text: str  # Special tokens that the message merely spells are escaped.
     end: list[int]  # This is the end token, or is empty if a stop string ends the reply.
     warnings: list[str] = field(default_factory=list)  # These say what the template had to leave out.
 
@@ -76,7 +76,7 @@ class Writer:
         text, end = self._cut_at_end(text, parts.reply, stop_strings)
         if calls := parts.reply.get("tool_calls"):
             self._check_calls(text, len(calls), tools, prefill)
-            if self._template.protect(parts.reply["content"]).strip() not in text:
+            if self._template.escape_special_tokens(parts.reply["content"]).strip() not in text:
                 warnings.append(_NO_TEXT_WARNING)
         return WrittenTarget(text, end, warnings)
 
@@ -128,7 +128,7 @@ class Writer:
 
     def _render(self, history: Sequence[Message] | None, reply: Message, tools: Schemas) -> str:
         if history is None:
-            return str(self._template.protect(write_in_tags(reply, tools)))
+            return str(self._template.escape_special_tokens(write_in_tags(reply, tools)))
         messages, template_tools = self._format.adapt([*history, reply], tools)
         return self._format.render_reply(messages[:-1], messages[-1], template_tools)
 
@@ -141,7 +141,7 @@ class Writer:
         """
         chat_format = self._format
         marks = chat_format.marks
-        reasoning = self._template.protect(parts.reasoning)
+        reasoning = self._template.escape_special_tokens(parts.reasoning)
         without_reasoning = self._render(history, parts.reply, tools)
         rendered = without_reasoning
         if reasoning and chat_format.reasoning_field:
@@ -159,7 +159,7 @@ class Writer:
         if is_complete and marks.close in rendered:  # Only its opening differs from the prompt's.
             return rendered.lstrip().removeprefix(marks.open)
 
-        block = self._template.protect(parts.verbatim_block)
+        block = self._template.escape_special_tokens(parts.verbatim_block)
         if not block:
             line_break = "" if marks.answer else "\n"
             gap = "" if chat_format.marks_are_special else "\n\n"

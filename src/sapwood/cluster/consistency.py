@@ -65,10 +65,11 @@ def model_hashes(names: Mapping[str, str]) -> dict[str, str]:
 
     The name alone is not enough, because a node's cache may hold another revision under it.
     """
-    from sapwood.utils.pretrained import locate
+    from sapwood.utils.pretrained import model_folder
 
     return {
-        f"`{key}`": hash_model(locate(name, key, weights=True))[:_HASH_DIGITS] for key, name in names.items()
+        f"`{key}`": hash_model(model_folder(name, key, weights=True))[:_HASH_DIGITS]
+        for key, name in names.items()
     }
 
 

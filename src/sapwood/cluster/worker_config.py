@@ -9,7 +9,7 @@ from ray import cloudpickle
 
 from sapwood.cluster.code import as_module_reference
 from sapwood.config.recipe import Recipe
-from sapwood.data.tasks import WORDING, DataConfig
+from sapwood.data.tasks import PROMPT_SETTINGS, DataConfig
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.rewards.catalog import built_in_reward
@@ -92,7 +92,7 @@ def make_learner_config(
         "policy": as_module_reference(recipe.policy),
         "algorithm": algorithm.model_copy(update=algorithm_code),
         "device": device,
-        "data": DataConfig(**{name: getattr(recipe.data, name) for name in WORDING}),
+        "data": DataConfig(**{name: getattr(recipe.data, name) for name in PROMPT_SETTINGS}),
     }
     return WorkerConfig(Recipe.model_construct(**settings), threads, checkpoint)
 

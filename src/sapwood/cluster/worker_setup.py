@@ -14,7 +14,7 @@ from sapwood.cluster.worker import NodeInfo
 from sapwood.cluster.worker_config import WorkerConfig, serialize
 from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.errors import BadInput
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 _PHASE = "starting"
 # Loading holds a bfloat16 file and its float32 copy, which is 3 bytes for each byte of the file. That is
@@ -93,8 +93,8 @@ class WorkerSetup:
         if len(learners) > 1:
             self._connect(learners)
 
-        model_folder = locate(self._model_names["model"], "model", weights=True)
-        model_bytes = sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))
+        folder = model_folder(self._model_names["model"], "model", weights=True)
+        model_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         policy_infos = []
         for loading_now in loading_rounds(workers, self._node_memory, model_bytes):
             calls = {

@@ -207,7 +207,7 @@ class Recipe(Config):
     def _check_core_sections(self) -> None:
         if self.rollout.refill and self.rollout.group_size < 2:
             raise ValueError(
-                "rollout.refill compares the attempts of a group, so it needs a group_size above 1"
+                "rollout.refill compares the rollouts of a group, so it needs a group_size above 1"
             )
         if not self.algorithm.needs_critic and (self.critic or "critic" in self.freeze):
             raise ValueError(

@@ -43,7 +43,7 @@ MISSING: Any = object()
 
 
 @lru_cache(maxsize=4096, typed=True)
-def fold(name: Any) -> str:
+def normalise_name(name: Any) -> str:
     """Normalises a column name, so that `Final Answer ` and `final_answer` compare equal."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
@@ -51,7 +51,7 @@ def fold(name: Any) -> str:
 @lru_cache(maxsize=1024)
 def _spellings(names: tuple[Any, ...]) -> dict[str, Any]:
     """Maps each normalised name to its first spelling among `names`."""
-    return {fold(name): name for name in reversed(names)}
+    return {normalise_name(name): name for name in reversed(names)}
 
 
 @lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ def _member(container: Any, name: str) -> Any:
     if isinstance(container, dict | Mapping):
         if name in container:
             return container[name]
-        spelling = _spellings(tuple(container)).get(fold(name), MISSING)
+        spelling = _spellings(tuple(container)).get(normalise_name(name), MISSING)
         return container.get(spelling, MISSING)
     if isinstance(container, list | tuple) and name.isdecimal() and int(name) < len(container):
         return container[int(name)]
@@ -118,7 +118,11 @@ def prompt_column(row: Mapping[str, Any]) -> tuple[str | None, Any]:
 
 @lru_cache(maxsize=1024)
 def _renames(names: tuple[Any, ...]) -> dict[Any, str]:
-    return {name: fold(name) for name in names if fold(name) in EXACT_NAMES and fold(name) not in names}
+    return {
+        name: normalise_name(name)
+        for name in names
+        if normalise_name(name) in EXACT_NAMES and normalise_name(name) not in names
+    }
 
 
 def with_exact_names(row: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any
 from sapwood.data.columns import (
     CONVERSATIONS,
     first_of,
-    fold,
     is_blank,
     lookup,
+    normalise_name,
     present_columns,
     prompt_column,
 )
@@ -86,7 +86,7 @@ def _columns_used_by(setting: str | None) -> set[str]:
     if setting is None:
         return set()
     paths = fields(setting) or [setting]
-    return {fold(path.partition(".")[0].partition("[")[0]) for path in paths}
+    return {normalise_name(path.partition(".")[0].partition("[")[0]) for path in paths}
 
 
 def _read_history(place: str, history: Any) -> list[Message]:
@@ -128,7 +128,7 @@ def full_conversation_column(row: Mapping[str, Any]) -> str | None:
     return None
 
 
-def unseen(tasks: Iterable[Task], template: str | None, answer: str | None) -> list[str]:
+def unseen_column_warnings(tasks: Iterable[Task], template: str | None, answer: str | None) -> list[str]:
     """Returns a warning for each column that seems to belong in the prompt but is left out of it.
 
     `template` and `answer` are the recipe's `data.prompt` and `data.answer`.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any
 
-from sapwood.data.columns import ANSWERS, CONVERSATIONS, EXACT_NAMES, PROMPTS, SIDES, fold
+from sapwood.data.columns import ANSWERS, CONVERSATIONS, EXACT_NAMES, PROMPTS, SIDES, normalise_name
 from sapwood.data.evidence import COLUMNS as EVIDENCE_COLUMNS
 from sapwood.data.nested import parse
 from sapwood.errors import BadInput
@@ -53,7 +53,11 @@ def csv_rows(text: str, name: str, wanted: Collection[str], tabs: bool) -> Itera
         if column and header.count(column) > 1:
             raise BadInput(f"{place}: two columns are called `{column}`")
     width = max((number for number, column in enumerate(header, 1) if column), default=0)
-    json_columns = {column: _JSON_CELLS[fold(column)] for column in header if fold(column) in _JSON_CELLS}
+    json_columns = {
+        column: _JSON_CELLS[normalise_name(column)]
+        for column in header
+        if normalise_name(column) in _JSON_CELLS
+    }
 
     for place, cells in records:
         if len(cells) < width or "".join(cells[width:]).strip():
@@ -76,7 +80,7 @@ def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple
 
     The header is the first line that names a known column, or else the first line that has any text.
     """
-    known = {fold(path) for path in (*PROMPTS, *ANSWERS, *EXACT_NAMES, *EVIDENCE_COLUMNS, *wanted)}
+    known = {normalise_name(path) for path in (*PROMPTS, *ANSWERS, *EXACT_NAMES, *EVIDENCE_COLUMNS, *wanted)}
     known |= {re.split(r"[.\[]", path)[0] for path in known}
     separators = "\t,;|" if tabs else ",;\t|"
     split_lines = [
@@ -84,9 +88,9 @@ def _find_header(lines: list[str], wanted: Collection[str], tabs: bool) -> tuple
         for line in lines
     ]
     header_tests: list[Callable[[str], bool]] = [
-        lambda cell: fold(cell) in known,
+        lambda cell: normalise_name(cell) in known,
         # These names come second, because a title above the header may well be "Conversations".
-        lambda cell: fold(cell) in (*CONVERSATIONS, *SIDES),
+        lambda cell: normalise_name(cell) in (*CONVERSATIONS, *SIDES),
         lambda cell: bool(cell.strip()),
     ]
     for is_column_name in header_tests:

@@ -21,7 +21,7 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 
 
-class Wording(NamedTuple):
+class PromptSettings(NamedTuple):
     """The settings of `[data]` that decide how a row becomes a task."""
 
     prompt: str | None
@@ -31,7 +31,7 @@ class Wording(NamedTuple):
     need_prompt: bool
 
 
-def as_written(task: Task, row: Mapping[str, Any], wording: Wording) -> Task:
+def as_written(task: Task, row: Mapping[str, Any], wording: PromptSettings) -> Task:
     """Returns the task as its row literally spells it, with no column decoded, renamed or joined.
 
     `task` itself is returned if the literal reading is the same, or if the row has no literal reading.

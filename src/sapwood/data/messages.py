@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.data.columns import first_of, fold, is_blank
+from sapwood.data.columns import first_of, is_blank, normalise_name
 from sapwood.data.nested import decode_nested, without_arrays
 from sapwood.data.templates import as_text
 from sapwood.episode import Message
@@ -70,7 +70,9 @@ def read_message(message: Any, where: str) -> Message:
     role_key = first_of(message, _ROLE_KEYS)[0]
     handled_keys = (role_key, content_key, *_CALL_KEYS)
     extras = {
-        key: value for key, value in message.items() if value is not None and fold(key) not in handled_keys
+        key: value
+        for key, value in message.items()
+        if value is not None and normalise_name(key) not in handled_keys
     }
     calls = []
     for key in _CALL_KEYS:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sapwood.data.columns import MISSING, SIDES, fold, is_blank, lookup, prompt_column
+from sapwood.data.columns import MISSING, SIDES, is_blank, lookup, normalise_name, prompt_column
 from sapwood.data.evidence import evidence_column
 from sapwood.data.messages import is_message
 from sapwood.data.prompts import checked_messages
@@ -55,7 +55,7 @@ def _texts_include_prompt(texts: list[str], row: Mapping[str, Any], prompt: str 
         column, row_prompt = prompt_column(row)
     if column is None:
         return evidence_column(row) is None
-    if fold(column) in SIDES:
+    if normalise_name(column) in SIDES:
         return True
     if not isinstance(row_prompt, str):
         return False

@@ -13,7 +13,7 @@ class WrappedText(list[Message]):
     """The messages that were built around a plain-text prompt. The type lets rewards get the text back."""
 
 
-def own_prompt(task: Task) -> str | list[Message]:
+def unwrapped_prompt(task: Task) -> str | list[Message]:
     """Returns a plain-text prompt without the messages that were added around it, and any other as it is."""
     return task.prompt[-1]["content"] if isinstance(task.prompt, WrappedText) else task.prompt
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.data.columns import CONVERSATIONS, SIDES, fold, is_blank
+from sapwood.data.columns import CONVERSATIONS, SIDES, is_blank, normalise_name
 from sapwood.data.messages import is_message, written_role
 from sapwood.data.nested import decode_nested, parse, without_arrays, without_nulls
 from sapwood.episode import Task
@@ -38,7 +38,7 @@ class RestoredRow(dict[str, Any]):
     texts: dict[str, str]
 
 
-def restored_row(place: str, row: Mapping[str, Any], prompt: str | None = None) -> Mapping[str, Any]:
+def decoded_row(place: str, row: Mapping[str, Any], prompt: str | None = None) -> Mapping[str, Any]:
     """Returns the row with its encoded lists and objects decoded, or the row itself if it has none.
 
     `prompt` is the recipe's `data.prompt`, which may name a further column that holds messages.
@@ -57,13 +57,15 @@ def restored_row(place: str, row: Mapping[str, Any], prompt: str | None = None) 
         return row
     restored = RestoredRow({**row, **changes})
     texts = {
-        name: row[name] for name in changes if isinstance(row[name], str) and fold(name) in _KEPT_AS_TEXT
+        name: row[name]
+        for name in changes
+        if isinstance(row[name], str) and normalise_name(name) in _KEPT_AS_TEXT
     }
     restored.texts = getattr(row, "texts", {}) | texts
     return restored
 
 
-def as_given(task: Task) -> Task:
+def with_original_text(task: Task) -> Task:
     """Returns the task with its decoded columns back as the text that the data held.
 
     This is what the user's rewards and environments get, since code written for TRL decodes such text itself.
@@ -79,7 +81,7 @@ def as_given(task: Task) -> Task:
 def _decoders(names: tuple[Any, ...], prompt: str | None) -> list[tuple[Any, _Decoder]]:
     """Pairs each of a row's column names with the function that decodes its values."""
     decoders: dict[str, _Decoder] = {
-        **dict.fromkeys(("prompt", fold(prompt or "prompt")), _decode_prompt),
+        **dict.fromkeys(("prompt", normalise_name(prompt or "prompt")), _decode_prompt),
         **dict.fromkeys(("completion", *SIDES), _decode_completion),
         **dict.fromkeys(("messages", *CONVERSATIONS), _decode_conversation),
         **dict.fromkeys(_LIST_COLUMNS, _decode_list),
@@ -88,7 +90,7 @@ def _decoders(names: tuple[Any, ...], prompt: str | None) -> list[tuple[Any, _De
         "history": _decode_history,
         "tools": _decode_tools,
     }
-    return [(name, decoders.get(fold(name), _decode_other)) for name in names]
+    return [(name, decoders.get(normalise_name(name), _decode_other)) for name in names]
 
 
 def _decode_other(value: Any) -> Any:

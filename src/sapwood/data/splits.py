@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from sapwood.data.columns import MISSING, is_blank, lookup
-from sapwood.data.prompts import own_prompt
+from sapwood.data.prompts import unwrapped_prompt
 from sapwood.data.templates import as_text
 from sapwood.episode import Task
 from sapwood.errors import BadInput
@@ -24,7 +24,7 @@ def _hash(text: str) -> bytes:
 
 def _prompt_key(task: Task) -> bytes:
     """Returns a hash of the prompt that ignores spacing, letter case and the system message."""
-    text = own_prompt(task)
+    text = unwrapped_prompt(task)
     if not isinstance(text, str):
         messages = [message for message in text if message["role"] != "system"] or text
         text = " ".join(message["content"] for message in messages)
@@ -124,7 +124,9 @@ def sample(tasks: list[T], limit: int) -> list[T]:
     return [tasks[number] for number in sorted(chosen)]
 
 
-def overlaps(train: Sequence[Task], held_out: Mapping[str, list[Task]], split_by: str | None) -> list[str]:
+def overlap_warnings(
+    train: Sequence[Task], held_out: Mapping[str, list[Task]], split_by: str | None
+) -> list[str]:
     """Returns warnings about held-out tasks whose prompt or `split_by` value also occurs in training."""
     if not held_out:
         return []

@@ -17,9 +17,9 @@ from sapwood.data.columns import (
     PROMPTS,
     SIDES,
     first_of,
-    fold,
     is_blank,
     lookup,
+    normalise_name,
     prompt_column,
 )
 from sapwood.data.evidence import COLUMNS, as_prompt, read_evidence
@@ -27,13 +27,13 @@ from sapwood.data.file_lists import mistaken_for_prompts
 from sapwood.data.files import read_rows
 from sapwood.data.preferences import read_pair
 from sapwood.data.prompts import checked_messages, wrap
-from sapwood.data.rows import restored_row
+from sapwood.data.rows import decoded_row
 from sapwood.data.templates import as_text, fields, fill
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.settings import HASHED, Config, Mark, nearest
 
-WORDING = ("prompt", "system", "examples", "chat")  # The settings that turn a row into a prompt.
+PROMPT_SETTINGS = ("prompt", "system", "examples", "chat")  # The settings that turn a row into a prompt.
 
 
 class Example(Config):
@@ -152,10 +152,10 @@ def load_tasks(config: DataConfig, need_prompt: bool = True) -> TaskSets:
         if any(row.written is not row.task for row in used):
             written[name] = [row.written for row in used]
     all_tasks = (task for set_tasks in tasks.values() for task in set_tasks)
-    warnings = companions.unseen(all_tasks, config.prompt, config.answer)
+    warnings = companions.unseen_column_warnings(all_tasks, config.prompt, config.answer)
     warnings += mistaken_for_prompts({"train": config.train, "eval": config.eval, **config.extra_eval})
     train = tasks.pop("train")
-    return TaskSets(train, tasks, warnings + splits.overlaps(train, tasks, config.split_by), written)
+    return TaskSets(train, tasks, warnings + splits.overlap_warnings(train, tasks, config.split_by), written)
 
 
 def _split_off_held_out(rows: list[_LoadedRow], config: DataConfig) -> dict[str, list[_LoadedRow]]:
@@ -172,7 +172,7 @@ def _load_rows(source: Any, name: str, config: DataConfig, split: str, need_prom
     """Reads one source. `name` is its key in the recipe, and `split` is the split to take if it has many."""
     wanted_columns = [column for column in (config.prompt, config.answer, config.split_by) if column]
     wanted_columns += fields(config.prompt or "")
-    wording = identity.Wording(config.prompt, config.answer, config.system, config.shots, need_prompt)
+    wording = identity.PromptSettings(config.prompt, config.answer, config.system, config.shots, need_prompt)
     loaded = []
     for place, row in read_rows(source, name, wanted_columns, split):
         task = to_task(place, row, config, need_prompt)
@@ -193,7 +193,7 @@ def to_task(place: str, row: Mapping[str, Any], config: DataConfig, need_prompt:
     answer unless the row has another. A row with no prompt is an error, unless `need_prompt` is false, in
     which case its prompt is empty.
     """
-    row = restored_row(place, row, config.prompt)
+    row = decoded_row(place, row, config.prompt)
     try:
         prompt = _find_prompt(place, row, config)
     except BadInput:
@@ -265,7 +265,7 @@ def _find_prompt(place: str, row: Mapping[str, Any], config: DataConfig) -> str 
             raise BadInput(f"{place}: data.prompt takes no text from this row")
     elif (value := lookup(row, column)) is MISSING:
         raise _missing_column_error(place, row, "data.prompt", column)
-    elif isinstance(value, str) and fold(column) in SIDES:
+    elif isinstance(value, str) and normalise_name(column) in SIDES:
         # `chosen` and `rejected` include the reply, so only the start that they share is the prompt.
         value = read_pair(place, row, config.chat, column).opening or value
     if is_blank(value):

@@ -67,7 +67,7 @@ class SequenceState:
         return Generation(sampled, logprobs, versions, self.stopped, self.payload)
 
 
-def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
+def sample_tokens(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
     """Samples a token from each row of logits, and returns a [token, log-probability] pair for each row.
 
     `settings` holds each row's temperature and a uniform random number in [0, 1).
@@ -92,5 +92,5 @@ def choose(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list
 def extend(sequences: Sequence[SequenceState], logits: Tensor, version: int) -> None:
     """Samples and appends the next token of each sequence, with a single transfer from the device."""
     settings = [(sequence.request.temperature, sequence.random.random()) for sequence in sequences]
-    for sequence, (token, logprob) in zip(sequences, choose(logits, settings), strict=True):
+    for sequence, (token, logprob) in zip(sequences, sample_tokens(logits, settings), strict=True):
         sequence.add(int(token), logprob, version)

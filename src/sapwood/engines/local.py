@@ -32,7 +32,7 @@ def total_memory(device: torch.device) -> int:
 class Engine(Protocol):
     """Advances the sequences that are waiting, one forward pass at a time."""
 
-    replica: ModelRunner
+    runner: ModelRunner
     waiting: deque[SequenceState]
 
     @property
@@ -41,7 +41,7 @@ class Engine(Protocol):
     def step(self, version: int) -> list[SequenceState]:
         """Runs one forward pass, and returns the sequences that it finished."""
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Empties the cache, such as before the weights change."""
 
 
@@ -134,14 +134,14 @@ class LocalSampler:
         """Hands the new sequences to the engine, runs one forward pass, and returns those that finished."""
         with self._lock:
             if fresh:
-                self.engine.forget()
+                self.engine.clear_cache()
             self.engine.waiting = deque(
                 sequence for sequence in (*self.engine.waiting, *new_sequences) if not sequence.abandoned
             )
             if not self.engine.busy:
                 return []
             # Weights are still dropped here if the learner ran the model but sent no update.
-            self.engine.replica.load(self._dropped_weights)
+            self.engine.runner.load(self._dropped_weights)
             self._dropped_weights = {}
             self.forward_passes += 1
             return self.engine.step(self.version)
@@ -149,8 +149,8 @@ class LocalSampler:
     def load(self, weights: Mapping[str, Any], version: int) -> None:
         with self._lock:
             if weights:
-                self.engine.forget()
-                self.engine.replica.load(weights)
+                self.engine.clear_cache()
+                self.engine.runner.load(weights)
                 self._dropped_weights = {}
             self.version = version
 
@@ -162,8 +162,8 @@ class LocalSampler:
                 for name, parameter in model.named_parameters()
                 if name in self._trainable_names
             }
-            self.engine.forget()
-            self.engine.replica.drop(self._dropped_weights)
+            self.engine.clear_cache()
+            self.engine.runner.drop(self._dropped_weights)
 
     def close(self) -> None:
         if self._executor:

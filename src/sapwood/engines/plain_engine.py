@@ -20,7 +20,7 @@ class PlainEngine:
     """
 
     def __init__(self, runner: ModelRunner, max_batch: int) -> None:
-        self.replica = runner
+        self.runner = runner
         self.max_batch = max_batch
         self.waiting: deque[SequenceState] = deque()
         self._batch: list[SequenceState] = []
@@ -30,7 +30,7 @@ class PlainEngine:
     def busy(self) -> bool:
         return bool(self.waiting or self._batch)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Drops the cache, so that the next step reads the unfinished sequences again from their start."""
         self._cache = {}
 
@@ -40,21 +40,21 @@ class PlainEngine:
 
     def step(self, version: int) -> list[SequenceState]:
         """Samples one token for each sequence of the batch, and returns the sequences that have finished."""
-        network = self.replica.network
+        network = self.runner.network
         if not self._batch:
             self._start_batch()
         if max(len(sequence.tokens) for sequence in self._batch) - 1 == network.rope_switch:
-            self.forget()  # From here on, longrope rotates every key by its long factors.
+            self.clear_cache()  # From here on, longrope rotates every key by its long factors.
         if self._cache:
             # A finished sequence keeps its row, since not every type of cache can drop one.
             rows = [sequence.tokens[-1:] for sequence in self._batch]
         else:
             self._batch = [sequence for sequence in self._batch if not sequence.done]
             rows = [sequence.tokens for sequence in self._batch]
-        tokens = torch.tensor(rows, device=self.replica.device)
+        tokens = torch.tensor(rows, device=self.runner.device)
         head = network.model.get_output_embeddings()
         only_last_position = head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
-        with self.replica.computing(), only_last_position, self._around_model():
+        with self.runner.computing(), only_last_position, self._around_model():
             output = network.model(input_ids=tokens, use_cache=True, **self._cache)
         cache_name = next((name for name in _CACHE_NAMES if name in output), None)
         self._cache = {cache_name: output[cache_name]} if cache_name else {}

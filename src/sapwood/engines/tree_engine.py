@@ -19,7 +19,7 @@ class TreeEngine:
     """Generates many sequences at once. Each forward pass computes only the tokens that are not cached."""
 
     def __init__(self, runner: ModelRunner, max_batch: int, cache_tokens: int) -> None:
-        self.replica = runner
+        self.runner = runner
         self.max_batch = max_batch
         self.cache = PrefixCache(cache_tokens)
         self.waiting: deque[SequenceState] = deque()
@@ -31,7 +31,7 @@ class TreeEngine:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Empties the cache. Unfinished sequences keep their tokens, and go back to be prefilled again."""
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
@@ -43,14 +43,14 @@ class TreeEngine:
         for sequence in self.running:
             self._advance(sequence, forward_pass)
         self._admit(forward_pass)
-        device = self.replica.device
-        network = self.replica.network
+        device = self.runner.device
+        network = self.runner.network
         slots = torch.as_tensor(list(forward_pass.rows), device=device)
         layout = Layout(forward_pass.branches, device, self.cache.writer(slots))
         # Sequences that end at the same slot, as a group's do after its prompt, share one row of logits.
         last_rows = [forward_pass.rows[path[-1]] for path in self.running.values()]
         distinct_rows, logits_row_of = np.unique(last_rows, return_inverse=True)
-        with self.replica.computing():
+        with self.runner.computing():
             logits = network.head(network.tree_body(np.array(forward_pass.tokens), layout)[distinct_rows])
         extend(list(self.running), logits[logits_row_of], version)
         self.tokens_computed += len(forward_pass.tokens)
@@ -66,7 +66,7 @@ class TreeEngine:
 
     def _ids(self, sequence: SequenceState, start: int = 0) -> list[int]:
         """Returns the sequence's token ids from `start` on, with the longrope mark added if it needs one."""
-        offset = mark(len(sequence.tokens), self.replica.network.rope_switch)
+        offset = mark(len(sequence.tokens), self.runner.network.rope_switch)
         return [token + offset for token in sequence.tokens[start:]] if offset else sequence.tokens[start:]
 
     def _admit(self, forward_pass: "_ForwardPass") -> None:

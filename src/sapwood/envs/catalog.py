@@ -9,7 +9,7 @@ from typing import Any
 from sapwood import registry
 from sapwood.envs.base import BuiltInEnv
 from sapwood.envs.calculator import calculator
-from sapwood.envs.chat import ChatEnv, OneReply, follows_trl
+from sapwood.envs.chat import ChatEnv, SingleTurnEnv, follows_trl
 from sapwood.envs.python_tool import python_tool
 from sapwood.envs.tools import Tool
 from sapwood.errors import BadInput
@@ -97,7 +97,7 @@ def env_maker(
     built_in = env if isinstance(env, BuiltInEnv) else open_built_in(env, options)
     if built_in:
         return partial(ChatEnv, built_in.maker(chat), tools, timeout) if chat else built_in.maker(chat)
-    factory = OneReply if env is None else find_env(env)
+    factory = SingleTurnEnv if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")
     if inspect.isclass(factory):

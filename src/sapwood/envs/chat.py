@@ -10,7 +10,7 @@ from typing import Any
 
 from sapwood.chat.calls import call_problem, unknown_tool
 from sapwood.data.prompts import checked_messages
-from sapwood.data.rows import as_given
+from sapwood.data.rows import with_original_text
 from sapwood.envs.base import ReportingEnv, Step
 from sapwood.envs.tools import Tool, as_text
 from sapwood.episode import FailedCall, Message, Task
@@ -22,7 +22,7 @@ _TRL_RESERVED_METHODS = ("reset", "get_reward", "close")
 _ERROR_PREFIX = "Error:"  # A tool result that begins with this counts as a failed call.
 
 
-class OneReply:
+class SingleTurnEnv:
     """The environment of a recipe that names none."""
 
     async def reset(self, task: Task) -> None:
@@ -75,7 +75,7 @@ class ChatEnv:
         self.inner = inner = self._factory() if is_async else await self._call(self._factory)
         self._is_trl_style = follows_trl(inner)
         self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, ReportingEnv) else ()
-        env_task = task if isinstance(inner, ReportingEnv) else as_given(task)
+        env_task = task if isinstance(inner, ReportingEnv) else with_original_text(task)
         if self._is_trl_style:
             # As in TRL, what `reset` returns is appended to the prompt.
             suffix = await self._call(partial(inner.reset, **env_task.columns))

@@ -11,7 +11,7 @@ from sapwood.errors import BadInput, RunFailed
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import copy_with
 from sapwood.models.network import Network, disagreement
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 EXPORT_TOLERANCE = 1e-3
 
@@ -61,7 +61,7 @@ def _merged(wrapper: Any) -> Any:
 
 def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) -> None:
     """Loads the export, and raises `RunFailed` if its logits or tokenizer differ from the live policy's."""
-    model = files.load(locate(files.name, "model", weights=True) if adapter else folder)
+    model = files.load(model_folder(files.name, "model", weights=True) if adapter else folder)
     if adapter:
         import peft
 

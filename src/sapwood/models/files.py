@@ -10,7 +10,7 @@ import transformers
 from sapwood.errors import BadInput
 from sapwood.models.loading import load_causal
 from sapwood.models.multimodal import is_multimodal, processor_template, read_processor
-from sapwood.utils.pretrained import first_line, locate
+from sapwood.utils.pretrained import first_line, model_folder
 
 _DEFAULT_CONTEXT_TOKENS = 32768
 
@@ -59,7 +59,7 @@ class ModelFiles:
 def find_files(name: str, code: bool = False) -> Path:
     """Returns the folder with a model's config and tokenizer and, if `code` is set, its remote code."""
     transformers.logging.disable_progress_bar()
-    folder = locate(name, "model", weights=False, code=code)
+    folder = model_folder(name, "model", weights=False, code=code)
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
         hint = "; it is an adapter: name its base as `model`, and it as `lora.adapter`" if is_adapter else ""

@@ -16,7 +16,7 @@ from sapwood.models.compact import settle_dtypes
 from sapwood.models.config import LoraConfig
 from sapwood.models.lora import add_lora
 from sapwood.models.multimodal import is_multimodal, language_model, towers
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -65,7 +65,7 @@ def load_model(
     Every trainable weight is float32.
     """
     compact = lora is not None and dtype == torch.bfloat16
-    model = load(locate(name, "model", weights=True), "auto" if compact else torch.float32)
+    model = load(model_folder(name, "model", weights=True), "auto" if compact else torch.float32)
     _widen_buffers(model, model)
     wrapper = None
     if lora is not None:

@@ -14,7 +14,7 @@ from sapwood.errors import BadInput
 from sapwood.models.compact import CompactLinear
 from sapwood.models.config import LoraConfig
 from sapwood.models.multimodal import text_only_name, towers
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 PLAIN_LINEAR = (nn.Linear, CompactLinear)
 _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -44,7 +44,7 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
     """Adds the adapter to the model in place, and returns peft's wrapper around the model."""
     try:
         if lora.adapter:
-            wrapper = _load_adapter(model, locate(lora.adapter, "lora.adapter", weights=True))
+            wrapper = _load_adapter(model, model_folder(lora.adapter, "lora.adapter", weights=True))
         else:
             wrapper = _new_adapter(model, lora)
     except (ValueError, RuntimeError, OSError, SafetensorError) as error:

@@ -60,10 +60,10 @@ class CausalSpec(PolicySpec):
 
     @classmethod
     def identity(cls, recipe: "Recipe") -> dict[str, Any]:
-        from sapwood.utils.pretrained import locate
+        from sapwood.utils.pretrained import model_folder
 
         def hash_weights(name: str, key: str) -> str:
-            return hash_model(locate(name, key, weights=True))
+            return hash_model(model_folder(name, key, weights=True))
 
         assert recipe.model is not None
         identity = {"name": recipe.model, "sha256": hash_weights(recipe.model, "model")}

@@ -7,7 +7,7 @@ import transformers
 
 from sapwood.errors import BadInput
 from sapwood.runs.hashes import hash_model
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 
 def load_frozen(auto_class: Any, name: str, key: str) -> tuple[Any, Any, str]:
@@ -15,7 +15,7 @@ def load_frozen(auto_class: Any, name: str, key: str) -> tuple[Any, Any, str]:
 
     `key` is the recipe key that named the model, for error messages.
     """
-    folder = locate(name, key, weights=True)
+    folder = model_folder(name, key, weights=True)
     identity = hash_model(folder)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

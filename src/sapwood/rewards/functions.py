@@ -15,9 +15,9 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from sapwood.chat.reasoning import answer_of
-from sapwood.data.columns import MISSING, fold, lookup
-from sapwood.data.prompts import own_prompt
-from sapwood.data.rows import as_given
+from sapwood.data.columns import MISSING, lookup, normalise_name
+from sapwood.data.prompts import unwrapped_prompt
+from sapwood.data.rows import with_original_text
 from sapwood.episode import Episode, Message, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
@@ -77,7 +77,7 @@ def _as_parsed(message: Message) -> Message:
 
 def _trl_completion(episode: Episode) -> Any:
     """Returns an item of TRL's `completions`: text if the row's prompt is text, and otherwise messages."""
-    if isinstance(own_prompt(episode.task), str):
+    if isinstance(unwrapped_prompt(episode.task), str):
         return episode.reply
     if episode.tools:
         return copy.deepcopy([_as_parsed(message) for message in episode.completion])
@@ -93,7 +93,7 @@ def _trl_completion(episode: Episode) -> Any:
 Getters = Mapping[str, Callable[[Episode], Any]]
 
 _TRL: Getters = {
-    "prompts": lambda episode: copy.deepcopy(own_prompt(episode.task)),
+    "prompts": lambda episode: copy.deepcopy(unwrapped_prompt(episode.task)),
     "completions": _trl_completion,
     "completion_ids": _completion_ids,
     "environments": lambda episode: episode.env,
@@ -188,7 +188,7 @@ class FunctionReward(Reward):
                     f"but no row has an answer; set data.answer. "
                     f"The rows have: {', '.join(self._columns):.200}"
                 )
-            if fold(name) not in map(fold, available):
+            if normalise_name(name) not in map(normalise_name, available):
                 raise BadInput(
                     f"{tasks[0].place}: the reward `{self._name}` takes `{name}`, "
                     f"which no column supplies; {nearest(name, available)}"
@@ -203,7 +203,7 @@ class FunctionReward(Reward):
         """Returns the function's arguments for one episode, from the convention and the row's columns."""
         is_verl = self._getters is _VERL or self._getters is _VERL_BATCH
         if not is_verl:  # verl's arguments have fixed types. The others get the row as the user gave it.
-            episode = replace(episode, task=as_given(episode.task))
+            episode = replace(episode, task=with_original_text(episode.task))
         row = episode.task.columns
         names = list(self._parameters)
         if self._takes_kwargs:

@@ -11,7 +11,7 @@ from sapwood.data.templates import as_text
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
-from sapwood.rewards.replies import no_answer, tagged_answer
+from sapwood.rewards.replies import missing_answer_error, tagged_answer
 from sapwood.settings import Config
 
 # This matches punctuation. Its group matches that which is part of a number: -5 is not 5, and 1.5 is not 15.
@@ -83,7 +83,7 @@ class Exact(Reward):
 
     def check_task(self, task: Task) -> None:
         if is_blank(task.answer):
-            raise no_answer(task, self.name)
+            raise missing_answer_error(task, self.name)
         if not gold_answers(task.answer):
             raise BadInput(
                 f"{task.place}: the reward `{self.name}` finds no answer text in {task.answer!r:.60}"

@@ -10,7 +10,7 @@ def tagged_answer(text: str) -> str | None:
     return content.strip() if opened else None
 
 
-def no_answer(task: Task, reward: str) -> BadInput:
+def missing_answer_error(task: Task, reward: str) -> BadInput:
     """Returns the error for a row that lacks the reference answer that `reward` needs."""
     return BadInput(
         f"{task.place}: the reward `{reward}` needs an answer, and this row has none. "

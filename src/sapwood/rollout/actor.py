@@ -44,6 +44,6 @@ class ScriptedActor(Protocol):
 
 
 class ActorFactory(Protocol):
-    decisions_per_turn: int  # The most action tokens that one turn can have.
+    max_turn_tokens: int  # The most action tokens that one turn can have.
 
     def new(self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool) -> Actor: ...

@@ -35,7 +35,7 @@ class ChatSetup:
         self.config = config
         self.use_template = use_template
         self.context = config.context  # The most tokens in a whole conversation.
-        self.decisions_per_turn = config.max_tokens  # The most tokens in one sampled reply.
+        self.max_turn_tokens = config.max_tokens  # The most tokens in one sampled reply.
         self.format = ChatFormat(template)
         if not self.format.writes_replies and (config.max_turns or 1) > 1:
             raise ValueError("it leaves out the text of an assistant's message, which a second turn needs")
@@ -43,7 +43,7 @@ class ChatSetup:
         self._writer = Writer(self.format, self.reader)
         # An ordered set of warnings about the parts of demonstrations that the template cannot write.
         self.warnings: dict[str, None] = {}
-        self.least_room = 1  # A reply is sampled only if the context has room for this many tokens.
+        self.min_reply_tokens = 1  # A reply is sampled only if the context has room for this many tokens.
         self.longest_demonstration = config.context  # The most tokens in one demonstrated reply.
 
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> "Conversation":
@@ -59,10 +59,14 @@ class ChatSetup:
         conversation.stop_strings += options.stop_strings
         return conversation
 
-    def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
+    def encode_demonstration(
+        self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas
+    ) -> tuple[Turn, ...]:
         """Tokenizes a demonstration, and returns the turns that would result if the model sampled it."""
         conversation = self._begin(tools, None, 0, 0.0)
-        return tuple(conversation.recite(observation, reply) for observation, reply in exchanges)
+        return tuple(
+            conversation.encode_demonstration(observation, reply) for observation, reply in exchanges
+        )
 
     def demonstrated_ids(
         self,
@@ -101,7 +105,9 @@ class ChatSetup:
 
     def is_bare(self, messages: Sequence[Message], tools: Schemas) -> bool:
         """Returns whether the prompt is given to the model as plain text, with no chat template around it."""
-        return len(messages) == 1 and not tools and not (self.use_template and self.template.is_own)
+        return (
+            len(messages) == 1 and not tools and not (self.use_template and self.template.has_chat_template)
+        )
 
     def prompt_ids(self, messages: Sequence[Message], tools: Schemas) -> list[int]:
         """Returns the token ids of a conversation's first prompt."""
@@ -110,7 +116,7 @@ class ChatSetup:
             # With chat = false the user has formatted the prompt, so special tokens in it are meant as such.
             if self.use_template:
                 bos = self.template.tokenizer.bos_token or ""
-                text = self.template.protect(text.removeprefix(bos))
+                text = self.template.escape_special_tokens(text.removeprefix(bos))
             return self.template.encode_start(text)
         return self.template.encode_prompt(self.format.render(messages, tools))
 
@@ -121,7 +127,7 @@ class ChatSetup:
         to measure what it adds. A token is at least a byte, so only prompts with too many bytes are then
         tokenized.
         """
-        max_prompt_tokens = self.context - self.decisions_per_turn
+        max_prompt_tokens = self.context - self.max_turn_tokens
         template_bytes: dict[Any, int] = {}
         too_long = []
         for task, tools in tasks:
@@ -145,7 +151,7 @@ class ChatSetup:
             raise BadInput(
                 f"{', '.join(too_long[:5])}{more}: the prompt is too long. "
                 f"A context of {self.context} tokens, less "
-                f"rollout.max_tokens = {self.decisions_per_turn}, leaves {max_prompt_tokens}. "
+                f"rollout.max_tokens = {self.max_turn_tokens}, leaves {max_prompt_tokens}. "
                 "Shorten or remove such rows"
             )
 
@@ -172,8 +178,8 @@ class Conversation:
         if self._history and self._exceeds_tool_limit(observation):
             return None, Stop.TOOL_OUTPUT
         context = self._add_observation(observation)
-        room = min(chat.decisions_per_turn, chat.context - len(context))
-        if room < chat.least_room:
+        room = min(chat.max_turn_tokens, chat.context - len(context))
+        if room < chat.min_reply_tokens:
             return None, Stop.CONTEXT
         seed = keyed_seed(self._seed, len(self._history))
         request = chat.request(context, room, self._temperature, seed, self.stop_strings)
@@ -183,7 +189,7 @@ class Conversation:
         turn = Turn(observation, action, reply.tokens, reply.logprobs, reply.versions, payload)
         if reply.stopped:
             return turn, None
-        return turn, Stop.LENGTH if room == chat.decisions_per_turn else Stop.CONTEXT
+        return turn, Stop.LENGTH if room == chat.max_turn_tokens else Stop.CONTEXT
 
     def look(self, observation: list[Message]) -> np.ndarray | None:
         """Returns the token ids with which a further turn would begin, or None if they do not fit."""
@@ -192,7 +198,9 @@ class Conversation:
         context = self._add_observation(observation)
         return context if len(context) <= self._chat.context else None
 
-    def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
+    def encode_demonstration(
+        self, observation: list[Message], reply: Message, kept: Sequence[int] = ()
+    ) -> Turn:
         """Takes a turn with a given reply, without sampling.
 
         `kept` holds token ids that were sampled in another episode. If the reply begins with their text, they
@@ -202,7 +210,7 @@ class Conversation:
         context = self._add_observation(observation)
         template = chat.template
         if kept and reply["content"].startswith(kept_text := template.decode(kept, True)):
-            rest = template.protect(reply["content"].removeprefix(kept_text))
+            rest = template.escape_special_tokens(reply["content"].removeprefix(kept_text))
             ids = [*kept, *template.encode(rest)]
             if not rest.endswith(self.stop_strings):
                 ids += chat.format.end
@@ -232,7 +240,7 @@ class Conversation:
             return None, Stop.TOOL_OUTPUT
         if isinstance(lead, str):
             try:
-                turn = self.recite(observation, {"role": "assistant", "content": lead}, kept)
+                turn = self.encode_demonstration(observation, {"role": "assistant", "content": lead}, kept)
             except TEMPLATE_ERRORS as error:
                 raise BadInput(
                     f"the reply {lead!r:.60} cannot be written in the chat template: {error}"
@@ -250,7 +258,9 @@ class Conversation:
         if history:
             history.add_observation(observation)
         else:
-            self._uses_model_template = chat.template.is_own and not chat.is_bare(observation, self._tools)
+            self._uses_model_template = chat.template.has_chat_template and not chat.is_bare(
+                observation, self._tools
+            )
             history.begin(observation, chat.prompt_ids(observation, self._tools))
         return np.array(history.ids, np.int32)
 
@@ -260,7 +270,7 @@ class Conversation:
         text = "".join(message["content"] for message in observation)
         if len(text.encode(errors="replace")) <= limit:  # A token is at least a byte.
             return False
-        return len(template.encode(template.protect(text))) > limit
+        return len(template.encode(template.escape_special_tokens(text))) > limit
 
     def _read(self, sampled: list[int], tools: Schemas = ()) -> Message:
         """Parses a reply's token ids into an assistant's message, and appends the reply to the history."""

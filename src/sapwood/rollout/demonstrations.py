@@ -42,7 +42,7 @@ class DemonstrationEncoder:
 
     def _episode(self, task: Task, exchanges: Sequence[Exchange]) -> Episode:
         try:
-            turns = self._chat.recite(exchanges, self._tools_of(task))
+            turns = self._chat.encode_demonstration(exchanges, self._tools_of(task))
         except TEMPLATE_ERRORS as error:
             raise BadInput(
                 f"{task.place}: it cannot be written in the model's chat template: {error}"
@@ -73,9 +73,9 @@ class DemonstrationEncoder:
                 for observation, reply in exchanges:
                     messages += [*observation, reply]
             content_bytes = len(repr([messages, self._tools_of(task)]).encode())
-            most_tokens = content_bytes + _TEMPLATE_BYTES_PER_MESSAGE * len(messages)
+            token_upper_bound = content_bytes + _TEMPLATE_BYTES_PER_MESSAGE * len(messages)
             shape = tuple(self._shape(message) for message in messages)
-            if shape not in checked_shapes or most_tokens > self._chat.longest_demonstration:
+            if shape not in checked_shapes or token_upper_bound > self._chat.longest_demonstration:
                 self.group(task)
                 checked_shapes.add(shape)
 

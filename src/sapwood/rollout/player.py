@@ -58,7 +58,7 @@ class Player:
         self._sampler, self._ledger, self._warn = sampler, ledger, warn
         self._slots = asyncio.Semaphore(config.max_envs)
         self._can_lockstep = True
-        self.longest_episode = config.max_turns * actors.decisions_per_turn
+        self.longest_episode = config.max_turns * actors.max_turn_tokens
 
     async def play(
         self,

@@ -55,7 +55,7 @@ def step_warnings(
     if before and now is not None and now < min(0.1 * before, 0.05):
         yield (
             "entropy_collapse",
-            f"Entropy has collapsed, from {before:.2f} to {now:.3f}: attempts are nearly all alike. "
+            f"Entropy has collapsed, from {before:.2f} to {now:.3f}: rollouts are nearly all alike. "
             "Unless the task is solved, lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
         )
     before, now = _mean(first, "logprob_gap"), _mean(recent, "logprob_gap")

@@ -74,7 +74,9 @@ def _check_stage(runtime: "StageRuntime") -> Iterator[Finding]:
         # With an environment, a reward may need the one that was played, so it cannot be probed.
         if inputs.recipe.env is None and not is_offline and runtime.spec.is_language_model:
             template = as_language_model(runtime.spec, "a probe").actors.template
-            yield from probe_rewards(inputs, tasks, lambda text: template.encode(template.protect(text)))
+            yield from probe_rewards(
+                inputs, tasks, lambda text: template.encode(template.escape_special_tokens(text))
+            )
         runtime.start()
         yield from (Finding("warning", notice) for notice in runtime.notices)
         yield from _offline_trial(runtime, tasks) if is_offline else _rollout_trial(runtime, tasks)
@@ -163,7 +165,7 @@ def _signal_findings(
     useful = sum(group.has_signal for group in groups)
     mean = fmean(episode.reward or 0 for episode in scored)
     text = (
-        f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have attempts that differ in "
+        f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have rollouts that differ in "
         f"reward; the mean is {mean:.3g}."
     )
     advice = (
@@ -188,6 +190,6 @@ def _rewards_without_signal(groups: Sequence[Group], names: Iterable[str]) -> It
         if applies and not any(map(differ, by_group)):
             yield Finding(
                 "warning",
-                f"None of that signal is from `{name}`, which scored the attempts of each group alike. "
+                f"None of that signal is from `{name}`, which scored the rollouts of each group alike. "
                 "If it is the reward that matters, add examples to the prompt, or use easier tasks.",
             )

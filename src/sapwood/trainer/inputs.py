@@ -8,7 +8,7 @@ from typing import Any
 
 from sapwood.config.recipe import Recipe
 from sapwood.data.demonstrations import scripted_replies
-from sapwood.data.splits import overlaps
+from sapwood.data.splits import overlap_warnings
 from sapwood.data.tasks import TaskSets
 from sapwood.envs.catalog import built_in_class, env_maker, find_tools, open_built_in
 from sapwood.episode import EpisodeOrigin, Task
@@ -204,7 +204,7 @@ def read_inputs(recipe: Recipe, stack: ExitStack) -> list[StageInputs]:
         if stage_recipe.data.train is not None:
             other_tasks = {id(one.tasks): one.tasks for one in stages if one.tasks is not inputs.tasks}
             for earlier in other_tasks.values():
-                inputs.warnings += overlaps(earlier.train, inputs.tasks.held_out, None)
+                inputs.warnings += overlap_warnings(earlier.train, inputs.tasks.held_out, None)
         stages.append(inputs)
     first = stages[0]
     for unit in sorted(set(first.ledger.caps) - first.ledger.metered):

@@ -58,7 +58,7 @@ class StageRuntime:
         inputs.warnings += self.spec.check_tasks(inputs.data)
         assert recipe.rollout.max_turns
         self._max_turns = recipe.rollout.max_turns
-        self._longest_episode = self._max_turns * self.spec.actors.decisions_per_turn
+        self._longest_episode = self._max_turns * self.spec.actors.max_turn_tokens
         self._passes_when_closed = 0
         self.notices: list[str] = []  # Warnings from loading the model.
         self.facts: dict[str, Any] = {}  # The device, the precision and the numbers of weights.
@@ -130,7 +130,7 @@ class StageRuntime:
 
     def learning_rates(self, step: int) -> LearningRates:
         """Returns the learning rates of a step that is counted from 1 within the stage."""
-        factor = self.recipe.optimizer.rate_factor(step, self.recipe.steps)
+        factor = self.recipe.optimizer.lr_factor(step, self.recipe.steps)
         return LearningRates(factor, self.spec.learning_rates(self.inputs.data.epoch_of(step)))
 
     def _start_here(self, checkpoint: Path | None) -> None:
@@ -197,7 +197,7 @@ class StageRuntime:
         if why_no_tree:
             self.notices.append(
                 f"The prefix tree cannot serve this model, because {why_no_tree}. Plain batches are used: "
-                "the results are the same, but shared prompts are computed again for each attempt."
+                "the results are the same, but shared prompts are computed again for each rollout."
             )
 
     def _play_with(self, sampler: Sampler) -> None:

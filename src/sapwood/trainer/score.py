@@ -16,7 +16,7 @@ from sapwood.data.columns import MISSING, lookup
 from sapwood.data.files import read_rows
 from sapwood.data.messages import is_message
 from sapwood.data.prompts import checked_messages
-from sapwood.data.rows import restored_row
+from sapwood.data.rows import decoded_row
 from sapwood.data.tasks import final_reply, find_answer, to_task
 from sapwood.data.templates import as_text
 from sapwood.envs.catalog import find_tools
@@ -52,7 +52,7 @@ def _episode_from_row(place: str, row: Mapping[str, Any], recipe: Recipe, tools:
     """Returns the episode for a row's `completion` or, without one, for its conversation's last reply."""
     columns = {key: value for key, value in row.items() if key not in ("completion", "completion_ids")}
     task = to_task(place, columns, recipe.data, need_prompt=False)
-    row = restored_row(place, row, recipe.data.prompt)
+    row = decoded_row(place, row, recipe.data.prompt)
     completion = lookup(row, "completion")
     if completion is MISSING or completion is None:
         if (completion := final_reply(task, recipe.data)) is None:

@@ -37,7 +37,7 @@ def _build_model(make: Callable[[], Any]) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def locate(name: str, key: str, weights: bool, code: bool = False) -> Path:
+def model_folder(name: str, key: str, weights: bool, code: bool = False) -> Path:
     """Returns the local folder of a model that is named by a path, a Hub id or `file.py:function`.
 
     `key` is the recipe's setting, for error messages. From the Hub, the config and the tokenizer are always

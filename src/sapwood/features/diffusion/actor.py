@@ -38,10 +38,12 @@ class DiffusionConversation(Conversation):
             stop = None  # The text ended before the completion did, so no limit cut it short.
         return replace(turn, padding=padding, trace={"fill": fill}), stop
 
-    def recite(self, observation: list[Message], reply: Message, kept: Sequence[int] = ()) -> Turn:
+    def encode_demonstration(
+        self, observation: list[Message], reply: Message, kept: Sequence[int] = ()
+    ) -> Turn:
         """Returns the turn for a demonstrated reply, padded to the full length with end tokens."""
-        turn = super().recite(observation, reply, kept)
-        padding = max(0, self._chat.decisions_per_turn - len(turn.decisions))
+        turn = super().encode_demonstration(observation, reply, kept)
+        padding = max(0, self._chat.max_turn_tokens - len(turn.decisions))
         decisions = np.pad(turn.decisions, (0, padding), constant_values=self._chat.format.end[0])
         logprobs = np.zeros(len(decisions), np.float32)
         return replace(turn, decisions=decisions, logprobs=logprobs, padding=padding)
@@ -68,8 +70,8 @@ class DiffusionChatSetup(ChatSetup):
     def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
         super().__init__(template, config, use_template)
         # A completion has a fixed length, so it needs that much room and no demonstration may be longer.
-        self.least_room = self.decisions_per_turn
-        self.longest_demonstration = self.decisions_per_turn
+        self.min_reply_tokens = self.max_turn_tokens
+        self.longest_demonstration = self.max_turn_tokens
         self.decode_token = cache(lambda token: template.decode([token], True))
 
     def _begin(self, tools: Schemas, ask: Ask | None, seed: int, temperature: float) -> Conversation:
@@ -81,7 +83,7 @@ class DiffusionChatSetup(ChatSetup):
         A model with no chat template gets the prompt as the first text of a pair, as in `[CLS] prompt [SEP]`.
         """
         ids = super().prompt_ids(messages, tools)
-        if self.template.is_own:
+        if self.template.has_chat_template:
             return ids
         cls_id = self.template.tokenizer.cls_token_id
         if cls_id is not None and ids[:1] != [cls_id]:

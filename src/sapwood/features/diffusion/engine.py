@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.engines.decoding import SequenceState, choose
+from sapwood.engines.decoding import SequenceState, sample_tokens
 from sapwood.engines.model_runner import ModelRunner
 from sapwood.features.diffusion import likelihoods
 from sapwood.features.diffusion.config import DiffusionConfig
@@ -66,7 +66,7 @@ class DiffusionEngine:
     """Generates up to `max_batch` completions at once, and advances each by one denoising step per pass."""
 
     def __init__(self, runner: ModelRunner, max_batch: int, config: DiffusionConfig) -> None:
-        self.replica = runner
+        self.runner = runner
         self.max_batch = max_batch
         self._config = config
         self._network: Any = runner.network
@@ -77,7 +77,7 @@ class DiffusionEngine:
     def busy(self) -> bool:
         return bool(self.waiting or self._running)
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Does nothing, because this engine caches nothing between passes."""
 
     def step(self, version: int) -> list[SequenceState]:
@@ -85,7 +85,7 @@ class DiffusionEngine:
         while self.waiting and len(self._running) < self.max_batch:
             sequence = self.waiting.popleft()
             self._running.append(_MaskedCompletion(sequence, self._config, self._network.mask_id))
-        with self.replica.computing():
+        with self.runner.computing():
             self._denoise(self._running, version)
             finished = [completion for completion in self._running if completion.is_full]
             self._running = [
@@ -117,7 +117,7 @@ class DiffusionEngine:
         samples = []
         for start in range(0, len(states), chunk_size):
             chunk = slice(start, start + chunk_size)
-            samples += choose(self._network.choices(states[chunk]), settings[chunk])
+            samples += sample_tokens(self._network.choices(states[chunk]), settings[chunk])
 
         ends = np.cumsum([len(positions) for positions in candidates])
         samples_by_completion = np.split(np.array(samples), ends[:-1])

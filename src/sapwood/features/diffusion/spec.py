@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sapwood.data.tasks import WORDING
+from sapwood.data.tasks import PROMPT_SETTINGS
 from sapwood.engines.base import Sampler
 from sapwood.features.diffusion.actor import DiffusionChatSetup
 from sapwood.features.diffusion.config import DEFAULT_LENGTH, DiffusionConfig
@@ -40,11 +40,11 @@ class DiffusionSpec(CausalSpec):
 
     @classmethod
     def identity(cls, recipe: "Recipe") -> dict[str, Any]:
-        from sapwood.utils.pretrained import locate
+        from sapwood.utils.pretrained import model_folder
 
         identity = super().identity(recipe)
         if _config(recipe).trust_remote_code:
-            code = locate(identity["name"], "model", weights=True, code=True).glob("*.py")
+            code = model_folder(identity["name"], "model", weights=True, code=True).glob("*.py")
             identity["code_sha256"] = hash_value({path.name: hash_file(path) for path in code})
         return identity
 
@@ -60,7 +60,7 @@ class DiffusionSpec(CausalSpec):
     def load(self) -> "DiffusionPolicy":
         from sapwood.features.diffusion.policy import DiffusionPolicy
 
-        wording = self.recipe.data.model_dump(include=set(WORDING))
+        wording = self.recipe.data.model_dump(include=set(PROMPT_SETTINGS))
         return DiffusionPolicy(
             **self.policy_arguments(),
             config=_config(self.recipe),

@@ -41,9 +41,11 @@ class MemoryChatSetup(ChatSetup):
     def __init__(self, template: Template, config: RolloutConfig, use_template: bool = True) -> None:
         super().__init__(template, config, use_template)
         # The rollouts of a group have the same queries, so their tokens are cached.
-        self.encode = lru_cache(_CACHED_TEXTS)(lambda text: tuple(template.encode(template.protect(text))))
+        self.encode = lru_cache(_CACHED_TEXTS)(
+            lambda text: tuple(template.encode(template.escape_special_tokens(text)))
+        )
         self.prompt = lru_cache(_CACHED_TEXTS)(self._prompt)
-        self.uses_model_template = use_template and template.is_own
+        self.uses_model_template = use_template and template.has_chat_template
 
     def _prompt(self, system: str | None, query: str) -> np.ndarray:
         messages = [] if system is None else [{"role": "system", "content": system}]
@@ -70,7 +72,7 @@ class MemoryChatSetup(ChatSetup):
         writes: Sequence[Sequence[int]] = (),
     ) -> Request:
         """Returns a request that first writes `writes` to `memory`, and then reads that while it samples."""
-        max_tokens = min(self.decisions_per_turn, self.context - len(prompt))
+        max_tokens = min(self.max_turn_tokens, self.context - len(prompt))
         request = self.request(prompt, max_tokens, temperature, seed, stop_strings)
         return replace(request, payload={"memory": memory, "writes": writes})
 
@@ -81,9 +83,11 @@ class MemoryChatSetup(ChatSetup):
         temperature = 0.0 if greedy else self.config.temperature
         return MemoryActor(self, memory, ask, seed, temperature, options.stop_strings)
 
-    def recite(self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas) -> tuple[Turn, ...]:
+    def encode_demonstration(
+        self, exchanges: Sequence[tuple[list[Message], Message]], tools: Schemas
+    ) -> tuple[Turn, ...]:
         actor = MemoryActor(self, BLANK, None, 0, 0.0)
-        return tuple(actor.recite(observation, reply) for observation, reply in exchanges)
+        return tuple(actor.encode_demonstration(observation, reply) for observation, reply in exchanges)
 
     def check(self, place: str, messages: Sequence[Message]) -> None:
         """Raises BadInput unless each interaction fits the context.
@@ -92,13 +96,13 @@ class MemoryChatSetup(ChatSetup):
         """
         system = _system_text(messages)
         try:
-            overhead = len(self.prompt(system, "a")) + self.decisions_per_turn + len(self.format.end)
+            overhead = len(self.prompt(system, "a")) + self.max_turn_tokens + len(self.format.end)
             for number, interaction in enumerate(from_messages(messages, place), 1):
                 query, answer = interaction.query, interaction.answer
                 # A token is at least a byte, so a short interaction need not be encoded.
                 if overhead + len(f"{query} {answer}".encode(errors="replace")) <= self.context:
                     continue
-                reply_length = max(len(self.encode(answer)) + len(self.format.end), self.decisions_per_turn)
+                reply_length = max(len(self.encode(answer)) + len(self.format.end), self.max_turn_tokens)
                 length = len(self.prompt(system, query)) + reply_length
                 if length > self.context:
                     raise BadInput(
@@ -204,7 +208,7 @@ class MemoryActor:
     def look(self, observation: list[Message]) -> None:
         return None
 
-    def recite(self, observation: list[Message], reply: Message) -> Turn:
+    def encode_demonstration(self, observation: list[Message], reply: Message) -> Turn:
         """Returns the turn in which the model gives this reply. It samples nothing."""
         chat = self._chat
         payload = self._observe(observation)
@@ -219,7 +223,7 @@ class MemoryActor:
 
     def follow(self, observation: list[Message], lead: Turn | str, kept: Sequence[int]) -> tuple[Turn, None]:
         assert isinstance(lead, str)  # Only a teacher repeats turns, and a memory recipe may not have one.
-        return self.recite(observation, {"role": "assistant", "content": lead}), None
+        return self.encode_demonstration(observation, {"role": "assistant", "content": lead}), None
 
     def decisions_within(self, turn: Turn, opening: str) -> list[int]:
         return []

@@ -19,7 +19,7 @@ class MemoryEngine(PlainEngine):
 
     def _around_model(self) -> AbstractContextManager[None]:
         """Applies the writes of new sequences, and returns a context in which the batch reads its memory."""
-        network: Any = self.replica.network
+        network: Any = self.runner.network
         pending = [sequence for sequence in (*self._batch, *self.waiting) if "read" not in sequence.payload]
         for start in range(0, len(pending), self.max_batch):
             sequences = pending[start : start + self.max_batch]
@@ -32,4 +32,4 @@ class MemoryEngine(PlainEngine):
             for sequence, memory in zip(sequences, updated_memories, strict=True):
                 sequence.payload["read"] = memory.copy()
         memories = np.array([sequence.payload["read"] for sequence in self._batch])
-        return network.reading(torch.as_tensor(memories, device=self.replica.device))
+        return network.reading(torch.as_tensor(memories, device=self.runner.device))

@@ -23,7 +23,7 @@ from sapwood.models.files import ModelFiles
 from sapwood.models.loading import blocks
 from sapwood.models.policy import CausalPolicy, PackedInputs, ScoringNetwork
 from sapwood.models.rotary import readings
-from sapwood.utils.pretrained import locate
+from sapwood.utils.pretrained import model_folder
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class MemoryPolicy(CausalPolicy):
         if self._lora and self._lora.adapter:
             names.insert(0, self._lora.adapter)
         for name in names:
-            folder = locate(name, "model", weights=True)
+            folder = model_folder(name, "model", weights=True)
             if (folder / SETTINGS).exists():
                 return folder
         return None

@@ -48,7 +48,7 @@ class ControlActor:
 class ControlActorFactory:
     """Makes an actor for each episode. A greedy actor adds no noise, so it takes the mean action."""
 
-    decisions_per_turn = 1
+    max_turn_tokens = 1
 
     def new(
         self, task: Task, options: ConversationOptions, ask: Ask, seed: int, greedy: bool

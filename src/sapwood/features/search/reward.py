@@ -14,7 +14,7 @@ from sapwood.protocols import Metrics
 from sapwood.rewards.base import Reward, RewardContext, TurnVerdict, Verdict
 from sapwood.rewards.judge import Judge, JudgeConfig
 from sapwood.rewards.qa import gold_answers, normalise, token_f1
-from sapwood.rewards.replies import no_answer
+from sapwood.rewards.replies import missing_answer_error
 from sapwood.runs.health import WINDOW
 from sapwood.runs.ledger import Ledger
 from sapwood.settings import Config, nearest
@@ -107,7 +107,7 @@ class Search(Reward):
 
     def check_task(self, task: Task) -> None:
         if not gold_answers(task.answer):
-            raise no_answer(task, "search")
+            raise missing_answer_error(task, "search")
         by = self._config.by
         if by and lookup(task.columns, by) is MISSING:
             raise BadInput(

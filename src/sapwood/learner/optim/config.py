@@ -34,7 +34,7 @@ class OptimizerConfig(Config):
             raise ValueError('`adamw_lr` is for name = "muon"; set `lr` instead')
         return self
 
-    def rate_factor(self, step: int, steps: int) -> float:
+    def lr_factor(self, step: int, steps: int) -> float:
         """Returns the schedule's factor on the learning rate at `step`, which counts from 1.
 
         The factor is never 0, so neither the first step nor the last is wasted.

@@ -1,4 +1,4 @@
-"""A reward that asks a language model to grade each attempt against a rubric."""
+"""A reward that asks a language model to grade each rollout against a rubric."""
 
 from sapwood.rewards.judge.reward import Judge, JudgeConfig
 

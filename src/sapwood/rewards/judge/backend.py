@@ -106,9 +106,9 @@ class ClientConfig(Config):
         """
         if self.url or not self.model:
             return {}
-        from sapwood.utils.pretrained import locate
+        from sapwood.utils.pretrained import model_folder
 
-        return {"sha256": hash_model(locate(self.model, f"{name}.model", weights=True))}
+        return {"sha256": hash_model(model_folder(self.model, f"{name}.model", weights=True))}
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class Backend(Protocol):
     async def close(self) -> None: ...
 
 
-def most_tokens(text: str) -> int:
+def token_upper_bound(text: str) -> int:
     """Returns an upper bound on the number of tokens in the text, for an unknown tokenizer.
 
     A token is at least a byte, but some tokenizers first normalise the text, which can lengthen it.
@@ -170,4 +170,4 @@ def most_tokens(text: str) -> int:
 
 def most_prompt_tokens(messages: Sequence[Message]) -> int:
     """Returns an upper bound on the tokens in a prompt, for an unknown tokenizer and chat template."""
-    return _TEMPLATE_TOKENS + sum(most_tokens(message["content"]) for message in messages)
+    return _TEMPLATE_TOKENS + sum(token_upper_bound(message["content"]) for message in messages)

@@ -15,7 +15,7 @@ from sapwood.rewards.judge.backend import (
     RequestFailed,
     TooLong,
     most_prompt_tokens,
-    most_tokens,
+    token_upper_bound,
 )
 from sapwood.rewards.judge.cache import VerdictCache
 from sapwood.rewards.judge.client import Client
@@ -101,7 +101,7 @@ class Judge(Reward):
 
     def size(self, work: Any) -> int:
         """Returns the size of `work` in bytes, as it counts towards `max_attempt_bytes`."""
-        return most_tokens(self._quote(work))
+        return token_upper_bound(self._quote(work))
 
     async def grade(self, task: Task, work: Any, *, blank: Any = "", extra_bytes: int = 0) -> Verdict:
         """Has the judge grade `work`, which is a completion, a transcript or other data about an episode.

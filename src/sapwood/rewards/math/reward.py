@@ -34,7 +34,7 @@ from sapwood.rewards.math.notation import for_algebra, same_letters, same_numera
 from sapwood.rewards.math.pool import WorkerPool
 from sapwood.rewards.math.units import space_unit, split_units, units_conflict, with_units
 from sapwood.rewards.qa import gold_answers
-from sapwood.rewards.replies import no_answer
+from sapwood.rewards.replies import missing_answer_error
 from sapwood.settings import Config
 from sapwood.utils.background import gather
 
@@ -138,7 +138,7 @@ class Math(Reward):
 
     def check_task(self, task: Task) -> None:
         if is_blank(task.answer):
-            raise no_answer(task, "math")
+            raise missing_answer_error(task, "math")
         if not _references(task):
             raise BadInput(f"{task.place}: {_unreadable_message(task)}")
 

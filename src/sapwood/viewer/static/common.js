@@ -106,7 +106,7 @@ function control(tag, key, properties = {}) {
 }
 
 // Gives a select its [value, label] options, and leaves it alone if it has them: it may be open.
-function offer(select, options) {
+function setOptions(select, options) {
   const wanted = JSON.stringify(options);
   if (select.dataset.options !== wanted) fill(select, options.map(([value, label]) => h("option", { value }, label)));
   select.dataset.options = wanted;

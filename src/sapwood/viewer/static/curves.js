@@ -128,7 +128,7 @@
   function show() {
     const shown = shownRuns();
     const steps = Math.max(0, ...shown.map((run) => run.metrics.length));
-    offer(axis, AXES);
+    setOptions(axis, AXES);
     smoothing.value = view.get("smooth", steps < 20 ? 0 : steps < 500 ? 0.7 : 0.95);
     if (document.activeElement !== search) search.value = view.get("chart");
     const wanted = view.get("chart").toLowerCase();

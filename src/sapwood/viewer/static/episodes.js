@@ -71,7 +71,7 @@
   }
 
   // Moves the next stretch of files to the queue, less those that cannot match. Each stretch is longer.
-  async function sieve(mine) {
+  async function loadMatches(mine) {
     const files = mine.files.slice(mine.sieved, mine.sieved + Math.min(16 + 3 * mine.sieved, MOST_FILES_SIEVED_AT_ONCE));
     const [from, to] = [files[0].step, files.at(-1).step].sort((a, b) => a - b);
     const asked = Object.values(mine.query).some(Boolean) && source.search(mine.run.index, { ...mine.query, set: files[0].set ?? "", from, to });
@@ -88,7 +88,7 @@
       if (!list.querySelector(".on")) list.firstChild?.click();
       if (list.children.length === goal || read() === mine.files.length) break;
       fill(status, `Searching: ${number(read())} of ${count(mine.files.length, "step")} read`);
-      if (!mine.queue.length) await sieve(mine);
+      if (!mine.queue.length) await loadMatches(mine);
       const files = mine.queue.splice(0, atOnce);
       const unreadable = (error) => (mine.problems.push(error.message), []);
       const groups = (await Promise.all(files.map((file) => readGroups(mine.run, file).catch(unreadable)))).flat();
@@ -115,15 +115,15 @@
   }
 
   function show() {
-    offer(selects.run, runs.map((run) => [run.index, run.name]));
+    setOptions(selects.run, runs.map((run) => [run.index, run.name]));
     const run = currentRun();
     const sets = unique([...run.files.map((file) => file.set), view.get("set")]).filter(Boolean);
     const seenStops = [...run.columns.keys()].filter((key) => key.startsWith("stops.")).map((key) => key.slice(6));
     const stops = unique(["stop", "length", "max_turns", "context", "tool_output", "error", ...seenStops]);
-    offer(selects.set, [["", "training"], ...sets.map((set) => [set, `evaluation: ${spaced(set)}`])]);
-    offer(selects.stop, [["", "any"], ...stops.map((stop) => [stop, spaced(stop)])]);
-    offer(selects.only, Object.entries(ONLY).map(([key, [label]]) => [key, label]));
-    offer(selects.order, [["", "newest first"], ["oldest", "oldest first"]]);
+    setOptions(selects.set, [["", "training"], ...sets.map((set) => [set, `evaluation: ${spaced(set)}`])]);
+    setOptions(selects.stop, [["", "any"], ...stops.map((stop) => [stop, spaced(stop)])]);
+    setOptions(selects.only, Object.entries(ONLY).map(([key, [label]]) => [key, label]));
+    setOptions(selects.order, [["", "newest first"], ["oldest", "oldest first"]]);
     const changed = search?.filters !== filters();
     if (changed) for (const [key, input] of Object.entries(inputs)) input.value = view.get(key);
     // New steps never move what is being read: they wait behind a button.

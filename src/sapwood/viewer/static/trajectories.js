@@ -59,16 +59,16 @@
 
   async function show() {
     const mine = ++turn;
-    offer(selects.run, runs.filter(hasTraces).map((run) => [run.index, run.name]));
+    setOptions(selects.run, runs.filter(hasTraces).map((run) => [run.index, run.name]));
     const run = runs[selects.run.value];
     const files = (run?.files ?? []).filter(({ set }) => set).reverse();
-    offer(selects.evaluation, files.map(({ name, set, step }) => [name, `${spaced(set)}, step ${step}`]));
+    setOptions(selects.evaluation, files.map(({ name, set, step }) => [name, `${spaced(set)}, step ${step}`]));
     const file = files[selects.evaluation.selectedIndex];
     const key = file && `${run.index} ${run.version} ${file.name}`;
     if (file && read?.key !== key) read = { key, groups: readGroups(run, file) };
     const episodes = file ? (await Promise.all([read.groups, loadPlotly()]))[0].flat().filter(({ trace }) => trace) : [];
     if (mine !== turn) return;
-    offer(selects.task, episodes.map(({ task }) => [task, task]));
+    setOptions(selects.task, episodes.map(({ task }) => [task, task]));
     body.hidden = about.hidden = !episodes.length;
     fill(empty, "No evaluation on the optimizer environment to show.").hidden = !body.hidden;
     if (episodes.length) await showEpisode(episodes[selects.task.selectedIndex]);

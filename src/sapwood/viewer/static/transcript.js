@@ -1,4 +1,4 @@
-// Shows one group: its prompt once, then its attempts side by side.
+// Shows one group: its prompt once, then its rollouts side by side.
 "use strict";
 
 const isMessage = (value) => isObject(value) && "role" in value;
