@@ -71,6 +71,8 @@ class Turn:
 
     observation: Any  # For a language model, the list of messages that came since its last reply.
     action: Any  # For a language model, its reply as a message, decoded from `decisions`.
+    # Each of its `tool_calls` is {"type": "function", "function": {"name": ..., "arguments": {...}}},
+    # with an `error` as well if it could not be read.
     decisions: np.ndarray = field(default_factory=_empty)
     logprobs: np.ndarray = field(default_factory=_empty)  # From the sampler, one for each decision.
     versions: np.ndarray = field(default_factory=_empty)  # The step of the weights behind each decision.
@@ -139,7 +141,7 @@ class Episode:
     missing_rewards: Sequence[str] = ()  # The rewards that were asked and gave no number.
 
     @property
-    def tool_calls(self) -> int:
+    def tool_call_count(self) -> int:
         return sum(len(turn.action.get("tool_calls") or ()) for turn in self.turns) if self.is_text else 0
 
     @property

@@ -20,7 +20,7 @@ PYTHON_OBJECT = "<from Python>"
 
 class Mark(Enum):
     WHOLE_RUN = auto()  # A stage may not set it.
-    FREE_ON_RESUME = auto()  # A resume may change it, because it does not decide what is learned.
+    FREE_ON_RESUME = auto()  # A resume may change it without `accept_changes`.
     HASHED = auto()  # A resume compares a hash of what it names, so its value may change, as when files move.
     LAUNCHER_ONLY = auto()  # It is not sent to a cluster's learners. It may be large, or hold a secret.
 

@@ -92,7 +92,7 @@ def learned(policy, one=EPISODE):
 @pytest.mark.parametrize("family", [*families.TEXT, *families.IMAGE_AND_TEXT])
 def test_sampler_and_learner_equal_the_plain_model(saved, family):
     policy, plain = policy_for(saved(family)), plain_model(saved(family), family)
-    assert (policy.no_tree is not None) == (family in families.PLAIN_BATCHES)
+    assert (policy.why_no_tree is not None) == (family in families.PLAIN_BATCHES)
     episodes = sample(policy, requests(3, 3, 20))
     policy.recompute_activations()
     assert_agree(policy, plain, episodes)
@@ -135,7 +135,7 @@ def test_a_tree_that_raises_gives_way_to_plain_batches(models, tmp_path, monkeyp
 def test_a_mask_that_starts_beyond_the_probe_is_the_models_own(tmp_path, monkeypatch, kind, changes, on_tree):
     monkeypatch.setitem(tiny.ARCHITECTURES, kind, (kind, tiny.SHAPE))
     policy = policy_for(tiny.save_model(tmp_path, kind, **changes))
-    assert (policy.no_tree is None) == on_tree
+    assert (policy.why_no_tree is None) == on_tree
     if on_tree:
         assert_agree(policy, tiny.plain_model(tmp_path), sample(policy, requests(20)))
 
@@ -150,7 +150,7 @@ def test_a_model_that_fails_on_text_is_refused(models, monkeypatch):
 @pytest.mark.parametrize("on_tree", [True, False])
 def test_longrope_goes_by_each_tokens_own_prefix(saved, family, on_tree):
     policy = policy_for(saved(family))
-    assert policy.no_tree is None
+    assert policy.why_no_tree is None
     if not on_tree:
         policy.model.use_plain_batches("a test")
     asked = requests(3, SWITCH - 4, SWITCH - 3, SWITCH - 3, SWITCH, SWITCH + 1, 30)
@@ -336,7 +336,7 @@ def test_experts_of_a_width_that_grouped_mm_refuses_in_bfloat16(tmp_path):
     families.save_family(tmp_path, "qwen3_moe", torch.bfloat16, moe_intermediate_size=12)
     policy = policy_for(tmp_path, lora=LoraConfig(targets=["q_proj"]), precision="bfloat16")
     expected = plain_scores(tiny.plain_model(tmp_path), EPISODE)
-    assert policy.no_tree is None and (learned(policy) - expected).abs().max() < 0.05
+    assert policy.why_no_tree is None and (learned(policy) - expected).abs().max() < 0.05
 
 
 def test_default_lora_on_mamba_in_bfloat16(tmp_path, monkeypatch):

@@ -51,7 +51,7 @@ class Reinforce(Algorithm):
 class Logits:
     """The policy is one logit for each arm."""
 
-    gap_tolerance, no_tree = 1e-5, None
+    gap_tolerance, why_no_tree = 1e-5, None
 
     def __init__(self):
         self.model = nn.ModuleDict({"model": nn.ParameterDict({"logits": torch.zeros(ARMS)})})

@@ -99,6 +99,12 @@ def test_a_stage_that_has_just_ended_is_left_or_entered_again():
     assert decide(folder, plan_of([5, 4], **stages)).position.stage == 0
 
 
+def test_a_setting_that_an_earlier_release_recorded_and_that_is_now_free_is_not_compared():
+    manifest = plan_of().manifest
+    manifest["settings"]["rollout"]["timeout"] = manifest["settings"]["stages"]["0.rollout.timeout"] = 5
+    assert decide(replace(HALFWAY, manifest=manifest), plan_of()).action is FolderAction.RESUME
+
+
 def test_an_early_stop_holds_until_it_is_loosened():
     folder = replace(
         FINISHED,

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Cispo(Dapo):
-    default_clip = (1.0, 2.0)
+    default_clip = (1.0, 2.0)  # These are offsets from 1, so the weight lies between 0 and 3.
 
     def surrogate_loss(self, tokens: ActionTokens) -> tuple["Tensor", "Tensor"]:
         low, high = self.clip_range
@@ -19,4 +19,4 @@ class Cispo(Dapo):
         weight = ratio.clamp(1 - low, 1 + high)
         # The last factor equals 1, and has the gradient of the log-probability.
         loss = -weight * tokens.advantages * (1 + tokens.log_ratio - tokens.log_ratio.detach())
-        return tokens.scores.weighted(loss), ((weight != ratio) * tokens.counted).sum()
+        return tokens.scores.weighted(loss), ((weight != ratio) * tokens.metric_weight).sum()

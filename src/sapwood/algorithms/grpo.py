@@ -31,7 +31,7 @@ class Grpo(PolicyGradient):
 
     advantage: Annotated[Any, Mark.CODE] = None  # The name of an estimator, or the user's function.
     credit: Literal["episode", "turns"] | None = None
-    imitation: NonNegativeFloat = 0.0  # The weight of the likelihood of a teacher's tokens.
+    imitation: NonNegativeFloat = 0.0  # The weight of imitating the queries that [teacher] rewrote.
 
     def episode_weights(self, episodes: Sequence[Episode]) -> list[float]:
         """Returns each episode's factor on the sum of its tokens' losses. Here all episodes count alike."""

@@ -27,8 +27,8 @@ class ActionTokens:
     advantages: "Tensor"
     old_logprobs: "Tensor"  # Under the weights that sampled the token.
     log_ratio: "Tensor"  # The current log-probability less the old one, or 0 if the token was not sampled.
-    sampled: "Tensor"  # 1 if the policy sampled the token, and 0 if it was given, as a teacher's are.
-    counted: "Tensor"  # What the token counts for in a logged mean.
+    sampled: "Tensor"  # 1 if the policy sampled the token, and 0 if a demonstration or a branch gave it.
+    metric_weight: "Tensor"  # `sampled`, times `scores.weights` if the policy scored only a subset.
 
 
 class PolicyGradient(Algorithm):
@@ -85,10 +85,10 @@ class PolicyGradient(Algorithm):
     def surrogate_loss(self, tokens: ActionTokens) -> tuple["Tensor", "Tensor"]:
         """Returns the loss of each token, and the number of tokens that were clipped."""
         loss, clipped = losses.clipped_loss(tokens.log_ratio, tokens.advantages, *self.clip_range)
-        return tokens.scores.weighted(loss), (clipped * tokens.counted).sum()
+        return tokens.scores.weighted(loss), (clipped * tokens.metric_weight).sum()
 
     def given_token_loss(self, tokens: ActionTokens) -> "Tensor":
-        """Returns the loss that a token has if it was given, and so has no ratio."""
+        """Returns the loss for tokens that were given and not sampled, which have no importance ratio."""
         return tokens.advantages.new_zeros(len(tokens.advantages))
 
     def compute_loss(
@@ -96,10 +96,10 @@ class PolicyGradient(Algorithm):
     ) -> tuple["Tensor", Mapping[str, "Tensor"]]:
         tokens, weights = self._gather(targets, scores)
         is_capped = tokens.log_ratio.detach().exp() > losses.RATIO_CAP
-        sums = {"capped_share": (is_capped * tokens.counted).sum()}
+        sums = {"capped_share": (is_capped * tokens.metric_weight).sum()}
         if self.epochs > 1:
             moved = losses.kl_estimate(tokens.old_logprobs, scores.logprobs.detach())
-            sums["step_kl"] = (moved * tokens.counted).sum()
+            sums["step_kl"] = (moved * tokens.metric_weight).sum()
 
         if self.loss is None:
             loss, sums["clip_share"] = self.surrogate_loss(tokens)
@@ -131,8 +131,10 @@ class PolicyGradient(Algorithm):
         if scores.old is not None:
             old_logprobs = scores.old
         log_ratio = (scores.logprobs - old_logprobs) * sampled
-        counted = scores.weighted(sampled)
-        return ActionTokens(targets, scores, advantages, old_logprobs, log_ratio, sampled, counted), weights
+        metric_weight = scores.weighted(sampled)
+        return ActionTokens(
+            targets, scores, advantages, old_logprobs, log_ratio, sampled, metric_weight
+        ), weights
 
     def _custom_loss(self, tokens: ActionTokens) -> "Tensor":
         logprobs = tokens.scores.logprobs
@@ -141,8 +143,8 @@ class PolicyGradient(Algorithm):
         return custom.call_loss(
             self.loss,
             logprobs=logprobs,
-            # A token that does not count gets a ratio of 1, so that it cannot make the loss overflow.
-            old_logprobs=tokens.old_logprobs.where(tokens.counted > 0, logprobs.detach()),
+            # A token that was not sampled or not scored gets a ratio of 1, so that it cannot overflow.
+            old_logprobs=tokens.old_logprobs.where(tokens.metric_weight > 0, logprobs.detach()),
             advantages=tokens.advantages,
             episode_index=logprobs.new_tensor(episode_index).long(),
             reference_logprobs=tokens.scores.reference,

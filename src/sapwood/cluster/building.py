@@ -72,7 +72,7 @@ def build_components(
         facts=facts,
         weight_names=list(parameters.only("policy", parameters.kept(policy.model))),
         trainable_names=[] if learner is None else list(learner.parameters),
-        why_no_tree=policy.no_tree,
+        why_no_tree=policy.why_no_tree,
         gap_tolerance=policy.gap_tolerance,
     )
     return WorkerComponents(learner, rollout_worker, policy_info)

@@ -155,7 +155,7 @@ class RolloutWorker:
         self._relay = _ServerRelay(self._has_update)
         self._sampler: Sampler = sampler or self._relay
 
-        ledger = Ledger()  # This one is never read, because the launcher charges for all that is played here.
+        ledger = Ledger()  # It is never read. The launcher enters these rollouts' cost in its own ledger.
         self._scorers = [self._open_scorer(table, config, ledger, stack) for table in config.reward_tables]
         stack.callback(self._background.cancel_all)
 
@@ -205,7 +205,7 @@ class RolloutWorker:
         stack.callback(lambda: self._background.run(scorer.close()))
         for reward in scorer.rewards.values():
             if isinstance(reward, FunctionReward):
-                # This tells it all the data's columns, so that it can pass None for those that a row lacks.
+                # This records the data's columns, so that the reward gets None for one that a row lacks.
                 reward.check_tasks(config.example_tasks)
         return scorer
 

@@ -85,7 +85,7 @@ class Worker:
         sys.meta_path.insert(0, importer)
         self._stack.callback(sys.meta_path.remove, importer)
 
-        from sapwood.rewards.calls import watch_signals
+        from sapwood.rewards.deadline import watch_signals
 
         watch_signals()  # This must come first, because unpickling the config imports the user's modules.
         self._config: WorkerConfig = pickle.loads(pickled_config)

@@ -47,7 +47,7 @@ class Engine(Protocol):
 
 def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
     """Returns the engine that shares prefixes between sequences, or the plain one if the model cannot."""
-    if policy.model.no_tree:
+    if policy.model.why_no_tree:
         return PlainEngine(runner, max_batch)
     cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
     cache_tokens = int(cache_bytes / (policy.model.cache_width * policy.dtype.itemsize))
@@ -86,7 +86,7 @@ class LocalSampler:
         self._trainable_names = {
             name for name, parameter in policy.model.named_parameters() if parameter.requires_grad
         }
-        self._dropped_weights: Mapping[str, Any] = {}  # The runner must load these before its next pass.
+        self._weights_to_reload: Mapping[str, Any] = {}  # The runner freed its copies for the learner.
         self._cores = torch.get_num_threads()
         self._executor = None
         if overlap:
@@ -94,7 +94,7 @@ class LocalSampler:
             torch.set_num_threads(half)
             self._executor = ThreadPoolExecutor(1, "sapwood-sampler", torch.set_num_threads, (half,))
         else:
-            # The hook is a lambda because a copy of the model would also copy a bound method's object.
+            # The hook is a lambda, or a deep copy of the model would copy this sampler along with it.
             policy.model.register_forward_pre_hook(lambda *_: self._free_memory_for_learner(policy.model))
 
     def submit(self, requests: Sequence[Request], fresh: bool = False) -> list["asyncio.Future[Generation]"]:
@@ -140,9 +140,9 @@ class LocalSampler:
             )
             if not self.engine.busy:
                 return []
-            # Weights are still dropped here if the learner ran the model but sent no update.
-            self.engine.runner.load(self._dropped_weights)
-            self._dropped_weights = {}
+            # This restores the copies that were freed for the learner, if no `load` followed.
+            self.engine.runner.load(self._weights_to_reload)
+            self._weights_to_reload = {}
             self.forward_passes += 1
             return self.engine.step(self.version)
 
@@ -151,19 +151,19 @@ class LocalSampler:
             if weights:
                 self.engine.clear_cache()
                 self.engine.runner.load(weights)
-                self._dropped_weights = {}
+                self._weights_to_reload = {}
             self.version = version
 
     def _free_memory_for_learner(self, model: torch.nn.Module) -> None:
         """Frees the cache and the copies of the trainable weights, before the learner's forward pass."""
         with self._lock:
-            self._dropped_weights = {
+            self._weights_to_reload = {
                 name: parameter
                 for name, parameter in model.named_parameters()
                 if name in self._trainable_names
             }
             self.engine.clear_cache()
-            self.engine.runner.drop(self._dropped_weights)
+            self.engine.runner.drop(self._weights_to_reload)
 
     def close(self) -> None:
         if self._executor:

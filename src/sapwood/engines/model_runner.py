@@ -32,8 +32,8 @@ class ModelRunner:
         self.dtype = dtype
         self.device = network.device
         self._own_weights = own_weights
-        self._build(network, fast=network.no_tree is None)
-        if network.no_tree is None and not self._agrees(network):
+        self._build(network, fast=network.why_no_tree is None)
+        if network.why_no_tree is None and not self._agrees(network):
             self._build(network, fast=False)
 
     def _build(self, network: Network, fast: bool) -> None:

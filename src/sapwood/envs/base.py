@@ -58,14 +58,17 @@ class Env(Protocol):
 
 
 class BuiltInEnv(ABC):
-    """An environment that a recipe names by a word. One is made from `env_options` for a whole stage."""
+    """An environment with a built-in name. One instance for each stage makes its episodes' environments."""
 
     source_options: ClassVar[tuple[str, ...]] = ()  # The options that may name a file or hold rows.
     most_turns: int | None = None  # The turns that its longest task takes, if `check` has found that out.
 
     @abstractmethod
-    def maker(self, chat: bool) -> Callable[[], Any]:
-        """Returns a function that makes one episode's environment, which speaks in messages if `chat`."""
+    def episode_factory(self, chat: bool) -> Callable[[], Any]:
+        """Returns a function that makes one episode's environment.
+
+        With `chat`, that environment's observations and actions are chat messages.
+        """
 
     @abstractmethod
     def check(self, tasks: Sequence[Task]) -> None:
@@ -91,7 +94,10 @@ class BuiltInEnv(ABC):
 
     @classmethod
     def check_rewards(cls, recipe: "Recipe", is_offline: bool) -> None:
-        """Raises BadInput if the rewards cannot score its episodes. Offline, only evaluation plays."""
+        """Raises BadInput if the rewards cannot score its episodes.
+
+        `is_offline` means that training reads its episodes from the rows, so only evaluation plays them.
+        """
         return
 
 

@@ -96,7 +96,11 @@ def env_maker(
         return registry.load("hook", "remote_env")(env, options, tools, timeout)
     built_in = env if isinstance(env, BuiltInEnv) else open_built_in(env, options)
     if built_in:
-        return partial(ChatEnv, built_in.maker(chat), tools, timeout) if chat else built_in.maker(chat)
+        return (
+            partial(ChatEnv, built_in.episode_factory(chat), tools, timeout)
+            if chat
+            else built_in.episode_factory(chat)
+        )
     factory = SingleTurnEnv if env is None else find_env(env)
     if not callable(factory):
         raise BadInput(f"env: give the class, not an instance: each episode makes its own (got {env!r:.60})")

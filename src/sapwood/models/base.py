@@ -75,7 +75,7 @@ class Policy(Protocol):
 class TrainablePolicy(Policy, Protocol):
     """A policy with the further methods that the trainer calls while it sets up a run."""
 
-    no_tree: str | None  # Why the model fell back from the prefix tree to padded batches, if it did.
+    why_no_tree: str | None  # Why the model fell back from the prefix tree to padded batches, if it did.
 
     def facts(self) -> dict[str, object]:
         """Returns the device, the precision and the parameter counts, for the run's record."""

@@ -53,8 +53,10 @@ def load_body(name: str, policy: Network, lora: LoraConfig | None, dtype: torch.
     body = Network(model, policy.vocabulary).to(policy.device)
     if body.rope_switch != policy.rope_switch:
         body.rope_switch = None  # The longrope marks on its tokens follow the policy's switch.
-    if not policy.no_tree:
+    if not policy.why_no_tree:
         body.choose_path(dtype)
-        if body.no_tree:
-            raise BadInput(f"critic.model: it cannot share the policy's prefix tree, because {body.no_tree}")
+        if body.why_no_tree:
+            raise BadInput(
+                f"critic.model: it cannot share the policy's prefix tree, because {body.why_no_tree}"
+            )
     return body

@@ -30,7 +30,7 @@ class ModelFiles:
     def read(cls, name: str) -> "ModelFiles":
         """Reads a hub name or a folder. Raises BadInput unless it is a causal language model."""
         folder = find_files(name)
-        config, tokenizer, eos_ids = read_parts(name, folder, trusted=False)
+        config, tokenizer, eos_ids = read_config_and_tokenizer(name, folder, trusted=False)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
         if not is_causal or config.is_encoder_decoder:
             is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -67,7 +67,7 @@ def find_files(name: str, code: bool = False) -> Path:
     return folder
 
 
-def read_parts(name: str, folder: Path, trusted: bool) -> tuple[Any, Any, frozenset[int]]:
+def read_config_and_tokenizer(name: str, folder: Path, trusted: bool) -> tuple[Any, Any, frozenset[int]]:
     """Returns the model's config, its tokenizer and its end-of-sequence token ids."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)

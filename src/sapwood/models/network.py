@@ -65,7 +65,7 @@ class Network(nn.Module):
         self._scale = multiplier / divisor
         self._own_attention = model.config._attn_implementation
         self._head_is_known = True  # Whether `head` can reproduce the logits without running the model.
-        self.no_tree: str | None = "it was not tried"  # Why padded batches are used, or None on the tree.
+        self.why_no_tree: str | None = "it was not tried"  # Why padded batches are used, or None on the tree.
         self.rope_switch = rotary.find_switch(model)
         self.cache_width = 0  # How many numbers the KV cache holds for each token, measured on the probe.
 
@@ -149,7 +149,7 @@ class Network(nn.Module):
     def choose_path(self, dtype: torch.dtype) -> None:
         """Switches to tree attention if that reproduces the model's float32 logits and runs in `dtype`.
 
-        Otherwise `no_tree` says why not. A model that fails on the probe, or is not causal, raises
+        Otherwise `why_no_tree` says why not. A model that fails on the probe, or is not causal, raises
         `BadInput`.
         """
         if self.model.get_output_embeddings() is None:
@@ -167,7 +167,7 @@ class Network(nn.Module):
         if disagreement(self.body(changed)[:, :-1], hidden.unflatten(0, ids.shape)[:, :-1]) > 1e-4:
             raise BadInput(f"model: {type(self.model).__name__} looks at later tokens, so it is not causal")
         self.model.config._attn_implementation = attention.NAME
-        self.no_tree = None
+        self.why_no_tree = None
         try:
             reason = self._try_tree(expected, dtype)
         except Exception as error:  # Any failure in the model's code rules the tree out.
@@ -177,7 +177,7 @@ class Network(nn.Module):
 
     def use_plain_batches(self, reason: str) -> None:
         """Turns tree attention off, and records the reason for the warning that the user sees."""
-        self.no_tree = reason
+        self.why_no_tree = reason
         self.model.config._attn_implementation = self._own_attention
 
     def _try_tree(self, expected: Tensor, dtype: torch.dtype) -> str | None:

@@ -154,7 +154,7 @@ class CausalPolicy:
             # With tied weights, a sparse gradient adds the few rows that were looked up to the head's
             # gradient, and no table of zeros has to be allocated.
             embeddings.sparse = embeddings.weight is model.get_output_embeddings().weight
-        self.no_tree = self.model.no_tree
+        self.why_no_tree = self.model.why_no_tree
         self.reference: Network | None = None
         self._lora = lora
 
@@ -164,7 +164,7 @@ class CausalPolicy:
         return {
             "device": str(self.device),
             "precision": str(self.dtype).removeprefix("torch."),
-            "packing": "plain batches" if self.model.no_tree else "prefix tree",
+            "packing": "plain batches" if self.model.why_no_tree else "prefix tree",
             "parameters": sum(parameter.numel() for parameter in parameters),
             "trainable": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         }
@@ -211,7 +211,7 @@ class CausalPolicy:
             after = None if self.model.critic is None else episode.turns[-1].payload.get("after")
             if after is not None:
                 paths[-1].append(after + mark(len(after), self.model.rope_switch))
-        if self.model.no_tree is None:
+        if self.model.why_no_tree is None:
             batches = cut(paths, self.pack_tokens, shares)
         else:
             batches = self._cut_rows(paths, shares)
@@ -229,7 +229,7 @@ class CausalPolicy:
         An episode has one action count for each of its paths, except a last path that only the critic reads.
         """
         tree = Tree.grow([path for index in members for path in paths[index]])
-        if self.model.no_tree is None:
+        if self.model.why_no_tree is None:
             tokens = tree.tokens
             branches = tree.branches
             path_slots = iter(tree.slots)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class TurnVerdict:
     """A reward's opinion of one turn of an episode."""
 
-    credit: float  # The part of the episode's value that this turn earned.
+    credit: float  # This turn's share of `Verdict.value`, before the reward's weight.
     facts: Mapping[str, Any]  # For the episode's record: `good`, `reason`, and whatever else decided it.
 
 
@@ -53,7 +53,10 @@ class Reward:
 
     config_class: ClassVar[type[Config]] = Config  # Its options in the recipe.
     needs_env: ClassVar[str | None] = None  # The built-in environment without which it cannot score.
-    uses_ledger: ClassVar[bool] = False  # It may spend money, so on a cluster it runs beside the ledger.
+    uses_ledger: ClassVar[bool] = (
+        False  # It may spend a budget, so it runs in the launcher, never on a worker.
+    )
+    identity: Any = None  # What decides its scores, as JSON, if that is more than its options.
 
     @classmethod
     def build(cls, config: Any, context: RewardContext) -> Self:
@@ -65,14 +68,17 @@ class Reward:
         raise NotImplementedError
 
     def has_reference(self, task: Task) -> bool | None:
-        """Whether the row holds what this reward grades against. None if it needs no such thing."""
+        """Whether the row holds what this reward grades against. None if it needs no such thing.
+
+        If this is False, the reward skips the row, provided that it is True for another reward.
+        """
         return None
 
     def check_task(self, task: Task) -> None:
         """Raises BadInput, naming `task.place`, for a row that could never be scored. It must be quick."""
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
-        """Makes the checks of the rows that need a helper process, before training starts."""
+        """Runs any slow checks of the rows, such as those that start a subprocess, before training."""
 
     def reference_reply(self, task: Task) -> str | None:
         """Returns a reply that ought to score best, if the row holds one. `sapwood check` tries it."""

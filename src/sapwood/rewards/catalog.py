@@ -10,7 +10,7 @@ from typing import Any
 from sapwood import registry
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, RewardContext
-from sapwood.rewards.calls import watch_signals
+from sapwood.rewards.deadline import watch_signals
 from sapwood.rewards.functions import FunctionConfig, FunctionReward, TrainerState
 from sapwood.rewards.identity import describe, describe_data
 from sapwood.settings import Config, nearest, parse
@@ -50,7 +50,7 @@ def build_reward(key: Any, entry: Any, context: RewardContext, progress: Trainer
     if reward_class := built_in_reward(key):
         config = _read_options(reward_class.config_class, options, place)
         reward = reward_class.build(config, replace(context, weight=weight))
-        identity = getattr(reward, "identity", None) or config.model_dump(mode="json", exclude=_SPEED_OPTIONS)
+        identity = reward.identity or config.model_dump(mode="json", exclude=_SPEED_OPTIONS)
         return WeightedReward(name or key, float(weight), reward, [key, identity])
 
     function, source = key, None

@@ -10,7 +10,7 @@ from sapwood.utils.usercode import split_reference
 
 
 def hash_code(entry: Any) -> str:
-    """Returns a hash of the whole file for `file.py:name`, and otherwise of the object or the text itself."""
+    """Hashes the whole file of `file.py:name`, the source of a callable, or other text without secrets."""
     reference = split_reference(entry) if isinstance(entry, str) else None
     if reference and reference[0].endswith(".py"):
         file, name = reference

@@ -21,7 +21,7 @@ from sapwood.data.rows import with_original_text
 from sapwood.episode import Episode, Message, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
-from sapwood.rewards.calls import FunctionCaller
+from sapwood.rewards.deadline import FunctionCaller
 from sapwood.rewards.verdicts import Abstention, FailedVerdict
 from sapwood.settings import Config, nearest
 from sapwood.utils.background import gather

@@ -14,7 +14,7 @@ from sapwood.rewards.base import Reward, Verdict
 from sapwood.rewards.replies import missing_answer_error, tagged_answer
 from sapwood.settings import Config
 
-# This matches punctuation. Its group matches that which is part of a number: -5 is not 5, and 1.5 is not 15.
+# This matches punctuation. Group 1 captures signs and separators within numbers, which must be kept.
 _PUNCTUATION = re.compile(r"((?<!\w)-(?=\d)|(?<=\d)[./:-](?=\d)|(?<![\w.])\.(?=\d))|[^\w\s]|_")
 _IDEOGRAPH = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]")
 _ARTICLES = {"a", "an", "the"}
@@ -22,8 +22,8 @@ _ARTICLES = {"a", "an", "the"}
 
 def _drop_punctuation(match: re.Match[str]) -> str:
     """Replaces a match with nothing, unless it is part of a number or is a combining mark."""
-    is_vowel_sign = unicodedata.category(match[0]).startswith("M")
-    return match[0] if match[1] or is_vowel_sign else ""
+    is_combining_mark = unicodedata.category(match[0]).startswith("M")
+    return match[0] if match[1] or is_combining_mark else ""
 
 
 def normalise(text: str) -> str:

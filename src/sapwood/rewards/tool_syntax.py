@@ -28,5 +28,5 @@ class ToolSyntax(Reward):
 
     def _score(self, episode: Episode) -> Verdict:
         errors = [call.error for call in episode.failed_calls if call.malformed]
-        share = 1 - len(errors) / episode.tool_calls if episode.tool_calls else 0.0
+        share = 1 - len(errors) / episode.tool_call_count if episode.tool_call_count else 0.0
         return Verdict(share, note=errors[0] if errors else "")

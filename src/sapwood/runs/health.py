@@ -69,7 +69,7 @@ def step_warnings(
 
 def tool_warnings(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
     """Yields a warning if many of these episodes' tool calls fail, or if most reach `rollout.max_turns`."""
-    calls = sum(episode.tool_calls for episode in episodes)
+    calls = sum(episode.tool_call_count for episode in episodes)
     errors = [call.error for episode in episodes for call in episode.failed_calls]
     if len(errors) > max(1, _MAX_FAILED_CALL_SHARE * calls):
         # Errors that differ only in their numbers are one error.

@@ -47,7 +47,7 @@ def _episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
         "unscored": sum(episode.reward is None for episode in episodes),
         "unscored_by": dict(sorted(missing_rewards.items())),
-        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "tool_calls": sum(episode.tool_call_count for episode in episodes),
         "tool_errors": sum(len(episode.failed_calls) for episode in episodes),
         "length": fmean(lengths),
         "turns": fmean(len(episode.turns) for episode in episodes),

@@ -77,15 +77,15 @@ class Terminal:
         is_first = not self._seconds
         self._seconds.append(metrics["seconds"])
         time_left = duration(fmean(self._seconds) * (steps - step))
-        # A step that trains on given text samples nothing, and has None as its signal.
-        was_sampled = metrics.get("signal", 0) is not None
-        headline = "reward" if was_sampled else "loss"
+        # `signal` is None for a step that compares no rewards, as in SFT. Its loss is shown instead.
+        compares_rewards = metrics.get("signal", 0) is not None
+        headline = "reward" if compares_rewards else "loss"
         self.say(
             f"step {step}/{steps}  {headline} {number(metrics[headline])}{_reward_details(metrics)}  "
             f"length {metrics['length']:.0f}  {metrics['seconds']:.1f} s  "
             f"{time_left} left{_update_remark(metrics)}"
         )
-        if not was_sampled or reply is None:
+        if not compares_rewards or reply is None:
             return
         shortened = " ".join(reply.split())
         if len(shortened) > _SAMPLE_CHARACTERS:

@@ -73,12 +73,19 @@ def _setting_change(key: str, old: Any, new: Any) -> str:
         return "" if old == new else f"it was {_shown(old)} and is now {_shown(new)}"
     defaults = _defaults()[key] or {}
     old, new = defaults | old, defaults | new
-    # A manifest of format 1 may also hold settings that are free to change.
-    section_class = Recipe.section_class(key)
-    names = [name for name in _differing(old, new) if not section_class or is_guarded(section_class, name)]
+    # An earlier release may also have recorded settings that are now free to change.
+    names = [name for name in _differing(old, new) if _is_still_guarded(key, name)]
     return ", ".join(
         f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}" for name in names
     )
+
+
+def _is_still_guarded(key: str, name: str) -> bool:
+    """`name` is a key of the section `key`. Under `stages` it is dotted, as in `0.optimizer.lr`."""
+    if key == "stages" and name.count(".") == 2:
+        _, key, name = name.split(".")
+    section_class = Recipe.section_class(key)
+    return section_class is None or is_guarded(section_class, name)
 
 
 def _shown(value: Any) -> Any:

@@ -139,7 +139,7 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
 
 
 def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:
-    if calls := sum(episode.tool_calls for episode in played):
+    if calls := sum(episode.tool_call_count for episode in played):
         failures = sum(len(episode.failed_calls) for episode in played)
         syntax = as_language_model(runtime.spec, "a tool").actors.format.syntax
         form = syntax.name if syntax else "read by the tokenizer"

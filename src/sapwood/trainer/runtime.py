@@ -188,7 +188,7 @@ class StageRuntime:
 
     def _load(self, checkpoint: Path | None) -> TrainablePolicy:
         policy = load_policy(self.spec, checkpoint)
-        self._note_facts(policy.facts(), policy.no_tree)
+        self._note_facts(policy.facts(), policy.why_no_tree)
         self._weight_names = list(parameters.kept(policy.model))
         return policy
 

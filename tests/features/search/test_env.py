@@ -110,7 +110,7 @@ def test_corpus_files_as_people_save_them(tmp_path):
 )
 def test_bad_input_is_refused(options, message):
     with pytest.raises(BadInput, match=message):
-        (env := SearchEnv(**options)).maker(True)
+        (env := SearchEnv(**options)).episode_factory(True)
         env.check([TASK])
 
 

@@ -162,7 +162,7 @@ def test_search_3b_on_search_r1s_data_and_retriever(searcher, tmp_path, monkeypa
         ({"algorithm": {"name": "ppo"}}, "has no effect with algorithm.name"),
         ({"algorithm": {"beta": 0.1}}, "`beta` has no effect"),
         ({"env": None, "env_options": {}, "rollout": {}}, 'needs env = "search"'),
-        ({"teacher": None, "rewards": []}, "pays nothing itself"),
+        ({"teacher": None, "rewards": []}, "gives no reward itself"),
         ({"teacher": None, "algorithm": {"imitation": 1}}, "needs a .teacher"),
         ({"data": {}}, "data.train is missing"),
         ({"data": [{**ROWS[0], "question": ""}, ROWS[1]]}, "row 1: no question"),

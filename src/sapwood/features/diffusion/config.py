@@ -49,7 +49,9 @@ class DiffusionConfig(FeatureSection):
 
     steps: PositiveInt | None = None  # By default there is one step for every two tokens.
     block: PositiveInt | None = None  # By default the whole completion is one block.
+    # A step fills random masked positions, or those of which the model is surest.
     order: Literal["random", "confidence"] = "random"
+    # "exact" scores each token in the state in which it was filled, and "one_pass" estimates all at once.
     likelihood: Literal["exact", "one_pass"] = "exact"
     scored_steps: PositiveInt | None = None  # By default the update scores every step.
     trust_remote_code: Annotated[bool, WHOLE_RUN] = False

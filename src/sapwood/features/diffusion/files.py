@@ -10,7 +10,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from sapwood.errors import BadInput
-from sapwood.models.files import ModelFiles, find_files, read_parts
+from sapwood.models.files import ModelFiles, find_files, read_config_and_tokenizer
 from sapwood.models.loading import load_plain
 from sapwood.runs.files import read_json
 from sapwood.utils.pretrained import first_line
@@ -34,7 +34,7 @@ class MaskedFiles(ModelFiles):
                 f"model: {name} brings its own code, which would run with your rights. Read it, and allow it "
                 "with diffusion.trust_remote_code = true"
             )
-        config, tokenizer, eos_ids = read_parts(name, folder, trusted)
+        config, tokenizer, eos_ids = read_config_and_tokenizer(name, folder, trusted)
         mask_id = getattr(config, "mask_token_id", None)
         if mask_id is None:
             mask_id = tokenizer.mask_token_id

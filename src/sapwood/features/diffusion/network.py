@@ -64,7 +64,7 @@ class Denoiser(Network):
 
     def __init__(self, model: Any, vocabulary: int) -> None:
         super().__init__(model, vocabulary)
-        self.no_tree = "every token sees every other"
+        self.why_no_tree = "every token sees every other"
         self._head_is_separate = self._can_pad = False
 
     def _logits(self, tokens: Tensor, **inputs: Any) -> Tensor:

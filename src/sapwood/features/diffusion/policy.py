@@ -53,7 +53,7 @@ class DiffusionPolicy(CausalPolicy):
         self.config = config
         self._denoises = denoises
         self._chat = chat or {}
-        self.no_tree = None  # Padded batches are no fallback here, since no token could be shared.
+        self.why_no_tree = None  # Padded batches are no fallback here, since no token could be shared.
 
     def _likelihood(self, turn: Turn) -> str:
         """Returns the name of the method that scores this turn."""

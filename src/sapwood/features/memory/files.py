@@ -15,7 +15,7 @@ WEIGHTS = "memory.safetensors"
 SETTINGS = "memory.json"
 
 
-def write_slots(slots: Slots, folder: Path, settings: Mapping[str, Any]) -> None:
+def save_memory_weights(slots: Slots, folder: Path, settings: Mapping[str, Any]) -> None:
     """Writes the weights of the writer and readers, and a JSON file with their shape and `settings`."""
     save_file({name: weight.cpu() for name, weight in slots.state_dict().items()}, folder / WEIGHTS)
     write_settings(folder / SETTINGS, {**slots.shape._asdict(), **settings})
@@ -27,7 +27,7 @@ def read_settings(folder: Path) -> tuple[Shape, dict[str, Any]]:
         return Shape(*(int(settings[key]) for key in Shape._fields)), settings
 
 
-def fill_slots(slots: Slots, folder: Path) -> None:
+def load_memory_weights(slots: Slots, folder: Path) -> None:
     """Loads the saved weights of the writer and readers into `slots`."""
     try:
         slots.load_state_dict(load_file(folder / WEIGHTS))

@@ -15,7 +15,7 @@ from torch import Tensor
 from sapwood.episode import Episode
 from sapwood.errors import BadInput, RunFailed
 from sapwood.features.memory.config import BLANK
-from sapwood.features.memory.files import SETTINGS, fill_slots, read_settings, write_slots
+from sapwood.features.memory.files import SETTINGS, load_memory_weights, read_settings, save_memory_weights
 from sapwood.features.memory.replay import MemoryState, Replay, padded
 from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import MicroBatch
@@ -103,7 +103,7 @@ class MemoryPolicy(CausalPolicy):
         `chat` holds the settings that the export needs in order to hold a conversation.
         """
         super().__init__(files, device, seed=seed, **settings)
-        self.no_tree = None
+        self.why_no_tree = None
         self._chat = chat
         saved = self._find_saved_slots()
         if saved:
@@ -118,7 +118,7 @@ class MemoryPolicy(CausalPolicy):
             torch.manual_seed(seed)
             self.model.add_slots(actual_shape)
         if saved:
-            fill_slots(self.model.memory, saved)
+            load_memory_weights(self.model.memory, saved)
 
     def _find_saved_slots(self) -> Path | None:
         """Returns the folder of the LoRA adapter, or else of the model, if it holds trained slots."""
@@ -180,9 +180,9 @@ class MemoryPolicy(CausalPolicy):
         """Writes the model or adapter, and the memory's writer and readers beside it."""
         super().export(folder, adapter, prove)
         live = self.model.memory
-        write_slots(live, folder, self._chat)
+        save_memory_weights(live, folder, self._chat)
         if prove:
             loaded = copy.deepcopy(live)
-            fill_slots(loaded, folder)
+            load_memory_weights(loaded, folder)
             if not all(map(torch.equal, live.parameters(), loaded.parameters())):
                 raise RunFailed("the export's memory differs from the live policy's")

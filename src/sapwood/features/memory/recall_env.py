@@ -102,14 +102,14 @@ class RecallEnv(BuiltInEnv):
     @classmethod
     def check_rewards(cls, recipe: "Recipe", is_offline: bool) -> None:
         if not recipe.rewards:
-            raise BadInput('[rewards] is empty, and env = "recall" pays nothing itself: add recall = 1.0')
+            raise BadInput('[rewards] is empty, and env = "recall" gives no reward itself: add recall = 1.0')
         for name in ("exact", "f1", "math"):
             if name in recipe.rewards or name in (recipe.eval.rewards or {}):
                 raise BadInput(
                     f"the reward `{name}` would grade against a record's first answer; use `recall`"
                 )
 
-    def maker(self, chat: bool) -> Callable[[], Any]:
+    def episode_factory(self, chat: bool) -> Callable[[], Any]:
         return partial(RecallEpisode, self._options)
 
     def check(self, tasks: Sequence[Task]) -> None:

@@ -119,7 +119,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         ]
         return training, held_out
 
-    def maker(self, chat: bool) -> Callable[[], Any]:
+    def episode_factory(self, chat: bool) -> Callable[[], Any]:
         new_env = partial(OptimizerEnv, self._family, self._text, self._shaped)
         if chat:
             return lambda: OptimizerChat(new_env())

@@ -83,7 +83,7 @@ class ControlPolicy:
     """
 
     gap_tolerance = 0.01
-    no_tree: str | None = None
+    why_no_tree: str | None = None
 
     def __init__(self, start: Path | None, temperature: float, seed: int) -> None:
         self.model = _ActorCritic(seed)

@@ -1,6 +1,6 @@
 """An environment in which the model answers a question by searching a collection of passages.
 
-It pays nothing. It records the queries and what they found, for the `search` reward to score.
+It gives no reward. It records the queries and what they found, for the `search` reward to score.
 """
 
 import re
@@ -31,7 +31,7 @@ class SearchOptions(Config):
     corpus: Any = Field(None, repr=False)
     retriever: Any = Field(None, repr=False)
     top_k: PositiveInt = 3
-    rounds: PositiveInt = 5
+    rounds: PositiveInt = 5  # The most searches in one episode.
     passage_characters: PositiveInt = 800
     timeout: PositiveFloat = 30.0
 
@@ -62,9 +62,9 @@ class SearchEnv(BuiltInEnv):
     @classmethod
     def check_rewards(cls, recipe: "Recipe", is_offline: bool) -> None:
         if not recipe.rewards and not is_offline:
-            raise BadInput('[rewards] is empty, and env = "search" pays nothing itself: add search = 1.0')
+            raise BadInput('[rewards] is empty, and env = "search" gives no reward itself: add search = 1.0')
 
-    def maker(self, chat: bool) -> Callable[[], Any]:
+    def episode_factory(self, chat: bool) -> Callable[[], Any]:
         options = self._options
         retriever = Retriever(self._load_search_function(), options.top_k, options.timeout)
         return partial(SearchEpisode, options, retriever)

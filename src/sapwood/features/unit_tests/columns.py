@@ -182,7 +182,7 @@ def _stdio_test(test: Mapping[str, Any], number: int) -> StdioTest:
 
 
 def _call_tests(tests: Mapping[int, Mapping[str, Any]]) -> tuple[CallTest, ...]:
-    # APPS and TACO put every result of some rows in a list of one, and do not say which rows.
+    # In some rows of APPS and TACO each result x is written as [x]. If all look so, both forms pass.
     may_be_wrapped = all(
         isinstance(test.get("output"), list) and len(test["output"]) == 1 for test in tests.values()
     )
