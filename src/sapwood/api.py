@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config.reading import read_recipe
+from sapwood.trainer.caller_state import caller_state_kept
 from sapwood.trainer.summary import Run
 from sapwood.trainer.trainer import train_recipe
 
@@ -26,8 +27,9 @@ def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
         )
         print(run.summary["eval"]["change"], run.model_path)
     """
-    resolved = read_recipe(recipe, **settings)
-    if resolved.out is None:
-        out = Path("runs", Path(resolved.model or resolved.policy).name).absolute()
-        resolved = resolved.model_copy(update={"out": str(out)})
-    return train_recipe(resolved)
+    with caller_state_kept():
+        resolved = read_recipe(recipe, **settings)
+        if resolved.out is None:
+            out = Path("runs", Path(resolved.model or resolved.policy).name).absolute()
+            resolved = resolved.model_copy(update={"out": str(out)})
+        return train_recipe(resolved)

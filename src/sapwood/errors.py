@@ -27,6 +27,10 @@ class RunFailed(RuntimeError):
     """
 
 
+class Diverged(RunFailed):
+    """Raised when the weights give numbers that are not finite. Those weights must not be saved."""
+
+
 class BudgetReached(Exception):
     """Raised before work that could exceed a cap in `[budget]`. Never swallow it: it is how a run stops."""
 

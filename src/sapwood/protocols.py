@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Metrics = dict[str, Any]
 Emit = Callable[..., None]  # Passes an event's name and its details on to the user's callbacks.
 
+NOT_FINITE = "the loss or the gradient was not finite"  # A value of the metric `skipped`.
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -57,10 +57,17 @@ class Launcher:
         self._parent.communicate(timeout=20)
 
 
-def _arrange(kills=(), largest_file=None):
+def _arrange(kills=(), largest_file=None, closed_pipe=False, frozen_seconds=None):
     """Each kill is a pattern, a count and a delay: SIGKILL comes that long after that use of such a file."""
     if largest_file:  # the kernel then cuts writes short and refuses them, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    if closed_pipe:  # as after `| head`
+        reader, writer = os.pipe()
+        os.close(reader)
+        for descriptor in (1, 2):
+            os.dup2(writer, descriptor)
+    if frozen_seconds:
+        sys.modules["sapwood.trainer.watchdog"].FROZEN_SECONDS = frozen_seconds
     seen = [0] * len(kills)
 
     def watch(event, arguments):

@@ -183,3 +183,67 @@ def test_a_later_signal_ends_a_run_that_is_slow_to_stop():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (-signal.SIGINT, "saving\n") and "Ctrl-C again" in done.stderr
+
+
+PRINTING = "def letters(completion):\n    print(completion, flush=True)\n    return len(set(completion))\n"
+
+
+def test_a_closed_pipe_changes_nothing_and_costs_no_checkpoint(launcher, recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(PRINTING)
+    assert launcher.run("train", recipe, f"out={tmp_path / 'whole'}") == 0
+    assert launcher.run("train", recipe, closed_pipe=True) == 0
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert launcher.run("train", recipe, "steps=0", closed_pipe=True) == 2
+
+    for number in (signal.SIGINT, signal.SIGHUP):
+        run = tmp_path / number.name
+        launcher.start("train", recipe, f"out={run}", "steps=9999", "checkpoint.every=0", closed_pipe=True)
+        wait_until(lambda run=run: has_a_step(run))
+        os.kill(launcher.pid, number)
+        assert launcher.wait() == 130 and checkpoints(run) == [len(lines(run))]
+
+
+def test_code_that_keeps_the_interpreter_lock_ends_the_run_with_its_place(launcher, recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, re\n"
+        "def letters(completions, trainer_state):\n"
+        "    if trainer_state.global_step == 2 and os.path.exists(__file__ + '.stuck'):\n"
+        "        re.match('(a+)+b', 'a' * 99)\n"
+        "    return [len(set(completion)) for completion in completions]\n"
+    )
+    (tmp_path / "mine.py.stuck").touch()
+    words = ["train", recipe, "checkpoint.every=1", "rewards.mine.py:letters.timeout=0.5"]
+    assert launcher.run(*words, frozen_seconds=0.5) == -signal.SIGVTALRM
+    assert (
+        "kept Python's interpreter lock" in launcher.output
+        and 'mine.py", line 4 in letters' in launcher.output
+    )
+    (tmp_path / "mine.py.stuck").unlink()
+    assert launcher.run(*words) == 0 and "Resuming at step 2" in launcher.output
+
+
+def test_a_suspended_run_does_not_count_as_frozen(launcher, recipe, tmp_path):
+    launcher.start("train", recipe, "steps=9999", "rewards.mine.py:letters.timeout=0.5", frozen_seconds=0.5)
+    wait_until(lambda: has_a_step(tmp_path / "run"))
+    os.kill(launcher.pid, signal.SIGSTOP)
+    time.sleep(2.5)
+    os.kill(launcher.pid, signal.SIGCONT)
+    os.kill(launcher.pid, signal.SIGTERM)
+    assert launcher.wait() == 130
+
+
+def test_a_rewards_children_do_not_outlive_a_killed_run(launcher, recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import subprocess\n"
+        "def letters(completion):\n    subprocess.run(['sleep', '600'], start_new_session=True)\n"
+    )
+    launcher.start("train", recipe)
+    wait_until(lambda: any(child.name() == "sleep" for child in psutil.Process(launcher.pid).children()))
+    children = psutil.Process(launcher.pid).children()
+    launcher.end_command()
+
+    def all_ended():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
+
+    wait_until(all_ended, 10)

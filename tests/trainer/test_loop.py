@@ -6,8 +6,6 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import sapwood
 from sapwood.algorithms.policy_gradient import PolicyGradient
@@ -16,7 +14,7 @@ from sapwood.engines.local import LocalSampler
 from support.runs import (
     ANY_CHARACTER,
     assert_same_run,
-    checkpoints,
+    contents,
     episodes,
     exported,
     letters,
@@ -104,18 +102,14 @@ def test_one_nan_from_the_sampler_is_counted_and_left_out(settings_for, monkeypa
 
 
 def test_repeated_nan_gradients_stop_the_run_and_touch_nothing(settings_for, monkeypatch, tmp_path):
-    run, loss = (
-        sapwood.train(**settings_for(steps=1, data={"eval_fraction": 0})).path,
-        PolicyGradient.compute_loss,
-    )
+    run = sapwood.train(**settings_for(steps=1, data={"eval_fraction": 0})).path
+    loss, saved = PolicyGradient.compute_loss, contents(run / "checkpoints")
     monkeypatch.setattr(PolicyGradient, "compute_loss", lambda *given: (loss(*given)[0] * math.nan, {}))
     with pytest.raises(sapwood.RunFailed, match="not finite for 3 steps in a row"):
         sapwood.train(**settings_for(steps=9, data={"eval_fraction": 0}))
     assert summary(run)["status"] == "failed" and "not finite" in summary(run)["reason"]
-    assert checkpoints(run) == [1, 4]  # a failure removes no earlier checkpoint
-    for name in ("weights", "optimizer"):
-        before, after = map(load_file, run.glob(f"checkpoints/*/{name}-*"))
-        assert all(torch.equal(tensor, after[key]) for key, tensor in before.items())
+    assert contents(run / "checkpoints") == saved  # A retry repeats the steps that were skipped.
+    assert "skipped" in {line["kind"] for line in lines(run, "warnings.jsonl")}
 
 
 def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(settings_for, tmp_path):

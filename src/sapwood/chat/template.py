@@ -11,8 +11,9 @@ from jinja2 import TemplateError
 
 Message = dict[str, Any]
 
+_SPLIT_TOKENS = 64  # A text that is cut within a word may need a few more tokens there.
 # These are Unicode non-characters, which no real text holds.
-_BREAK = "\ufdd0"  # `protect` puts this inside text that spells a special token.
+_BREAK = "\ufdd0"  # `escape_special_tokens` puts this inside text that spells a special token.
 MARK = "\ufdd1"  # This is put into a message to see where the template renders it.
 _FALLBACK_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n\n{% endfor %}"
@@ -85,8 +86,20 @@ class Template:
             **self.options,
         )
 
+    def is_surely_longer(self, text: str, limit: int) -> bool:
+        """Whether the beginning of a long text already has far more than `limit` tokens.
+
+        Tokenizing takes over a hundred bytes of memory for each character, so a huge text is never tokenized.
+        """
+        characters = 16 * (limit + _SPLIT_TOKENS)
+        while characters < len(text):
+            if len(self.encode(self.escape_special_tokens(text[:characters]))) > limit + _SPLIT_TOKENS:
+                return True
+            characters *= 4
+        return False
+
     def encode(self, text: str) -> list[int]:
-        """Returns the token ids of a text, in which anything that `protect` escaped is plain text."""
+        """Returns the token ids of a text, in which escaped special tokens are plain text."""
         if _BREAK not in text:
             return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids = []

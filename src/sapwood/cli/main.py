@@ -5,6 +5,8 @@ import shutil
 import sys
 import textwrap
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +14,7 @@ from typing import Annotated
 import typer
 
 from sapwood.errors import BadInput, BudgetReached, RunFailed
+from sapwood.utils.output import forgiving_output
 from sapwood.utils.text import printable, redact
 
 app = typer.Typer(
@@ -233,10 +236,37 @@ def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -
     show(f"Wrote {written}. Run it with: sapwood train {name}.toml")
 
 
+@contextmanager
+def _guard_for(command: list[str]) -> Iterator[None]:
+    """Keeps the user's code from freezing the command, or from keeping it from ending."""
+    if command not in (["train"], ["check"], ["eval"], ["score"]):
+        yield
+        return
+    import multiprocessing
+
+    from sapwood.trainer.watchdog import watched
+
+    earlier = multiprocessing.active_children()
+    try:
+        with nullcontext() if command == ["train"] else watched():  # Training has a watchdog of its own.
+            yield
+    finally:
+        for child in multiprocessing.active_children():
+            if child not in earlier:  # Python would wait at exit for a reward's stuck pool.
+                child.kill()
+
+
 def main() -> None:
     """Runs the command. The exit status is 2 for bad input, and 1 for any other failure."""
+    # `score` is a filter, so it should stop when its reader has gone. The others finish their work.
+    with forgiving_output("stderr", *(() if sys.argv[1:2] == ["score"] else ["stdout"])):
+        _run_command()
+
+
+def _run_command() -> None:
     try:
-        app()
+        with _guard_for(sys.argv[1:2]):
+            app()
     except BadInput as error:
         show(f"error: {error}", err=True)
         sys.exit(2)

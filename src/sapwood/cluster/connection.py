@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sapwood.errors import BadInput, RunFailed, missing_extra
+from sapwood.utils.run_marker import RUN_MARKER
 
 _MIN_CPUS = 3  # Ray is told of at least this many, so that any machine can try two learners and a sampler.
 _START_SECONDS = 180.0
@@ -89,7 +90,8 @@ def local_cluster(cpus: int) -> Iterator[str]:
         USER_HOME_VARIABLE: str(Path.home()),
         "HF_HOME": str(cache / "huggingface"),
         "PYTHONUSERBASE": site.getuserbase(),
-        **os.environ,
+        # The head ends the cluster itself when this process dies, so the watchdog must leave it alone.
+        **{name: value for name, value in os.environ.items() if name != RUN_MARKER},
         # Otherwise Ray finds this machine's address by connecting to a public one, and listens on it.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",

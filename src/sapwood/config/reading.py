@@ -67,6 +67,8 @@ def read_last_stage(source: str, overrides: Iterable[str]) -> Recipe:
 def _read_file(source: str, changes: Iterable[Override]) -> Table:
     path = _find(source)
     table = make_absolute(_read_toml(path), path.parent)
+    if path.name == "recipe.toml" and path.with_name("manifest.json").is_file():
+        table["out"] = str(path.parent)  # This is a run's own copy, and the run may have been moved.
     table.setdefault("out", str(Path("runs", path.stem).absolute()))
     if path in bundled().values() and any(change.key == ["data", "train"] for change in changes):
         # The bundled held-out sets belong to the tasks that are being replaced.

@@ -1,6 +1,5 @@
 """Wraps a user's environment for a language model, adding tool calls and a timeout on each call."""
 
-import asyncio
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,8 @@ from sapwood.episode import FailedCall, Message, Task
 from sapwood.errors import BadInput, BudgetReached
 from sapwood.sandbox import SandboxError
 from sapwood.utils.background import DedicatedThread
+from sapwood.utils.user_calls import call_user, unwrap
+from sapwood.utils.user_loop import CallTimedOut
 
 _TRL_RESERVED_METHODS = ("reset", "get_reward", "close")
 _ERROR_PREFIX = "Error:"  # A tool result that begins with this counts as a failed call.
@@ -50,29 +51,23 @@ class ChatEnv:
         self.stop_strings: tuple[str, ...] = ()
         self.failed_calls: list[FailedCall] = []
 
-    async def _call(self, function: Callable[[], Any]) -> Any:
+    async def _call(self, function: Callable[[], Any], on_event_loop: bool = False) -> Any:
         """Calls the user's code under the timeout. Synchronous code runs on this episode's own thread."""
-        unwrapped = getattr(function, "func", function)
-        # A function that is marked with `has_deadline` enforces a time limit of its own.
-        timeout = None if getattr(unwrapped, "has_deadline", False) else self._timeout
-        async with asyncio.timeout(timeout) as deadline:
-            try:
-                is_async = inspect.iscoroutinefunction(function)
-                result = function() if is_async else await self._thread.call(function)
-                return await result if inspect.isawaitable(result) else result
-            except asyncio.CancelledError:
-                if deadline.expired():
-                    self._thread.close()  # It is still busy, and later calls must not queue behind it.
-                    self._thread = DedicatedThread()
-                    name = getattr(unwrapped, "__name__", "the call")
-                    raise TimeoutError(f"`{name}` took over {self._timeout:g} s (rollout.timeout)") from None
-                raise
+        if getattr(unwrap(function), "has_deadline", False):  # It is async, and has a time limit of its own.
+            return await function()
+        try:
+            return await call_user(function, self._timeout, self._thread, on_event_loop)
+        except CallTimedOut:
+            self._thread.close()  # It may still be busy, and later calls must not queue behind it.
+            self._thread = DedicatedThread()
+            name = getattr(unwrap(function), "__name__", "the call")
+            raise TimeoutError(f"`{name}` took over {self._timeout:g} s (rollout.timeout)") from None
 
     async def reset(self, task: Task) -> list[Message]:
         """Makes and resets the user's environment, collects its tools, and returns the first messages."""
-        env_class = getattr(self._factory, "func", self._factory)
-        is_async = inspect.iscoroutinefunction(getattr(env_class, "reset", None))
-        self.inner = inner = self._factory() if is_async else await self._call(self._factory)
+        # An async environment is made on its event loop, since it may open a session there.
+        is_async = inspect.iscoroutinefunction(getattr(unwrap(self._factory), "reset", None))
+        self.inner = inner = await self._call(self._factory, on_event_loop=is_async)
         self._is_trl_style = follows_trl(inner)
         self.stop_strings = getattr(inner, "stop_strings", ()) if isinstance(inner, ReportingEnv) else ()
         env_task = task if isinstance(inner, ReportingEnv) else with_original_text(task)

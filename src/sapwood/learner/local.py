@@ -18,12 +18,11 @@ from sapwood.learner.epochs import BaseLearner
 from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs
-from sapwood.protocols import LearningRates, Metrics, Objective, Target
+from sapwood.protocols import NOT_FINITE, LearningRates, Metrics, Objective, Target
 from sapwood.utils.stopwatch import Stopwatch
 
-# The `skipped` metric gives one of these as the reason why no optimizer step was taken.
+# The `skipped` metric gives one of these, or NOT_FINITE, as the reason why no optimizer step was taken.
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
-NOT_FINITE = "the loss or the gradient was not finite"
 ZERO_GRADIENT = "the gradient was zero"
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 
-from sapwood.errors import BadInput, RunFailed
+from sapwood.errors import BadInput, Diverged, RunFailed
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import copy_with
 from sapwood.models.network import Network, disagreement
@@ -67,7 +67,10 @@ def prove_export(live: Network, files: ModelFiles, folder: Path, adapter: bool) 
 
         model = peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
     exported = type(live)(model, live.vocabulary)
-    gap = disagreement(exported.own_logits(), live.own_logits())
+    live_logits = live.own_logits()
+    gap = disagreement(exported.own_logits(), live_logits)
+    if not live_logits.isfinite().all():
+        raise Diverged("the policy's logits are not finite")
     if gap > EXPORT_TOLERANCE:
         raise RunFailed(f"the export's logits differ from the live policy's by {gap:.2g} of their size")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=files.trusted)

@@ -70,7 +70,7 @@ def load_model(
     wrapper = None
     if lora is not None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             wrapper = add_lora(model, lora)
     for tower in towers(model).values():
         tower.requires_grad_(False)

@@ -28,6 +28,7 @@ class WeightedReward:
     weight: float
     reward: Reward
     identity: Any  # Everything that decides its scores, as JSON. A resume compares its hash.
+    key: Any = None  # For a user's function, its key in `[rewards]`: its name, or the function itself.
 
 
 def built_in_reward(key: Any) -> type[Reward] | None:
@@ -63,7 +64,7 @@ def build_reward(key: Any, entry: Any, context: RewardContext, progress: Trainer
     if config.reward_kwargs:  # Only then, so that a function without them keeps its fingerprint.
         identity = [identity, describe_data(config.reward_kwargs)]
     reward = FunctionReward(function, name or label, config, progress, identity)
-    return WeightedReward(name or label, float(weight), reward, identity)
+    return WeightedReward(name or label, float(weight), reward, identity, key)
 
 
 def _load_function(key: str, has_options: bool) -> tuple[Any, str, list[str] | None]:

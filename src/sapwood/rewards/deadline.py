@@ -17,10 +17,15 @@ from typing import Any
 
 from sapwood.errors import BudgetReached
 from sapwood.rewards.verdicts import FailedVerdict
-from sapwood.utils.background import in_main_thread, in_thread
+from sapwood.utils.background import in_main_thread
+from sapwood.utils.user_calls import call_user
+from sapwood.utils.user_loop import CallTimedOut
 
 # During a call, this list records uses of signals. An exception would not do, as the function may catch it.
 _signal_uses: ContextVar[list[str] | None] = ContextVar("signal_uses", default=None)
+
+# signal.signal looks up the first of these at each call, so `from signal import signal` is covered too.
+_SIGNAL_FUNCTIONS = ((_signal, "signal"), (signal, "alarm"), (signal, "setitimer"))
 
 
 class _Abort(BaseException):
@@ -31,7 +36,6 @@ def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-@functools.cache
 def watch_signals() -> None:
     """Wraps the functions of `signal`, so that a reward that calls one off the main thread is stopped.
 
@@ -49,10 +53,15 @@ def watch_signals() -> None:
 
         return call
 
-    # signal.signal looks this up at each call, so an earlier `from signal import signal` is covered too.
-    _signal.signal = watched(_signal.signal)
-    signal.alarm = watched(signal.alarm)
-    signal.setitimer = watched(signal.setitimer)
+    for module, name in _SIGNAL_FUNCTIONS:
+        if not hasattr(getattr(module, name), "__wrapped__"):
+            setattr(module, name, watched(getattr(module, name)))
+
+
+def stop_watching_signals() -> None:
+    for module, name in _SIGNAL_FUNCTIONS:
+        function = getattr(module, name)
+        setattr(module, name, getattr(function, "__wrapped__", function))
 
 
 @contextlib.contextmanager
@@ -100,7 +109,6 @@ class FunctionCaller:
         self._function = function
         self._timeout = timeout
         self._concurrency = concurrency
-        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._needs_main_thread = False
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._timed_out = FailedVerdict(
@@ -124,18 +132,17 @@ class FunctionCaller:
             return await in_main_thread(lambda: self._call_on_main_thread(make_arguments()))
 
     async def _call_off_main_thread(self, arguments: dict[str, Any], signal_uses: list[str]) -> Any:
-        """Runs the function in a thread, or on the event loop if it is async.
+        """Runs the function in a thread, or on the user's event loop if it is async.
 
         If it tries to use a signal, it is stopped, and `signal_uses` is no longer empty.
         """
         token = _signal_uses.set(signal_uses)
         try:
-            async with asyncio.timeout(self._timeout):
-                call = functools.partial(self._call_catching, lambda: self._function(**arguments))
-                result = call() if self._is_async else await in_thread(call)
-                return await self._await_catching(result) if inspect.isawaitable(result) else result
-        except TimeoutError:
+            return await call_user(functools.partial(self._function, **arguments), self._timeout)
+        except CallTimedOut:
             return self._timed_out
+        except Exception as error:
+            return self._verdict_for(error)
         finally:
             _signal_uses.reset(token)
 
@@ -169,11 +176,11 @@ class FunctionCaller:
     def _call_catching(self, call: Callable[[], Any]) -> Any:
         try:
             return call()
-        except (Exception, SystemExit, _Abort) as error:
+        except (Exception, SystemExit, asyncio.CancelledError, _Abort) as error:
             return self._verdict_for(error)
 
     async def _await_catching(self, result: Any) -> Any:
         try:
             return await result
-        except (Exception, SystemExit, _Abort) as error:
+        except (Exception, SystemExit, asyncio.CancelledError, _Abort) as error:
             return self._verdict_for(error)

@@ -123,6 +123,7 @@ class FunctionReward(Reward):
     def __init__(
         self, function: Any, name: str, config: FunctionConfig, progress: TrainerState, identity: Any
     ) -> None:
+        self.function, self.config = function, config
         self.identity = identity
         self._name = name
         self._trainer_state = progress

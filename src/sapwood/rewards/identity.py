@@ -7,8 +7,11 @@ would stop existing runs from resuming.
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any
+
+_with_constants = ContextVar("with_constants", default=True)
 
 
 def describe(value: Any, seen: frozenset[int] = frozenset()) -> Any:
@@ -43,6 +46,15 @@ def describe(value: Any, seen: frozenset[int] = frozenset()) -> Any:
     return [_source(type(value)), describe(type(value).__call__, seen), _describe_attributes(value, seen)]
 
 
+def describe_code(value: Any) -> Any:
+    """Describes a callable as `describe` does, but leaves out the constants that it reads."""
+    token = _with_constants.set(False)
+    try:
+        return describe(value)
+    finally:
+        _with_constants.reset(token)
+
+
 def describe_data(value: Any) -> Any:
     """Describes a setting as `describe` would, but includes the contents of lists and tables."""
     if isinstance(value, Mapping):
@@ -71,6 +83,12 @@ def _is_constant(value: Any) -> bool:
 
 
 def _describe_each(values: Mapping[Any, Any], seen: frozenset[int]) -> dict[str, Any]:
+    if not _with_constants.get():
+        values = {
+            name: value
+            for name, value in values.items()
+            if inspect.isroutine(value) or inspect.isclass(value)
+        }
     return {str(name): describe(value, seen) for name, value in values.items()}
 
 

@@ -86,6 +86,7 @@ class Scorer:
     ) -> None:
         """`turns` is the most turns that an episode can have."""
         self.progress = TrainerState()  # Reward functions read it, and the trainer keeps it up to date.
+        self.pinned_hashes: dict[str, str] = {}  # A resume puts these in place of `fingerprint`'s own.
         context = RewardContext(sandbox, ledger, turns)
         self._weighted_rewards: dict[str, WeightedReward] = {}
         for key, entry in rewards.items():
@@ -141,7 +142,10 @@ class Scorer:
         for name, part in self._weighted_rewards.items():
             description = json.dumps([part.weight, part.identity], sort_keys=True, default=str)
             hashes[name] = hashlib.sha256(description.encode()).hexdigest()
-        return hashes
+        return hashes | self.pinned_hashes
+
+    def user_functions(self) -> list[WeightedReward]:
+        return [part for part in self._weighted_rewards.values() if part.key is not None]
 
     async def close(self) -> None:
         """Closes every reward, even if one of them raises, and then raises the first error."""

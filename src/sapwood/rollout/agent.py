@@ -15,7 +15,12 @@ import numpy as np
 from sapwood.episode import Episode, GuidedTask, Stop, Task, Turn
 from sapwood.rollout.actor import Actor, ConversationOptions, ScriptedActor
 from sapwood.utils.stopwatch import Stopwatch
-from sapwood.utils.text import redact
+from sapwood.utils.text import redact, shortened, shortened_messages
+
+NOT_FINITE_SAMPLE = "the sampler gave a log-probability that is not finite"
+_MAX_NOTE_CHARACTERS = 5_000
+# Rewards may read an observation that came too late for the model, but a step must not hold gigabytes.
+_MAX_UNSEEN_CHARACTERS = 1_000_000
 
 
 class Unscorable(Exception):
@@ -26,7 +31,9 @@ class Unscorable(Exception):
             cause if isinstance(cause, Exception) else None
         )  # What the user's code raised, if it did.
         if isinstance(cause, Exception):
-            cause = redact("".join(traceback.format_exception(cause, limit=-4)))
+            cause = redact(
+                shortened("".join(traceback.format_exception(cause, limit=-4)), _MAX_NOTE_CHARACTERS)
+            )
         super().__init__(cause)
 
 
@@ -61,7 +68,7 @@ class EpisodeModel:
             return ModelReply(None, stop)
         self.turns.append(turn)
         if not np.isfinite(turn.logprobs).all():
-            raise Unscorable("the sampler gave a log-probability that is not finite")
+            raise Unscorable(NOT_FINITE_SAMPLE)
         return ModelReply(turn.action, stop)
 
     def pay(self, reward: Any) -> None:
@@ -78,10 +85,11 @@ class EpisodeModel:
         if state is not None:
             self.turns[-1] = replace(self.turns[-1], payload={**self.turns[-1].payload, "after": state})
 
-    def episode(self, stop: Stop, **fields: Any) -> Episode:
+    def episode(self, stop: Stop, last_observation: Any = None, **fields: Any) -> Episode:
         """Returns what was played. `fields` are the further fields of `Episode` that the agent knows."""
         notes = {name: str(failure) for name, failure in self.failures.items()}
-        return Episode(self._task, tuple(self.turns), stop, parts=self.rewards, notes=notes, **fields)
+        unseen = shortened_messages(last_observation, _MAX_UNSEEN_CHARACTERS)
+        return Episode(self._task, tuple(self.turns), stop, unseen, parts=self.rewards, notes=notes, **fields)
 
     def _given_turn(self, observation: Any) -> tuple[Turn | None, Stop | None] | None:
         """Takes the next turn without sampling, if the task prescribes it."""

@@ -103,6 +103,12 @@ class ChatSetup:
             in_reasoning=bool(all_stop_strings) and self.reader.opened(prompt.tolist()),
         )
 
+    def cannot_fit(self, messages: Sequence[Message]) -> bool:
+        """Whether the messages are so much longer than the context that they need not be tokenized whole."""
+        return self.template.is_surely_longer(
+            "".join(message["content"] for message in messages), self.context
+        )
+
     def is_bare(self, messages: Sequence[Message], tools: Schemas) -> bool:
         """Returns whether the prompt is given to the model as plain text, with no chat template around it."""
         return (
@@ -140,7 +146,9 @@ class ChatSetup:
                 if shape not in template_bytes:
                     placeholders = [{**message, "content": "a"} for message in messages]
                     template_bytes[shape] = len(self.format.render(placeholders, tools).encode())
-                if content_bytes + template_bytes[shape] > max_prompt_tokens:
+                if content_bytes > self.context and self.cannot_fit(messages):
+                    too_long.append(f"{task.place} ({content_bytes:,} bytes)")
+                elif content_bytes + template_bytes[shape] > max_prompt_tokens:
                     length = len(self.prompt_ids(messages, tools))
                     if length > max_prompt_tokens:
                         too_long.append(f"{task.place} ({length} tokens)")
@@ -177,6 +185,8 @@ class Conversation:
         assert self._ask is not None
         if self._history and self._exceeds_tool_limit(observation):
             return None, Stop.TOOL_OUTPUT
+        if chat.cannot_fit(observation):
+            return None, Stop.CONTEXT
         context = self._add_observation(observation)
         room = min(chat.max_turn_tokens, chat.context - len(context))
         if room < chat.min_reply_tokens:
@@ -193,7 +203,7 @@ class Conversation:
 
     def look(self, observation: list[Message]) -> np.ndarray | None:
         """Returns the token ids with which a further turn would begin, or None if they do not fit."""
-        if self._exceeds_tool_limit(observation):
+        if self._exceeds_tool_limit(observation) or self._chat.cannot_fit(observation):
             return None
         context = self._add_observation(observation)
         return context if len(context) <= self._chat.context else None
@@ -268,6 +278,8 @@ class Conversation:
         template = self._chat.template
         limit = self._chat.config.max_tool_tokens
         text = "".join(message["content"] for message in observation)
+        if template.is_surely_longer(text, limit):
+            return True
         if len(text.encode(errors="replace")) <= limit:  # A token is at least a byte.
             return False
         return len(template.encode(template.escape_special_tokens(text))) > limit

@@ -90,11 +90,12 @@ class Journal:
         if len(self._first_steps) < health.WINDOW:
             self._first_steps.append(metrics)
 
-    def warn(self, step: int, warnings: Iterable[tuple[str, str]]) -> None:
+    def warn(self, step: int, warnings: Iterable[tuple[str, str]], always: bool = False) -> None:
         """Shows and records each (kind, message) pair, unless a warning of that kind was given recently."""
         for kind, message in warnings:
             if (
-                kind not in self._last_warned_at
+                always
+                or kind not in self._last_warned_at
                 or step >= self._last_warned_at[kind] + _STEPS_BETWEEN_WARNINGS
             ):
                 self._last_warned_at[kind] = step

@@ -8,7 +8,9 @@ from typing import Any
 
 from sapwood.episode import Episode, Group, Turn
 from sapwood.protocols import Batch, Metrics, Plan
+from sapwood.utils.text import shortened_messages
 
+_MAX_UNSEEN_CHARACTERS = 20_000
 _Z = 1.959964  # The normal quantile for a 95% interval.
 
 
@@ -111,6 +113,11 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
     return record
 
 
+def _unseen(episode: Episode) -> Any:
+    """The model never read the last observation, so nothing has limited its length."""
+    return shortened_messages(episode.last_observation, _MAX_UNSEEN_CHARACTERS)
+
+
 def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None) -> Iterator[dict[str, Any]]:
     """Yields a record of each episode, for the run folder. An evaluation has no `plan`, and no advantages."""
     trained = {*(target.episode for target in plan.targets), *plan.merged} if plan else set()
@@ -132,6 +139,6 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 **({} if episode.branch_of is None else {"branch_of": episode.branch_of}),
                 # An episode of numeric actions can have thousands of turns. Its trace holds them compactly.
                 "turns": [_turn_record(turn) for turn in episode.turns] if episode.is_text else [],
-                "last_observation": episode.last_observation if episode.is_text else None,
+                "last_observation": _unseen(episode) if episode.is_text else None,
                 **({"trace": episode.trace} if episode.trace else {}),
             }

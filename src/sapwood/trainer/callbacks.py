@@ -10,6 +10,7 @@ from typing import Any
 
 from sapwood.errors import BadInput, RunFailed
 from sapwood.settings import nearest
+from sapwood.utils.run_marker import unmarked
 from sapwood.utils.text import redact
 from sapwood.utils.usercode import load_object
 
@@ -125,7 +126,8 @@ class CallbackList:
     def emit(self, event: str, step: int, **details: Any) -> None:
         for hook in self._hooks[f"on_{event}"]:
             try:  # The details are copied, so that no callback can change the run's records.
-                hook(Event(self._path, self._stage, step, self._stop, **copy.deepcopy(details)))
+                with unmarked():  # A callback may start a process that is meant to outlive the run.
+                    hook(Event(self._path, self._stage, step, self._stop, **copy.deepcopy(details)))
             except Exception as error:
                 trace = redact("".join(traceback.format_exception(error, limit=-4)))
                 raise RunFailed(f"a callback failed in on_{event}, at step {step}:\n{trace}") from error

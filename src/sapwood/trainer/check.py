@@ -42,7 +42,7 @@ def check_recipe(recipe: Recipe) -> Iterator[Finding]:
         stages = Stages(recipe, Terminal(), stack)
         if (manifest := folder.look()) and (steps := folder.lines("metrics.jsonl")):
             found = FolderState(folder.path, upgraded(manifest, folder.path))
-            check_changes(found, stages.plan(), steps[-1]["stage"])
+            check_changes(found, stages.plan(manifest), steps[-1]["stage"])
             yield Finding("ok", f"{folder.path} holds this run already, so `train` will resume it.")
         for number, runtime in enumerate(stages.runtimes):
             if recipe.stages:

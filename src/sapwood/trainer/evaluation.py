@@ -14,6 +14,7 @@ from sapwood.protocols import Metrics
 from sapwood.rollout.player import Timers
 from sapwood.runs.journal import why_unscored
 from sapwood.runs.records import eval_metrics
+from sapwood.trainer.divergence import fail_if_diverged
 from sapwood.trainer.inputs import StageInputs
 from sapwood.utils.seeds import keyed_seed
 
@@ -37,6 +38,7 @@ def evaluate(
         playing = runtime.player.play(tasks, 1, inputs.eval_scorer, Timers(), greedy=True)
         groups = inputs.background.run(playing, check_stop)
     score = eval_metrics([group.episodes[0] for group in groups])
+    fail_if_diverged(groups)
     if score["mean"] is None:
         raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
     return groups, score | {"basis": inputs.basis(name), "seconds": time.perf_counter() - started}

@@ -111,7 +111,7 @@ class StageInputs(StageRewards):
         if built_in_env:
             built_in_env.check(self.data.all_tasks)
         self.brancher: Brancher | None = self._open_brancher(previous)
-        self._env_identity = env_identity(recipe.without_branches())
+        self.env_hashes = env_identity(recipe.without_branches())
         self.recipe = self._with_task_defaults(recipe)
         self.warnings = list(self.tasks.warnings)
 
@@ -162,7 +162,7 @@ class StageInputs(StageRewards):
 
     def basis(self, name: str) -> str:
         """Returns a hash of a held-out set and how it is played and scored. Only like scores are compared."""
-        env = [self._env_identity] if self._env_identity else []
+        env = [self.env_hashes] if self.env_hashes else []
         return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint(), *env])
 
 

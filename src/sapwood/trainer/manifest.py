@@ -32,7 +32,7 @@ def new_manifest(stages: Sequence[StageInputs], recipe: Recipe) -> Manifest:
         "data": by_stage([inputs.tasks.fingerprint for inputs in stages]),
         "reading": by_stage([inputs.tasks.reading for inputs in stages]),
         "rewards": by_stage([inputs.fingerprint() for inputs in stages]),
-        "env": by_stage([env_identity(inputs.recipe) for inputs in stages]),
+        "env": by_stage([env_identity(inputs.recipe) | inputs.env_hashes for inputs in stages]),
         "algorithms": [_without_file(inputs.recipe.algorithm.name) for inputs in stages],
         "critics": [inputs.recipe.algorithm.needs_critic for inputs in stages],
         "settings": guarded_settings(recipe),
@@ -79,7 +79,7 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
 def by_stage(hashes: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """Merges a table of hashes for each stage into one. The names of later stages get a prefix."""
     return {
-        _prefix(number) + name: digest
+        stage_prefix(number) + name: digest
         for number, table in enumerate(hashes)
         for name, digest in table.items()
     }
@@ -87,7 +87,7 @@ def by_stage(hashes: Sequence[Mapping[str, str]]) -> dict[str, str]:
 
 def for_one_stage(manifest: Manifest, number: int) -> Manifest:
     """Returns the manifest as it would be if the run had only that stage's data, rewards and environment."""
-    prefix = _prefix(number)
+    prefix = stage_prefix(number)
 
     def is_of_stage(name: str) -> bool:
         return name.startswith(prefix) if number else not name.startswith("stages.")
@@ -101,7 +101,8 @@ def for_one_stage(manifest: Manifest, number: int) -> Manifest:
     return manifest | tables
 
 
-def _prefix(stage: int) -> str:
+def stage_prefix(stage: int) -> str:
+    """Returns what comes before the name of a stage's hash in the manifest."""
     return f"stages.{stage}." if stage else ""
 
 

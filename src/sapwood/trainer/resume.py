@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ class FolderState:
     stage_ends: Sequence[Metrics] = ()
     evals: Sequence[Metrics] = ()
     summary: Metrics | None = None
-    export_is_current: bool = False  # The summary and `model/` are those of `step`, and are undamaged.
+    export_is_current: bool = False  # `model/` is undamaged, and neither it nor the summary is behind `step`.
     added_to_export: Sequence[str] = ()  # Files that the user has put in `model/`.
 
     @classmethod
@@ -46,7 +46,9 @@ class FolderState:
         step = checkpoints.latest(warn) or 0
         summary = read_json(path / "summary.json") if (path / "summary.json").exists() else None
         exported = manifest.get("export", {})
-        summary_is_current = summary is not None and summary["steps"] == step
+        summary_is_current = summary is not None and summary["steps"] == max(
+            step, manifest.get("export_step", 0)
+        )
         return cls(
             path=path,
             manifest=upgraded(manifest, path),
@@ -70,6 +72,8 @@ class RunPlan:
     last_eval: EvalConfig = field(default_factory=EvalConfig)  # That of the last stage.
     accept_changes: Sequence[str] = ()
     has_stages: bool = False  # The recipe has [[stages]], so messages name the stage.
+    changed_data: Sequence[str] = ()  # Why the hashes of functions from Python differ, if their data does.
+    changed_data_of_files: Sequence[str] = ()  # The same for named functions, whose hashes do not show it.
 
 
 class FolderAction(Enum):
@@ -97,17 +101,21 @@ def decide(folder: FolderState, plan: RunPlan) -> Decision:
         )
     changes = find_changes(folder.manifest, plan.manifest)
     accepted = {}
-    if folder.step or folder.has_metrics:
+    # A run that failed before its first checkpoint has nothing to lose, so it may be mended and run again.
+    has_failed = folder.summary is not None and folder.summary["status"] == "failed"
+    if folder.step or (folder.has_metrics and not has_failed):
         check_changes(folder, plan, StagePosition.during(folder.step, folder.stage_ends).stage)
         accepted = changes
 
     if changes and not folder.step:  # With no checkpoint, the records hold only if nothing has changed.
         decision = Decision(FolderAction.START, accepted_changes=accepted)
     else:
-        position = _find_position(folder, plan.stage_steps)
-        if not changes and (message := _why_nothing_is_left(folder, plan, position)):
+        # The run has got as far as its export, even if the checkpoint of that step has since been lost.
+        reached = replace(folder, step=max(folder.step, folder.manifest.get("export_step", 0)))
+        position = _find_position(reached, plan.stage_steps)
+        if not changes and (message := _why_nothing_is_left(reached, plan, position)):
             return Decision(FolderAction.REPORT, position, message=message)
-        decision = Decision(FolderAction.RESUME, position, accepted)
+        decision = Decision(FolderAction.RESUME, _find_position(folder, plan.stage_steps), accepted)
     if folder.added_to_export:
         added = folder.path / "model" / folder.added_to_export[0]
         raise BadInput(f"{added}: the next export would remove it; move it elsewhere first")
@@ -130,6 +138,7 @@ def check_changes(folder: FolderState, plan: RunPlan, stage: int) -> None:
         raise BadInput(
             f"{folder.path} holds a run that differs from this recipe:\n"
             + "".join(f"  {kind}: {changes[kind]}\n" for kind in refused)
+            + "".join(f"  ({reason})\n" for reason in plan.changed_data)
             + f"Set another `out` to start afresh, or accept_changes={','.join(changes)} "
             "to go on from its checkpoint."
         )

@@ -7,8 +7,9 @@ from sapwood.config.recipe import Recipe
 from sapwood.runs.terminal import Terminal
 from sapwood.trainer.callbacks import load_callback
 from sapwood.trainer.inputs import naming_stage, read_inputs
-from sapwood.trainer.manifest import new_manifest
+from sapwood.trainer.manifest import Manifest, new_manifest
 from sapwood.trainer.resume import RunPlan
+from sapwood.trainer.user_data import UserData
 
 
 class Stages:
@@ -16,6 +17,7 @@ class Stages:
 
     def __init__(self, recipe: Recipe, terminal: Terminal, stack: ExitStack) -> None:
         self.inputs = read_inputs(recipe, stack)
+        self.user_data = UserData(self.inputs)
         self._callbacks: dict[Any, Any] = {}
         self.callbacks = [list(map(self._callback, inputs.recipe.callbacks)) for inputs in self.inputs]
         self.all_callbacks = list(self._callbacks.values())
@@ -38,10 +40,13 @@ class Stages:
             self._callbacks[key] = load_callback(entry)
         return self._callbacks[key]
 
-    def plan(self) -> RunPlan:
-        """Returns what the recipe asks for. This hashes the model's files."""
+    def plan(self, earlier: Manifest | None) -> RunPlan:
+        """Returns what the recipe asks of a folder with that manifest. This hashes the model's files."""
+        changed_data = self.user_data.compare(earlier) if earlier else {}
         return RunPlan(
-            manifest=new_manifest(self.inputs, self.recipe),
+            manifest=new_manifest(self.inputs, self.recipe) | {"user_data": self.user_data.record()},
+            changed_data=self.user_data.describe(changed_data, named=False),
+            changed_data_of_files=self.user_data.describe(changed_data, named=True),
             stage_steps=[inputs.recipe.steps for inputs in self.inputs],
             last_eval=self.inputs[-1].recipe.eval,
             accept_changes=self.recipe.accept_changes,

@@ -1,5 +1,6 @@
 """The state of a run that is under way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sapwood.runs.checkpoints import Checkpoints
@@ -18,7 +19,12 @@ class RunState:
     journal: Journal
     signals: Signals
     clock: Clock
+    note_user_state: Callable[[], None]  # Records which variables of the user's code have changed so far.
     position: StagePosition
     step: int  # The number of steps that are done, in all stages.
     saved_step: int  # The step of the latest checkpoint, or 0.
     can_save: bool = True  # The weights, the source and the records are all those of `step`.
+    # The last step changed nothing because none of its episodes could be scored, so a retry should repeat it.
+    last_step_failed: bool = False
+    # The step of the latest update by this process, until the weights that it made have proved usable.
+    untested_since: int | None = None

@@ -1,5 +1,6 @@
 """Stops a run for a reason that comes from outside the loop: a signal, or the time limit."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -10,13 +11,13 @@ from typing import Any, Self
 from sapwood.errors import BudgetReached
 from sapwood.runs.ledger import Ledger
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RECORD_SECONDS = 5.0  # Time is charged to the ledger once this much has passed.
 _REPEAT_SECONDS = 1.0  # `make` and `timeout` pass one Ctrl-C on twice, within this time.
 
 
 class Signals:
-    """Handles SIGINT and SIGTERM while it is entered.
+    """Handles Ctrl-C, SIGTERM and the SIGHUP of a closed terminal while it is entered.
 
     The first signal makes `check` raise, so that the run stops where a checkpoint can be saved. A later one
     ends the process at once.
@@ -28,7 +29,9 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous_handlers = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+            for number in _SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As by nohup.
+                    self._previous_handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -38,8 +41,9 @@ class Signals:
     def _receive(self, number: int, _: FrameType | None) -> None:
         if self._first_signal_time is None:
             self._first_signal_time = time.monotonic()
-            os.write(2, b"\nStopping, and saving a checkpoint. Press Ctrl-C again to quit without one.\n")
-        elif time.monotonic() - self._first_signal_time > _REPEAT_SECONDS:
+            with contextlib.suppress(OSError):  # The same Ctrl-C may have ended the reader of a pipe.
+                os.write(2, b"\nStopping, and saving a checkpoint. Press Ctrl-C again to quit without one.\n")
+        elif number != signal.SIGHUP and time.monotonic() - self._first_signal_time > _REPEAT_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 

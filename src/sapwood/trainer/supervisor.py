@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.errors import RunFailed
-from sapwood.learner.local import NOT_FINITE
-from sapwood.protocols import Batch, Metrics, Plan
+from sapwood.errors import Diverged, RunFailed
+from sapwood.protocols import NOT_FINITE, Batch, Metrics, Plan
 from sapwood.runs.files import to_json
 from sapwood.runs.journal import best_step, of_stage, why_unscored
 from sapwood.runs.records import episode_records, step_metrics
 from sapwood.trainer.callbacks import CallbackList
+from sapwood.trainer.divergence import fail_if_diverged
 from sapwood.trainer.evaluation import evaluate, worst_cost
 from sapwood.trainer.position import early_stop
 from sapwood.trainer.runtime import StageRuntime
@@ -68,7 +68,10 @@ class StageSupervisor:
         if reason := self._reason_to_stop_early():
             self.stopped_by = reason
             return False
-        if self._is_due(self._recipe.checkpoint.every) or self.step == best_step(self._run.journal.evals):
+        is_due = self._is_due(self._recipe.checkpoint.every) or self.step == best_step(
+            self._run.journal.evals
+        )
+        if is_due and not self._run.last_step_failed:
             self.save()
             self.prune_checkpoints()
         self.check_stop()
@@ -80,6 +83,9 @@ class StageSupervisor:
         self.callbacks.emit(event, self.step + 1, **details)
 
     def before_update(self, batch: Batch) -> None:
+        fail_if_diverged(batch.groups)
+        if self._is_unscored(batch) and not self._run.last_step_failed:
+            self.save()  # If the reward stays down, a retry begins here and uses up no steps.
         if self.callbacks.listens_to("episode") or self.callbacks.listens_to("reward"):
             for record in episode_records(self.step + 1, [*batch.groups, *batch.discarded]):
                 episode = json.loads(to_json(record))
@@ -95,9 +101,19 @@ class StageSupervisor:
         line["seconds"] = now - self._last_step_ended
         self._last_step_ended = now
         self.charge("step", metrics["update_passes"], metrics["optimizer_steps"])
+        if self.step == self._start:
+            self._run.note_user_state()
         self._run.journal.write_step(line, batch, plan)
+        self._warn_of_abandoned_calls()
         self._run.step += 1
         self._run.can_save = True
+        self._run.last_step_failed = self._is_unscored(batch) or metrics["skipped"] == NOT_FINITE
+        if metrics["optimizer_steps"] and metrics["skipped"] != NOT_FINITE:
+            self._run.untested_since = self.step
+            if self._run.saved_step == self.step - 1:  # That checkpoint's weights have now been trained on.
+                self.prune_checkpoints()
+        if metrics["skipped"] == NOT_FINITE:
+            self._run.journal.warn(self.step, [("skipped", f"Step {self.step} was skipped: {NOT_FINITE}.")])
         self.callbacks.emit("step_end", self.step, metrics=line)
         self._fail_if_stuck(batch)
 
@@ -120,6 +136,7 @@ class StageSupervisor:
         """Writes a checkpoint, unless this step has one."""
         if self.step == self._run.saved_step:
             return
+        self._run.note_user_state()
         self._run.folder.flush()
         state = {
             "source": self.source.state(),
@@ -130,11 +147,15 @@ class StageSupervisor:
         self._run.saved_step = self.step
 
     def prune_checkpoints(self) -> None:
-        """Keeps the latest checkpoints, the best one, and the one with which the stage began."""
-        checkpoints = self._run.checkpoints
+        """Keeps the latest checkpoints, the best one, and the one with which the stage began.
+
+        Until the latest weights have proved usable, it also keeps the last checkpoint from before them.
+        """
+        checkpoints, untested_since = self._run.checkpoints, self._run.untested_since
         saved = [step for step in checkpoints.steps() if step <= self._run.saved_step]
         latest = saved[-self._recipe.checkpoint.keep :]
-        checkpoints.keep_only({*latest, self._start, best_step(self._run.journal.evals)})
+        fallback = max((step for step in saved if step < (untested_since or 0)), default=None)
+        checkpoints.keep_only({*latest, fallback, self._start, best_step(self._run.journal.evals)})
 
     def _reason_to_stop_early(self) -> str | None:
         if self.callbacks.wants_stop:
@@ -169,14 +190,25 @@ class StageSupervisor:
                 line = journal.write_eval(self.step, name, groups, score)
                 self.callbacks.emit("evaluation", self.step, metrics=line)
 
+    def _warn_of_abandoned_calls(self) -> None:
+        if names := self._inputs.background.leftovers.unstoppable():
+            message = (
+                f"{len(names)} calls of `{names[0]}` ran out of time and cannot be stopped. If they are "
+                "still computing, they slow the run down. Give that code a time limit of its own."
+            )
+            self._run.journal.warn(self.step + 1, [("abandoned", message)])
+
     def _fail_if_stuck(self, batch: Batch) -> None:
         recent = list(self._run.journal.recent)[-_PATIENCE:]
         if len(recent) == _PATIENCE and all(step["skipped"] == NOT_FINITE for step in recent):
-            raise RunFailed(
-                f"{NOT_FINITE} for {_PATIENCE} steps in a row. Lower optimizer.lr, or check the rewards' size"
-            )
+            raise Diverged(f"{NOT_FINITE} for {_PATIENCE} steps in a row")
         none_scored = recent[-1]["unscored"] and all(step["reward"] is None for step in recent)
         if none_scored and len(recent) >= min(_PATIENCE, self._recipe.steps):
             raise RunFailed(
                 f"no episode could be scored for {len(recent)} steps in a row. {why_unscored(batch.groups)}"
             )
+
+    def _is_unscored(self, batch: Batch) -> bool:
+        """Whether the rewards or the environment failed on every episode. A demonstration needs no score."""
+        rewards = [episode.reward for group in batch.groups for episode in group.episodes]
+        return not self._inputs.data.origin.is_offline and all(reward is None for reward in rewards)

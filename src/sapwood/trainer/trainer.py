@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from sapwood.config.recipe import Recipe
 from sapwood.config.record import to_toml
-from sapwood.errors import BadInput, BudgetReached, RunFailed
+from sapwood.errors import BadInput, BudgetReached, Diverged, RunFailed
 from sapwood.loop import Stage, run_stage
-from sapwood.protocols import Metrics
+from sapwood.protocols import NOT_FINITE, Metrics
 from sapwood.runs import files
 from sapwood.runs.checkpoints import Checkpoints, whole_folder
 from sapwood.runs.folder import RunFolder
@@ -22,14 +22,18 @@ from sapwood.runs.terminal import Terminal
 from sapwood.settings import nearest
 from sapwood.trainer.callbacks import CallbackList
 from sapwood.trainer.changes import change_kinds
+from sapwood.trainer.divergence import discard_diverged
 from sapwood.trainer.inputs import naming_stage
 from sapwood.trainer.model_card import add_card_and_deployment_files
 from sapwood.trainer.position import StagePosition
 from sapwood.trainer.resume import FolderAction, FolderState, decide
+from sapwood.trainer.resume_notices import freely_changed_settings, resume_warnings
 from sapwood.trainer.stages import Stages
 from sapwood.trainer.state import RunState
 from sapwood.trainer.stopping import Clock, Signals
 from sapwood.trainer.summary import Run, result_lines, summarise
+from sapwood.trainer.watchdog import watched
+from sapwood.utils.output import forgiving_output
 
 if TYPE_CHECKING:
     from sapwood.trainer.runtime import StageRuntime
@@ -37,7 +41,7 @@ if TYPE_CHECKING:
 
 
 def train_recipe(recipe: Recipe) -> Run:
-    with ExitStack() as stack:
+    with forgiving_output("stdout", "stderr"), watched(recipe.budget.minutes), ExitStack() as stack:
         return Trainer(recipe, stack).train()
 
 
@@ -71,11 +75,12 @@ class Trainer:
             self._folder.lock()
 
         self._stages = Stages(recipe, self._terminal, stack)
-        self._recipe, self._plan = self._stages.recipe, self._stages.plan()
-        self._manifest = dict(self._plan.manifest)
+        self._recipe = self._stages.recipe
         self._background, self._ledger = self._stages.inputs[0].background, self._stages.inputs[0].ledger
         path = self._folder.path
         self._found = FolderState.read(self._folder, self._terminal.warn) if is_taken else FolderState(path)
+        self._plan = self._stages.plan(self._found.manifest)
+        self._manifest = dict(self._plan.manifest)
         self._decision = decide(self._found, self._plan)
 
     @property
@@ -99,8 +104,12 @@ class Trainer:
             self._enter_stage()
             try:
                 return self._finish(self._train_stages())
-            except BaseException as error:
+            except Diverged as cause:
+                error = discard_diverged(self._run, cause)
                 self._abort(error)
+                raise error from None
+            except BaseException as other_error:
+                self._abort(other_error)
                 raise
 
     def _start_runtime(self, position: StagePosition, step: int) -> None:
@@ -131,13 +140,40 @@ class Trainer:
             files.write_lines(folder.path / "stages.jsonl", position.ends)
         self._manifest["hardware"] = self._stages.runtimes[position.stage].facts
         folder.write_json("manifest.json", self._manifest)
+        changed_settings = freely_changed_settings(self._found, self._recipe) if step else []
         files.write_whole(folder.path / "recipe.toml", to_toml(self._recipe))
         self._ledger.open(folder.path / "ledger.jsonl")
         sinks = open_sinks(self._recipe.log, folder.path, step)
         for sink in sinks:
             self._stack.callback(sink.close)
         journal, clock = Journal(folder, self._terminal, sinks), Clock(self._ledger, self._started)
-        return RunState(folder, self._checkpoints, journal, signals, clock, position, step, saved_step=step)
+        if changed_settings:
+            self._terminal.say(f"Since the run last trained, {', '.join(changed_settings)}.")
+        warnings = [
+            *resume_warnings(self._found, self._manifest, self._stages.runtimes[position.stage].recipe)
+        ]
+        warnings += [
+            f"{change} since the run last trained." for change in self._plan.changed_data_of_files if step
+        ]
+        if warnings:
+            journal.warn(step, [("resume", " ".join(warnings))], always=True)
+        return RunState(
+            folder,
+            self._checkpoints,
+            journal,
+            signals,
+            clock,
+            self._note_user_state,
+            position,
+            step,
+            saved_step=step,
+        )
+
+    def _note_user_state(self) -> None:
+        record = self._stages.user_data.record()
+        if record != self._manifest["user_data"]:
+            self._manifest["user_data"] = record
+            self._folder.write_json("manifest.json", self._manifest)
 
     def _enter_stage(self) -> None:
         from sapwood.trainer.supervisor import StageSupervisor  # This imports torch.
@@ -226,7 +262,15 @@ class Trainer:
                 export, runtime.spec, self._recipe, self._folder, run.position.stage, run.step
             )
             hashes = hash_files(export)
-        self._folder.write_json("manifest.json", self._manifest | {"export": hashes, "export_step": run.step})
+        self._manifest |= {
+            "export": hashes,
+            "export_step": run.step,
+            "user_data": self._stages.user_data.record(),
+        }
+        self._folder.write_json("manifest.json", self._manifest)
+        run.untested_since = None  # The export has been loaded again and gave finite logits.
+        self._supervisor.prune_checkpoints()
+        self._warn_of_skipped_steps()
         self._supervisor.charge("finish")
         if self._ledger.account.open:
             raise RunFailed(f"the run ended with {len(self._ledger.account.open)} reservations still open")
@@ -235,22 +279,43 @@ class Trainer:
         callbacks.emit("train_end", run.step, metrics=summary)
         return self._report(summary)
 
+    def _warn_of_skipped_steps(self) -> None:
+        """Keeps a run that made few updates or none from looking like a success."""
+        steps = self._folder.lines("metrics.jsonl")
+        skipped = [step for step in steps if not step["optimizer_steps"]]
+        failed = sum(step["reward"] is None or step["skipped"] == NOT_FINITE for step in skipped)
+        if len(skipped) == len(steps) > 0:
+            message = f"None of the {len(steps)} steps made an update, so the model is as it was."
+        elif failed:
+            message = (
+                f"{failed} of {len(steps)} steps were skipped, since nothing was scored or {NOT_FINITE}."
+            )
+        else:
+            return
+        self._run.journal.warn(self._run.step, [("skipped", message)], always=True)
+
     def _abort(self, error: BaseException) -> None:
         """Saves what it can of a run that has stopped. A full disk here must not hide the first error."""
         self._background.cancel_all()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(OSError, RunFailed):
-            if self._run.can_save and not isinstance(error, OSError):
+            # A retry must repeat the steps that failed, and must not begin with diverged weights.
+            is_worth_saving = status == "interrupted" or not self._run.last_step_failed
+            if self._run.can_save and is_worth_saving and not isinstance(error, OSError | Diverged):
                 self._supervisor.save()
                 if status == "interrupted":  # After a failure, the latest weights may be its cause.
+                    self._run.untested_since = None
                     self._supervisor.prune_checkpoints()
+        with contextlib.suppress(OSError):
+            self._note_user_state()
         with contextlib.suppress(RunFailed):
             self._supervisor.charge(status)
         with contextlib.suppress(OSError):
             self._write_summary(status, f"{type(error).__name__}: {error}" if status == "failed" else None)
         self._terminal.close()
         if saved := self._checkpoints.steps():
-            self._terminal.say(f"The same command resumes from step {saved[-1]}.")
+            command = "That" if isinstance(error, Diverged) else "The same command"
+            self._terminal.say(f"{command} resumes from step {saved[-1]}.")
 
     def _summary(self, status: str, reason: str | None) -> Metrics:
         evals, ends = self._run.journal.evals, self._folder.lines("stages.jsonl")

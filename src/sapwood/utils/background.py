@@ -10,6 +10,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
+from sapwood.utils.leftovers import Interrupted, Leftovers
+from sapwood.utils.user_loop import UserLoop
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
@@ -17,6 +20,11 @@ _CLOSE_SECONDS = 20.0
 _current_loop: contextvars.ContextVar["BackgroundLoop | None"] = contextvars.ContextVar(
     "background", default=None
 )
+
+
+def current_background() -> "BackgroundLoop | None":
+    """Returns the loop that started the calling code, if one did."""
+    return _current_loop.get()
 
 
 def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
@@ -33,11 +41,19 @@ def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
+def _until_interrupted(work: Callable[..., None], *arguments: Any) -> None:
+    """Runs a thread's work. An interrupt that was meant for the user's code may arrive just after it."""
+    with contextlib.suppress(Interrupted):
+        work(*arguments)
+
+
 async def in_thread(call: Callable[[], T]) -> T:
     """Runs blocking code in a daemon thread, so that a call that never returns cannot block the exit."""
     future: Future[T] = Future()
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(_fulfil, future, call), daemon=True).start()
+    threading.Thread(
+        target=context.run, args=(_until_interrupted, _fulfil, future, call), daemon=True
+    ).start()
     return await asyncio.wrap_future(future)
 
 
@@ -77,7 +93,7 @@ class DedicatedThread:
     async def call(self, call: Callable[[], T]) -> T:
         if not self._started:
             self._started = True
-            threading.Thread(target=self._serve, daemon=True).start()
+            threading.Thread(target=_until_interrupted, args=(self._serve,), daemon=True).start()
         future: Future[T] = Future()
         self._calls.put(partial(_fulfil, future, call))
         return await asyncio.wrap_future(future)
@@ -96,6 +112,9 @@ class BackgroundLoop:
 
     def __init__(self) -> None:
         self.main_thread_calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.leftovers = Leftovers()
+        self.user_loop = UserLoop(self.leftovers)
+        self.at_close: list[Callable[[], None]] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sapwood-events", daemon=True)
         self._thread.start()
@@ -138,12 +157,16 @@ class BackgroundLoop:
             if tasks:
                 await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
 
-        with contextlib.suppress(TimeoutError):  # A user's coroutine may be blocking the event loop.
+        with contextlib.suppress(TimeoutError):
             self.start(cancel()).result(timeout=_CLOSE_SECONDS + 1)
 
     def close(self) -> None:
-        """Cancels all work, and stops the loop and its thread."""
+        """Cancels all work, stops the loop and its thread, and ends what the user's code has left running."""
         self.cancel_all()
+        for callback in self.at_close:
+            callback()
+        self.user_loop.close()
+        self.leftovers.kill_children()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CLOSE_SECONDS)
         if not self._thread.is_alive():

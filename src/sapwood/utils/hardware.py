@@ -61,6 +61,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def stop_keeping_freed_memory() -> None:
+    """Undoes `keep_freed_memory`. The threshold is the highest that glibc would choose by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 26)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def return_free_memory() -> None:
     """Makes glibc return the memory that small tensors have freed, which it cannot reuse for large ones."""
     if platform.libc_ver()[0] == "glibc":

@@ -29,7 +29,7 @@ def _build_model(make: Callable[[], Any]) -> tempfile.TemporaryDirectory[str]:
     import torch
 
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         model, tokenizer = make()
     folder = tempfile.TemporaryDirectory(prefix="sapwood-model-")
     model.save_pretrained(folder.name)

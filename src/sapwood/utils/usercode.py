@@ -52,13 +52,13 @@ def load_file(path: Path) -> ModuleType:
     # The name includes a hash of the content, so that a file edited between two runs is read again.
     stem = re.sub(r"\W", "_", path.stem)
     name = f"sapwood_user_{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # This lets the file import its neighbours.
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         module = importlib.util.module_from_spec(spec)
         sys.modules[name] = module
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # This lets the file import its neighbours.
         try:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
         except BaseException:

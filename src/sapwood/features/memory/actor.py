@@ -182,6 +182,8 @@ class MemoryActor:
 
     async def act(self, observation: list[Message]) -> tuple[Turn | None, Stop | None]:
         chat = self._chat
+        if any(chat.cannot_fit([message]) for message in observation):
+            return None, Stop.CONTEXT
         payload = self._observe(observation)
         assert self._ask is not None
         prompt = payload["context"]

@@ -115,7 +115,7 @@ class MemoryPolicy(CausalPolicy):
             if value != getattr(actual_shape, key):
                 raise BadInput(f"memory.{key}: {saved} has {getattr(actual_shape, key)}; leave it out")
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             self.model.add_slots(actual_shape)
         if saved:
             load_memory_weights(self.model.memory, saved)

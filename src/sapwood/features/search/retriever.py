@@ -1,10 +1,10 @@
 """Gets passages for a query from the embedded index, the user's function, or a service."""
 
 import asyncio
-import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import httpx
@@ -12,10 +12,10 @@ import httpx
 from sapwood.errors import BadInput
 from sapwood.features.search.corpus import to_passage
 from sapwood.features.search.protocol import Passage
-from sapwood.utils.background import in_thread
 from sapwood.utils.http import BlockingHttpClient
 from sapwood.utils.outage import Outage
 from sapwood.utils.text import redact
+from sapwood.utils.user_calls import call_user
 
 _MAX_CONCURRENT_QUERIES = 16
 _CACHED_QUERIES = 4096
@@ -96,10 +96,7 @@ class Retriever:
 
     async def _ask(self, query: str) -> list[Passage]:
         try:
-            async with asyncio.timeout(self._timeout):
-                hits = await in_thread(lambda: self._find(query, self._top_k))
-                if inspect.isawaitable(hits):
-                    hits = await hits
+            hits = await call_user(partial(self._find, query, self._top_k), self._timeout)
             if not isinstance(hits, list | tuple):
                 raise ValueError(f"it must give a list of passages (got {hits!r:.60})")
             passages = {passage.id: passage for passage in map(_as_passage, hits)}

@@ -1,8 +1,7 @@
 """Asks the teacher, a model or a function, for a better query in place of a bad one."""
 
-import asyncio
-import inspect
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from sapwood.errors import BadInput
 from sapwood.features.search.config import TeacherConfig
@@ -11,9 +10,9 @@ from sapwood.rewards.judge.backend import RequestFailed
 from sapwood.rewards.judge.client import Client
 from sapwood.rewards.judge.prompt import Quoter
 from sapwood.runs.ledger import Ledger
-from sapwood.utils.background import in_thread
 from sapwood.utils.outage import Outage
 from sapwood.utils.text import printable, redact
+from sapwood.utils.user_calls import call_user
 from sapwood.utils.usercode import load_object
 
 Rounds = Sequence[Mapping[str, str]]  # Each has a `query` and its `result`. The last is the bad one.
@@ -81,10 +80,7 @@ class Teacher:
     async def _ask_function(self, question: str, rounds: Rounds) -> str | None:
         async with self._ledger.reserve("teacher", {"teacher_requests": 1}):
             try:
-                async with asyncio.timeout(self._timeout):
-                    query = await in_thread(lambda: self._function(question, rounds))
-                    if inspect.isawaitable(query):
-                        query = await query
+                query = await call_user(partial(self._function, question, rounds), self._timeout)
             except Exception as error:
                 raise RequestFailed(f"{type(error).__name__}: {error}", transient=False) from None
         if not isinstance(query, str | None):
