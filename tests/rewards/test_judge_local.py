@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from sapwood.config.recipe import Recipe
 from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import BadInput
-from sapwood.features.search.teacher import TeacherConfig
+from sapwood.features.search.config import TeacherConfig
 from sapwood.rewards.judge import Judge, JudgeConfig, prompt
 from sapwood.rewards.judge.client import Client
 from sapwood.runs.ledger import Ledger

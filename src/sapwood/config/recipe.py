@@ -18,12 +18,12 @@ from sapwood import registry
 from sapwood.algorithms.base import Algorithm, read_algorithm
 from sapwood.config import stages
 from sapwood.config.cluster import ClusterConfig
-from sapwood.config.sections import CriticConfig, EvalConfig, FeatureSection, UpdateConfig, as_reward_table
+from sapwood.config.sections import EvalConfig, FeatureSection, UpdateConfig, as_reward_table
 from sapwood.data.tasks import DataConfig
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.envs.catalog import built_in_class
 from sapwood.learner.optim.config import OptimizerConfig
-from sapwood.models.config import LoraConfig
+from sapwood.models.config import CriticConfig, LoraConfig
 from sapwood.policies.base import find_policy
 from sapwood.rollout.config import RolloutConfig
 from sapwood.runs.checkpoints import CheckpointConfig

@@ -1,4 +1,4 @@
-"""The recipe's `[eval]`, `[update]` and `[critic]`, and the base class of a feature's own section."""
+"""The recipe's `[eval]` and `[update]`, and the base class of a feature's own section."""
 
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -36,12 +36,6 @@ class EvalConfig(Config):
 class UpdateConfig(Config):
     pack_tokens: Annotated[PositiveInt, FREE_ON_RESUME] = 2048  # The size of a micro-batch.
     activation_checkpointing: Annotated[bool, FREE_ON_RESUME] = False
-
-
-class CriticConfig(Config):
-    model: Annotated[str | None, Mark.MODEL] = None  # None is a head on the policy's last hidden state.
-    lr: NonNegativeFloat | None = None  # None uses optimizer.lr.
-    weight_decay: NonNegativeFloat = 0.0
 
 
 class FeatureSection(Config):

@@ -1,8 +1,8 @@
-"""The recipe's `[lora]` section."""
+"""The recipe's `[lora]` and `[critic]` sections."""
 
 from typing import Annotated, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from sapwood.settings import HASHED, Config, Mark
 
@@ -20,3 +20,9 @@ class LoraConfig(Config):
         if self.adapter and (self.rank or self.alpha or self.targets):
             raise ValueError("an existing `adapter` brings its own rank, alpha and targets; leave them out")
         return self
+
+
+class CriticConfig(Config):
+    model: Annotated[str | None, Mark.MODEL] = None  # None is a head on the policy's last hidden state.
+    lr: NonNegativeFloat | None = None  # None uses optimizer.lr.
+    weight_decay: NonNegativeFloat = 0.0

@@ -2,21 +2,23 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sapwood.config.recipe import Recipe
-from sapwood.config.sections import CriticConfig
 from sapwood.errors import BadInput
 from sapwood.learner import parameters, state
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.ranks import Ranks
 from sapwood.models.base import TrainablePolicy
+from sapwood.models.config import CriticConfig
 from sapwood.models.policy import CausalPolicy
 from sapwood.policies.base import ParameterGroup, PolicySpec
 from sapwood.runs.files import read_json
 from sapwood.utils.seeds import keyed_seed
+
+if TYPE_CHECKING:
+    from sapwood.config.recipe import Recipe
 
 
 def load_policy(spec: PolicySpec, checkpoint: Path | None = None) -> Any:
@@ -58,7 +60,7 @@ def build_sharded_learner(
     )
 
 
-def _add_critic(recipe: Recipe, policy: TrainablePolicy, start: Path | None) -> None:
+def _add_critic(recipe: "Recipe", policy: TrainablePolicy, start: Path | None) -> None:
     """Adds a critic if the algorithm needs one. If the stage before had the same critic, it is continued."""
     if recipe.algorithm.needs_critic:
         policy.add_critic((recipe.critic or CriticConfig()).model, keyed_seed(recipe.seed, "critic"))

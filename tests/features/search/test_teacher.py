@@ -7,7 +7,7 @@ import pytest
 from sapwood import RunFailed
 from sapwood.errors import BudgetReached
 from sapwood.features.search import retriever
-from sapwood.features.search.teacher import TeacherConfig
+from sapwood.features.search.config import TeacherConfig
 from sapwood.protocols import Batch
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.player import Timers

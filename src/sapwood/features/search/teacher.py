@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sapwood.errors import BadInput
-from sapwood.features.search.config import TeacherConfig
 from sapwood.features.search.protocol import read_move
 from sapwood.rewards.judge.backend import RequestFailed
 from sapwood.rewards.judge.client import Client
@@ -14,6 +14,9 @@ from sapwood.utils.outage import Outage
 from sapwood.utils.text import printable, redact
 from sapwood.utils.user_calls import call_user
 from sapwood.utils.usercode import load_object
+
+if TYPE_CHECKING:
+    from sapwood.features.search.config import TeacherConfig
 
 Rounds = Sequence[Mapping[str, str]]  # Each has a `query` and its `result`. The last is the bad one.
 
@@ -38,7 +41,7 @@ class Teacher:
     the reward's verdict, so its query cannot leak them.
     """
 
-    def __init__(self, config: TeacherConfig, ledger: Ledger) -> None:
+    def __init__(self, config: "TeacherConfig", ledger: Ledger) -> None:
         self.branches = config.branches
         self._timeout = config.timeout
         self._ledger = ledger
