@@ -84,7 +84,7 @@ RECIPE_KEYS = {
     "freeze callbacks stages epochs",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
-    "template_options refill max_staleness max_batch max_envs timeout",
+    "template_options refill max_staleness max_batch cache_tokens max_envs timeout",
     "algorithm": "name loss advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "
     "value_clip credit imitation beta min_reward",
     "critic": "model lr weight_decay",

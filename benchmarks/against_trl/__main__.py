@@ -14,11 +14,11 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
+from hybrid_model import save_hybrid_model
 from trainers import TRL_SETTINGS
 from workloads import (
     ATTEMPTS,
     SHAPES,
-    TASKS_PER_STEP,
     WORKLOADS,
     random_prompts,
     real_prompts,
@@ -34,7 +34,11 @@ def measure(job: dict) -> dict | None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(job))
         command = [sys.executable, Path(__file__).with_name("trainers.py"), folder]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+        # Sapwood shortens its threads' spinning, for the sake of other programs. TRL keeps the default.
+        environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=DEADLINE_SECONDS, env=environment
+        )
         if done.returncode:
             print(f"{job['setting'] or 'Sapwood'} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
             return None
@@ -94,28 +98,34 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
-    parser.add_argument("--tasks", type=int, default=TASKS_PER_STEP)
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one to warm up")
+    parser.add_argument("--tasks", type=int, help="in each step; by default 2, or 1 for `document`")
     parser.add_argument("--attempts", type=int, default=ATTEMPTS)
     options = parser.parse_args()
     steps = options.steps + 1
-    count = steps * options.tasks
-    with tempfile.TemporaryDirectory() as model:
-        if options.shape:
-            os.environ["HF_HUB_OFFLINE"] = "1"
-            save_random_model(options.shape, Path(model))
-        for name in options.workloads:
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        tasks = options.tasks or workload.tasks
+        with tempfile.TemporaryDirectory() as model:
+            if name == "hybrid":
+                save_hybrid_model(Path(model))
+            elif options.shape:
+                save_random_model(options.shape, Path(model))
+            if is_random := name == "hybrid" or options.shape:
+                prompts = random_prompts(name, steps * tasks)
+            else:
+                prompts = real_prompts(name, options.data, options.model, steps * tasks)
             job = {
-                "model": model if options.shape else options.model,
-                "prompts": random_prompts(name, count)
-                if options.shape
-                else real_prompts(name, options.data, count),
-                "new_tokens": WORKLOADS[name].new_tokens,
+                "model": model if is_random else options.model,
+                "prompts": prompts,
+                "new_tokens": workload.new_tokens,
+                "trl_rows": workload.trl_rows,
                 "steps": steps,
+                "tasks": tasks,
+                "attempts": options.attempts,
+                "device": options.device,
             }
-            compare(
-                name, job | {key: vars(options)[key] for key in ("device", "tasks", "attempts")}, options.trl
-            )
+            compare(name, job, options.trl)
 
 
 if __name__ == "__main__":

@@ -73,12 +73,15 @@ def run_trl(job: dict, out: Path) -> dict:
 
         on_train_begin = on_step_end
 
+    rows_in_step = job["tasks"] * job["attempts"]
+    rows_at_once = min(job["trl_rows"] or rows_in_step, rows_in_step)
     config = trl.GRPOConfig(
         output_dir=str(out),
         max_steps=job["steps"],
         use_cpu=job["device"] == "cpu",
         num_generations=job["attempts"],
-        per_device_train_batch_size=job["tasks"] * job["attempts"],
+        per_device_train_batch_size=rows_at_once,
+        gradient_accumulation_steps=rows_in_step // rows_at_once,
         max_completion_length=job["new_tokens"],
         loss_type="dapo",
         optim="adamw_torch_fused",

@@ -14,12 +14,16 @@ class Workload:
     # For models with random weights, the usual size of a real prompt: its shared part, and the rest.
     shared_tokens: int
     own_tokens: int
+    tasks: int = TASKS_PER_STEP
+    trl_rows: int | None = None  # The most rows that TRL can update at once. It accumulates over the rest.
 
 
 WORKLOADS = {
     "tool": Workload(new_tokens=16, shared_tokens=55, own_tokens=26),
     "passage": Workload(new_tokens=16, shared_tokens=24, own_tokens=129),
     "reasoning": Workload(new_tokens=96, shared_tokens=24, own_tokens=42),
+    "document": Workload(new_tokens=32, shared_tokens=24, own_tokens=2976, tasks=1, trl_rows=2),
+    "hybrid": Workload(new_tokens=16, shared_tokens=24, own_tokens=129),  # Always on random weights.
 }
 
 # Llama-like shapes: width, MLP width, layers, heads, key heads, vocabulary.
@@ -36,7 +40,20 @@ def _lines(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def real_prompts(name: str, data: Path, count: int) -> list[list[dict]]:
+def _documents(data: Path, model: str, count: int) -> list[str]:
+    """Returns runs of XQuAD's passages that are cut to the length of the workload `document`."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    ids = tokenizer.encode(
+        "\n\n".join(row["text"] for row in _lines(data / "xquad/corpus.jsonl")), verbose=False
+    )
+    length = WORKLOADS["document"].own_tokens - 10
+    starts = range(0, len(ids) - length, (len(ids) - length) // count)
+    return [f"{tokenizer.decode(ids[start : start + length])}\n\nSum this up." for start in starts]
+
+
+def real_prompts(name: str, data: Path, model: str, count: int) -> list[list[dict]]:
     opening = []
     if name == "tool":
         from sapwood.recipes.quickstart import problems
@@ -47,6 +64,8 @@ def real_prompts(name: str, data: Path, count: int) -> list[list[dict]]:
             {"role": "assistant", "content": "calc(9 - 4)"},
         ]
         texts = [row["question"] for row in problems()]
+    elif name == "document":
+        texts = _documents(data, model, count)
     elif name == "passage":
         passages = {row["id"]: row["text"] for row in _lines(data / "xquad/corpus.jsonl")}
         # One question for each passage, so that the tasks of a step share none.
@@ -64,7 +83,10 @@ def random_prompts(name: str, count: int) -> list[list[dict]]:
         return " ".join(f"w{draw.randrange(1, 500)}" for _ in range(length))
 
     shared = words(workload.shared_tokens)
-    return [[{"role": "user", "content": f"{shared} {words(workload.own_tokens)}"}] for _ in range(count)]
+    # Real passages differ in length, which matters most for a model with recurrent layers.
+    spread = workload.own_tokens // 3 if name == "hybrid" else 0
+    lengths = [workload.own_tokens + draw.randint(-spread, spread) for _ in range(count)]
+    return [[{"role": "user", "content": f"{shared} {words(length)}"}] for length in lengths]
 
 
 def save_random_model(shape: str, folder: Path) -> None:

@@ -15,7 +15,16 @@ from sapwood.episode import Group
 from sapwood.errors import BadInput, RunFailed
 from sapwood.policies.base import make_spec
 from support import tiny
-from support.batches import episode, learner_of, objective, plain_scores, random_groups, sampled_by, turn
+from support.batches import (
+    episode,
+    learner_of,
+    long_groups,
+    objective,
+    plain_scores,
+    random_groups,
+    sampled_by,
+    turn,
+)
 
 TIMEOUT = 200
 
@@ -122,6 +131,27 @@ def test_two_learners_give_the_gradient_and_update_of_one(learners, models, stat
         assert_same_metrics(ours, theirs)
         assert theirs["grad_norm"] > 0.1
     assert theirs["kl"] > 1e-5
+    assert_same_change(before, state(two), state(one))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings"),
+    [
+        ((300, 280, 9), {"algorithm": {"kl": 0.5}}),
+        ((300,), {"lora": {"rank": 3}, "update": {"activation_checkpointing": True}}),
+        ((300, 280, 290), {"algorithm": {"name": "ppo"}, "update": {"activation_checkpointing": True}}),
+    ],
+)
+def test_two_learners_compute_each_long_prompt_once(learners, models, state, lengths, settings):
+    """The ranks get unequal numbers of prompts and of micro-batches, so both kinds of filler are needed."""
+    model = models("qwen3")
+    recipe = recipe_for(model, **settings | {"update": settings.get("update", {}) | {"pack_tokens": 100}})
+    (one, algorithm), two = learner_of(recipe), learners(2, recipe)
+    before, groups = state(one), sampled_by(tiny.plain_model(model), long_groups(lengths))
+    for _ in range(2):
+        ours, theirs = (each.update(algorithm, algorithm.plan(groups).targets, 1.0) for each in (two, one))
+        assert_same_metrics(ours, theirs)
+        assert ours["tokens_trained"] < sum(lengths) + 130 * len(lengths)
     assert_same_change(before, state(two), state(one))
 
 

@@ -8,6 +8,7 @@ import torch
 
 from sapwood.engines import linear
 from sapwood.engines.base import Request
+from sapwood.engines.cache import PAGE_SIZE
 from sapwood.engines.decoding import SequenceState, extend
 from sapwood.engines.local import LocalSampler
 from sapwood.models.config import LoraConfig
@@ -117,15 +118,14 @@ def test_each_distinct_token_is_computed_once_also_across_turns(models):
     assert_sampled_by(tiny.plain_model(models()), second, replies[len(asked) :])
 
 
-@pytest.mark.parametrize(("max_batch", "capacity"), [(1, 10_000), (64, 45), (64, 1)])
+@pytest.mark.parametrize(("max_batch", "capacity"), [(1, 10_000), (64, 300), (64, 1)])
 def test_replies_do_not_depend_on_batching_or_on_a_small_cache(models, max_batch, capacity):
     policy = policy_for(models())
     expected = generate(LocalSampler(policy, 64), requests())
-    sampler = LocalSampler(policy, max_batch)
-    sampler.engine.cache.capacity = capacity
+    sampler = LocalSampler(policy, max_batch, cache_tokens=capacity)
     replies = generate(sampler, requests())
     assert [reply.tokens.tolist() for reply in replies] == [reply.tokens.tolist() for reply in expected]
-    assert sampler.engine.cache._size <= max(capacity, 32)
+    assert sampler.engine.cache.page_count <= max(capacity // PAGE_SIZE, 3)
 
 
 def test_tokens_follow_the_distribution():
@@ -211,6 +211,21 @@ def test_the_learner_gets_the_samplers_memory_and_sampling_goes_on_without_an_up
     policy.score(policy.pack([episode(turn([5, 6], [7]))])[0])
     copies = [one.matrix for one in sampler.engine.runner.network.modules() if hasattr(one, "matrix")]
     assert copies and not any(copy.numel() for copy in copies)
-    assert sampler.engine.cache.room == sampler.engine.cache.capacity
+    assert not sampler.engine.cache.page_count and not sampler.engine.cache._layers
     after = generate(sampler, asked)
     assert [reply.logprobs.tolist() for reply in after] == [reply.logprobs.tolist() for reply in before]
+
+
+def test_no_room_is_reserved_for_tokens_that_are_never_sampled(models):
+    asked = [Request(np.array([5, number]), 900, 1.0, 0, frozenset(range(999))) for number in range(8)]
+    sampler = LocalSampler(policy_for(models()), 8, cache_tokens=20 * PAGE_SIZE)
+    assert len(generate(sampler, asked)) == 8 and sampler.forward_passes == 1
+
+
+def test_a_full_cache_sends_sequences_back_and_they_sample_the_same(models):
+    policy, asked = policy_for(models()), requests(4, max_tokens=200)
+    roomy, tight = LocalSampler(policy, 8), LocalSampler(policy, 8, cache_tokens=8 * PAGE_SIZE)
+    expected, replies = generate(roomy, asked), generate(tight, asked)
+    assert [reply.tokens.tolist() for reply in replies] == [reply.tokens.tolist() for reply in expected]
+    assert tight.engine.cache.page_count <= 8 < roomy.engine.cache.page_count
+    assert tight.engine.tokens_computed > roomy.engine.tokens_computed

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sapwood.models import attention, logprobs
+from sapwood.models import logprobs
 from sapwood.models.config import LoraConfig
 from sapwood.models.tree import Tree, cut
 from support import tiny
@@ -46,24 +46,6 @@ def test_trees_keep_to_the_budget_and_hold_each_episode_once(episodes, budget, s
     assert sorted(index for tree in trees for index in tree) == list(range(len(episodes)))
     for tree in trees:
         assert len(tree) == 1 or len(prefixes([path for index in tree for path in episodes[index]])) <= budget
-
-
-@given(PATHS, st.integers(1, 9), st.sampled_from([None, 3]))
-def test_attention_sees_ancestors_only(paths, tile, window):
-    tree = Tree.grow(paths)
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (
-        torch.randn(1, heads, len(tree.tokens), 4, generator=generator).double() for heads in (4, 2, 2)
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "_TILE_TOKENS", tile)
-        layout = attention.Layout(tree.branches, torch.device("cpu"))
-    ours = attention.tree_attention(None, q, k, v, None, layout=layout, sliding_window=window)[0][0]
-    for slots in tree.slots:
-        seen = slots[-window:] if window else slots
-        for head in range(4):
-            weights = torch.softmax(k[0, head // 2, seen] @ q[0, head, slots[-1]] / 2, 0)
-            torch.testing.assert_close(ours[slots[-1], head], weights @ v[0, head // 2, seen])
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -95,3 +95,16 @@ def sgd_step(policy, goal, groups):
     learner = LocalLearner(policy, torch.optim.SGD(trainable.values(), lr=1.0), max_grad_norm=0)
     metrics = learner.update(goal, goal.plan(groups).targets, 1.0)
     return {name: before[name] - p.detach() for name, p in trainable.items()}, metrics
+
+
+def long_groups(lengths=(300, 280, 9)):
+    """Groups with prompts of these lengths, unequal numbers of replies, and some second turns."""
+    random, groups = np.random.default_rng(0), []
+    for number, length in enumerate(lengths):
+        prompt, members = random.integers(0, 200, length).tolist(), []
+        for member in range(6 - number):
+            reply = random.integers(0, 200, 12 + member).tolist()
+            turns = [turn(prompt, reply), turn([*prompt, *reply, 7, 8], [9, 10])][: 1 + member % 2]
+            members.append(episode(*turns, reward=float(random.random())))
+        groups.append(Group(tuple(members)))
+    return groups

@@ -217,6 +217,8 @@ class Recipe(Config):
             raise ValueError("eval.stop_at and eval.patience need eval.every")
         if self.eval.min_gain and not self.eval.patience:
             raise ValueError("eval.min_gain needs eval.patience")
+        if self.rollout.cache_tokens and self.engine:
+            raise ValueError("rollout.cache_tokens has no effect with [engine]; the server has its own cache")
         if self.env_options and self.env is None:
             raise ValueError("`env_options` needs an `env`")
         if self.max_turns > 1 and not self.has_turns:

@@ -1,5 +1,6 @@
 """Tracks a completion while it is being generated, and samples its next token from the logits."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -41,7 +42,7 @@ class SequenceState:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
-        is_unusable = self.abandoned or not np.isfinite(logprob)
+        is_unusable = self.abandoned or not math.isfinite(logprob)
         self.stopped = is_unusable or token in self.request.stop_ids or self._wrote_stop_string()
 
     def _wrote_stop_string(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from sapwood.engines.linear import Linear, Lora
-from sapwood.models.attention import Layout, attend, window_of
+from sapwood.models.attention import AttentionOptions, Layout, attend, window_of
 
 _BLOCKS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
@@ -45,7 +45,7 @@ class _FastBlock:
         self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self.heads = attention.config.num_attention_heads
         self.width = attention.head_dim
-        self.attend = partial(attend, window=window_of(attention, {}), scaling=attention.scaling)
+        self.attend = partial(attend, options=AttentionOptions(window_of(attention, {}), attention.scaling))
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], layout: Layout, **_: Any

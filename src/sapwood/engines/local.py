@@ -19,21 +19,32 @@ from sapwood.engines.tree_engine import TreeEngine
 from sapwood.models.policy import CausalPolicy
 from sapwood.utils.background import in_main_thread
 
-_CACHE_SHARE_OF_MEMORY = 0.15
+# The cache may take this share of the memory that is free when it begins to fill. A CPU's memory also serves
+# other programs, and with `overlap` the learner needs its share at the same time.
+_SHARE_ON_GPU, _SHARE_ON_CPU, _SHARE_WITH_OVERLAP = 0.8, 0.5, 0.25
 
 
-def total_memory(device: torch.device) -> int:
-    """Returns the bytes of memory that the GPU has or, for any other device, that the machine has."""
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that are free on the GPU or, for any other device, on the machine."""
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total
+        unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused_by_torch
+    return psutil.virtual_memory().available
+
+
+def cache_share(device: torch.device, overlap: bool) -> float:
+    if overlap:
+        return _SHARE_WITH_OVERLAP
+    return _SHARE_ON_GPU if device.type == "cuda" else _SHARE_ON_CPU
 
 
 class Engine(Protocol):
     """Advances the sequences that are waiting, one forward pass at a time."""
 
     runner: ModelRunner
-    waiting: deque[SequenceState]
+
+    @property
+    def waiting(self) -> deque[SequenceState]: ...
 
     @property
     def busy(self) -> bool: ...
@@ -45,12 +56,12 @@ class Engine(Protocol):
         """Empties the cache, such as before the weights change."""
 
 
-def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
+def _causal_engine(
+    policy: CausalPolicy, runner: ModelRunner, max_batch: int, cache_tokens: Callable[[], int]
+) -> Engine:
     """Returns the engine that shares prefixes between sequences, or the plain one if the model cannot."""
     if policy.model.why_no_tree:
         return PlainEngine(runner, max_batch)
-    cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
-    cache_tokens = int(cache_bytes / (policy.model.cache_width * policy.dtype.itemsize))
     return TreeEngine(runner, max_batch, cache_tokens)
 
 
@@ -68,19 +79,26 @@ class LocalSampler:
         max_batch: int,
         overlap: bool = False,
         new_engine: Callable[[ModelRunner, int], Engine] | None = None,
+        cache_tokens: int | None = None,
     ) -> None:
         """`new_engine` replaces the default engine, for a policy that does not decode as a causal model."""
         runner = ModelRunner(policy.model, policy.dtype, own_weights=overlap)
+
+        def cache_capacity() -> int:
+            free_bytes = free_memory(policy.device) * cache_share(policy.device, overlap)
+            return cache_tokens or int(free_bytes / (policy.model.cache_width * policy.dtype.itemsize))
+
         if new_engine:
             self.engine = new_engine(runner, max_batch)
         else:
-            self.engine = _causal_engine(policy, runner, max_batch)
+            self.engine = _causal_engine(policy, runner, max_batch, cache_capacity)
         self.version = 0
         self.forward_passes = 0
         self._decode = policy.files.tokenizer.decode
         self._lock = threading.Lock()
         self._new_sequences: list[SequenceState] = []  # Submitted, but not yet handed to the engine.
         self._fresh = False
+        self._has_cancellations = False  # Only then is the queue searched, since it may be long.
         self._futures: dict[SequenceState, asyncio.Future[Generation]] = {}
         self._stepping_task: asyncio.Task[None] | None = None
         self._trainable_names = {
@@ -108,9 +126,10 @@ class LocalSampler:
             self._stepping_task = asyncio.create_task(self._step_until_idle())
         return [self._futures[sequence] for sequence in sequences]
 
-    def _release(self, sequence: SequenceState, _: object) -> None:
+    def _release(self, sequence: SequenceState, future: "asyncio.Future[Generation]") -> None:
         """Forgets a sequence whose future is done. If that was cancelled, the engine stops generating it."""
         sequence.abandoned = True
+        self._has_cancellations |= future.cancelled() or future.exception() is not None
         del self._futures[sequence]
 
     async def _step_until_idle(self) -> None:
@@ -135,9 +154,13 @@ class LocalSampler:
         with self._lock:
             if fresh:
                 self.engine.clear_cache()
-            self.engine.waiting = deque(
-                sequence for sequence in (*self.engine.waiting, *new_sequences) if not sequence.abandoned
-            )
+            waiting = self.engine.waiting
+            waiting.extend(new_sequences)
+            if self._has_cancellations:
+                self._has_cancellations = False
+                wanted = [sequence for sequence in waiting if not sequence.abandoned]
+                waiting.clear()
+                waiting.extend(wanted)
             if not self.engine.busy:
                 return []
             # This restores the copies that were freed for the learner, if no `load` followed.

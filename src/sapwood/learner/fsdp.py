@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.models.base import MicroBatch
+from sapwood.models.prefix import SharedPrefix
 
 
 def deal(sizes: Sequence[int], ranks: int) -> list[list[int | None]]:
@@ -30,6 +33,23 @@ def deal(sizes: Sequence[int], ranks: int) -> list[list[int | None]]:
             by_rank[rank].append(index)
             if index is not None:
                 loads[rank] += sizes[index]
+    return by_rank
+
+
+def deal_units(units: Sequence[Sequence[MicroBatch]], ranks: int) -> list[list[AssignedBatch]]:
+    """Gives each unit of micro-batches to one rank, with fillers so that all ranks make the same passes."""
+    sizes = [sum(micro_batch.size for micro_batch in unit) for unit in units]
+    smallest_unit = units[sizes.index(min(sizes))]
+    by_rank: list[list[AssignedBatch]] = [[] for _ in range(ranks)]
+    for indices in zip(*deal(sizes, ranks), strict=True):
+        passes = max(len(units[index]) for index in indices if index is not None)
+        for assigned, index in zip(by_rank, indices, strict=True):
+            unit = () if index is None else units[index]
+            filler = min(unit or smallest_unit, key=lambda micro_batch: micro_batch.size)
+            if not unit and filler.prefix:  # The same object might be taken for part of the round before.
+                filler = replace(filler, prefix=SharedPrefix(filler.prefix.tokens))
+            assigned += map(AssignedBatch, unit)
+            assigned += [AssignedBatch(filler, is_filler=True)] * (passes - len(unit))
     return by_rank
 
 
@@ -62,15 +82,13 @@ class FsdpRanks(Ranks):
                 unit.set_reduce_scatter_unused_params(True)  # Ranks may use different experts.
 
     def share(self, micro_batches: Sequence[MicroBatch]) -> list[AssignedBatch]:
-        smallest = min(micro_batches, key=lambda micro_batch: micro_batch.size)
-        sizes = [micro_batch.size for micro_batch in micro_batches]
-        assigned = []
-        for index in deal(sizes, self.size)[self.rank]:
-            if index is None:
-                assigned.append(AssignedBatch(smallest, is_filler=True))
-            else:
-                assigned.append(AssignedBatch(micro_batches[index]))
-        return assigned
+        # Micro-batches with a prefix stay together, and make other passes, so they have rounds of their own.
+        alone = [[micro_batch] for micro_batch in micro_batches if micro_batch.prefix is None]
+        by_prefix = groupby(micro_batches, lambda micro_batch: micro_batch.prefix)
+        together = [list(members) for prefix, members in by_prefix if prefix is not None]
+        return [
+            batch for units in (alone, together) if units for batch in deal_units(units, self.size)[self.rank]
+        ]
 
     def add_up(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)

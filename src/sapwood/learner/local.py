@@ -18,6 +18,7 @@ from sapwood.learner.epochs import BaseLearner
 from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs
+from sapwood.models.prefix import sharing_prefixes
 from sapwood.protocols import NOT_FINITE, LearningRates, Metrics, Objective, Target
 from sapwood.utils.stopwatch import Stopwatch
 
@@ -119,7 +120,8 @@ class LocalLearner(BaseLearner):
 
     def _references(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
         """Returns the reference policy's log-probabilities for each micro-batch."""
-        return [self.policy.score_reference(micro_batch) for micro_batch in micro_batches]
+        in_order = sharing_prefixes(micro_batches, lambda micro_batch: micro_batch.prefix)
+        return [self.policy.score_reference(micro_batch) for micro_batch in in_order]
 
     @torch.no_grad()
     def _values(self, targets: Sequence[Target], assigned: Sequence[AssignedBatch]) -> list[np.ndarray]:
@@ -130,7 +132,7 @@ class LocalLearner(BaseLearner):
         ends = np.cumsum([target.episode.length + 1 for target in targets])
         positions = np.split(np.arange(ends[-1]), ends[:-1])
         all_values = torch.zeros(int(ends[-1]), device=self._device)
-        for batch in assigned:
+        for batch in sharing_prefixes(assigned, lambda batch: batch.micro_batch.prefix):
             values = self.policy.values(batch.micro_batch)
             if not batch.is_filler:
                 all_values[np.concatenate([positions[index] for index in batch.micro_batch.members])] = values
@@ -165,7 +167,8 @@ class LocalLearner(BaseLearner):
         """
         objective = prepared.objective
         totals: dict[str, Tensor | int] = defaultdict(int)
-        for batch, reference in zip(prepared.assigned, prepared.references, strict=True):
+        pairs = zip(prepared.assigned, prepared.references, strict=True)
+        for batch, reference in sharing_prefixes(pairs, lambda pair: pair[0].micro_batch.prefix):
             # A filler runs its backward pass too, since the other ranks wait for it.
             weight = 0 if batch.is_filler else 1
             targets = [prepared.targets[index] for index in batch.micro_batch.members]

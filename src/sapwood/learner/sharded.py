@@ -21,6 +21,7 @@ from sapwood.models.export import EXPORT_TOLERANCE
 from sapwood.models.loading import blocks
 from sapwood.models.network import disagreement
 from sapwood.models.policy import CausalPolicy
+from sapwood.models.prefix import sharing_prefixes
 
 
 class ShardedLearner(LocalLearner):
@@ -70,7 +71,8 @@ class ShardedLearner(LocalLearner):
 
         swap()
         try:
-            return [self.policy.score(micro_batch).logprobs for micro_batch in micro_batches]
+            in_order = sharing_prefixes(micro_batches, lambda micro_batch: micro_batch.prefix)
+            return [self.policy.score(micro_batch).logprobs for micro_batch in in_order]
         finally:
             swap()
 

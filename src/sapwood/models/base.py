@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.episode import Episode
+from sapwood.models.prefix import SharedPrefix, sharing_prefixes
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class MicroBatch:
     members: list[int]  # The indices of its episodes, in the list that was given to `Policy.pack`.
     size: int  # Its cost in tokens, or in whatever else the policy computes on.
     inputs: Any  # Only the policy that made the micro-batch reads these.
+    # What it begins with, if that is computed once for it and its neighbours. The first of them counts it in
+    # `size`. Iterate over such micro-batches with `sharing_prefixes`.
+    prefix: SharedPrefix | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class TrainablePolicy(Policy, Protocol):
 def episode_logprobs(policy: Policy, episodes: Sequence[Episode]) -> list[np.ndarray]:
     """Returns the log-probabilities of each episode's action tokens under the policy's current weights."""
     by_episode: dict[int, Tensor] = {}
-    for micro_batch in policy.pack(episodes):
+    for micro_batch in sharing_prefixes(policy.pack(episodes), lambda batch: batch.prefix):
         scores = policy.score(micro_batch)
         lengths = [episodes[index].length for index in micro_batch.members]
         logprobs = scores.weighted(scores.logprobs).cpu().split(lengths)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sapwood.errors import BadInput
 from sapwood.models import attention, rotary
-from sapwood.models.attention import Layout
+from sapwood.models.attention import Layout, PageTable
 from sapwood.models.tree import Branch, Tree
 from sapwood.utils.hardware import compute_in
 from sapwood.utils.pretrained import first_line
@@ -243,6 +243,7 @@ class Network(nn.Module):
             return torch.cat([keys, key]), torch.cat([values, value])
 
         prompt = self.tree_body(path[:last], Layout([Branch(slots[:last], 0)], self.device, fill))
+        two_pages = PageTable(4, np.array([0, 1]), np.array([0, 4]), np.array([2]), np.array([last]))
         self.cache_width = sum(key[0].numel() + value[0].numel() for key, value in cache)
-        decoded = self.tree_body(path[last:], Layout([Branch(slots, last)], self.device, extend))
+        decoded = self.tree_body(path[last:], Layout([], self.device, extend, two_pages))
         return self.head(torch.cat([prompt, decoded]))

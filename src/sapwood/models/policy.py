@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,10 @@ from sapwood.models.files import ModelFiles
 from sapwood.models.loading import load_model, recompute_activations, snapshot
 from sapwood.models.logprobs import chosen_logprobs
 from sapwood.models.network import Network
-from sapwood.models.rotary import mark, readings
-from sapwood.models.tree import Branch, Tree, cut
+from sapwood.models.packing import Packing, pack_episodes
+from sapwood.models.prefix import SharedPrefix
+from sapwood.models.rotary import LONG, mark, readings
+from sapwood.models.tree import Branch, Tree, shared_length
 from sapwood.utils.hardware import Precision, choose_dtype, compute_in, keep_freed_memory, return_free_memory
 
 
@@ -53,6 +55,15 @@ def _readings(episode: Episode, switch: int | None) -> list[tuple[np.ndarray, in
     ]
 
 
+def _prompt(paths: Sequence[np.ndarray], action_counts: Sequence[int], switch: int | None) -> np.ndarray:
+    """Returns the tokens with which all of an episode's paths begin, and none of which predicts an action."""
+    first = paths[0]
+    length = min(len(path) - count for path, count in zip(paths, action_counts, strict=False))
+    length = min(length, *(shared_length(first, path) for path in paths))
+    # On its own, a short beginning of a long sequence would not get longrope's long factors.
+    return first[:0] if switch is not None and first[0] >= LONG and length <= switch else first[:length]
+
+
 def _hidden_states(network: Network, inputs: PackedInputs, layout: Layout | None) -> Tensor:
     """Returns the network's last hidden state at every slot of the micro-batch."""
     if layout is not None:
@@ -78,13 +89,23 @@ class ScoringNetwork(Network):
         return _hidden_states(self, inputs, layout)
 
     def forward(
-        self, inputs: PackedInputs, temperature: float | None, entropy: bool = False
+        self,
+        inputs: PackedInputs | None,
+        temperature: float | None,
+        entropy: bool = False,
+        prefix: SharedPrefix | None = None,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """Returns the log-probabilities, entropies and values of the action tokens.
 
         Without a temperature it computes only the values, in the layout that `Policy.values` describes.
+        Without inputs it runs only the prefix, and returns a number that depends on all its layers.
         """
+        if inputs is None:
+            assert prefix is not None
+            return self._run_prefix(prefix, with_policy=bool(temperature)), None, None
         layout = None if inputs.branches is None else Layout(inputs.branches, self.device)
+        if layout and prefix:
+            layout.carry = prefix.prepend
         if not temperature:
             return None, None, self._values(inputs, layout, inputs.value_slots)
         hidden = self.hidden(inputs, layout)
@@ -93,6 +114,22 @@ class ScoringNetwork(Network):
             self.head, self.vocabulary, hidden, inputs.slots, inputs.chosen, temperature, entropy
         )
         return logprobs, entropies, values
+
+    def _run_prefix(self, prefix: SharedPrefix, with_policy: bool) -> Tensor:
+        layout = Layout([Branch(np.arange(len(prefix.tokens)), 0)], self.device)
+        layout.carry = prefix.record
+        critic_body = self.critic.body if self.critic else None
+        networks: list[Network] = [self] if with_policy or critic_body is None else []
+        networks += [critic_body] if critic_body else []
+        # This pass does not use the head, so a tied embedding's gradient would be left sparse.
+        embeddings = self.model.get_input_embeddings()
+        was_sparse, embeddings.sparse = embeddings.sparse, False
+        try:
+            return torch.stack(
+                [network.tree_body(prefix.tokens, layout)[-1].sum() for network in networks]
+            ).sum()
+        finally:
+            embeddings.sparse = was_sparse
 
     def _values(
         self, inputs: PackedInputs, layout: Layout | None, slots: np.ndarray, hidden: Tensor | None = None
@@ -212,10 +249,30 @@ class CausalPolicy:
             if after is not None:
                 paths[-1].append(after + mark(len(after), self.model.rope_switch))
         if self.model.why_no_tree is None:
-            batches = cut(paths, self.pack_tokens, shares)
+            prompts = [
+                _prompt(*pair, self.model.rope_switch) for pair in zip(paths, action_counts, strict=True)
+            ]
+            packings = pack_episodes(paths, prompts, self.pack_tokens, shares, self._can_carry_keys)
         else:
-            batches = self._cut_rows(paths, shares)
-        return [self._micro_batch(members, episodes, paths, action_counts) for members in batches]
+            packings = [Packing(0, self._cut_rows(paths, shares))]
+        micro_batches = []
+        for prefix_length, batches in packings:
+            own = [
+                self._micro_batch(members, episodes, paths, action_counts, prefix_length)
+                for members in batches
+            ]
+            if prefix_length:
+                prefix = SharedPrefix(paths[batches[0][0]][0][:prefix_length].astype(np.int64))
+                own = [replace(micro_batch, prefix=prefix) for micro_batch in own]
+                own[0] = replace(own[0], size=own[0].size + prefix_length)
+            micro_batches += own
+        return micro_batches
+
+    @property
+    def _can_carry_keys(self) -> bool:
+        """Whether keys and values are all that later tokens need from a prefix."""
+        critic_body = self.model.critic.body if self.model.critic else None
+        return not any(getattr(network, "is_recurrent", False) for network in (self.model, critic_body))
 
     def _micro_batch(
         self,
@@ -223,15 +280,20 @@ class CausalPolicy:
         episodes: Sequence[Episode],
         paths: list[list[np.ndarray]],
         action_counts: list[list[int]],
+        skipped: int,
     ) -> MicroBatch:
-        """Builds the micro-batch of the episodes whose indices are `members`.
+        """Builds the micro-batch of the episodes whose indices are `members`, less `skipped` first tokens.
 
         An episode has one action count for each of its paths, except a last path that only the critic reads.
         """
-        tree = Tree.grow([path for index in members for path in paths[index]])
+        tree = Tree.grow([path[skipped:] for index in members for path in paths[index]])
         if self.model.why_no_tree is None:
             tokens = tree.tokens
-            branches = tree.branches
+            # The skipped tokens' keys come before the tree's own.
+            branches = [
+                Branch(np.concatenate([np.arange(skipped), skipped + branch.slots]), skipped + branch.start)
+                for branch in tree.branches
+            ]
             path_slots = iter(tree.slots)
         else:
             tokens, slots_in_rows = _as_rows(tree)
@@ -271,20 +333,29 @@ class CausalPolicy:
         return batches
 
     def score(self, micro_batch: MicroBatch, entropy: bool = False) -> Scores:
-        with compute_in(self.dtype, self.device):
-            logprobs, entropies, values = self.model(micro_batch.inputs, self.temperature, entropy)
+        logprobs, entropies, values = self._forward(self.model, micro_batch, self.temperature, entropy)
         return Scores(logprobs, entropies, values=values)
 
     def values(self, micro_batch: MicroBatch) -> Tensor:
-        with compute_in(self.dtype, self.device):
-            _, _, values = self.model(micro_batch.inputs, None)
-        return values
+        return self._forward(self.model, micro_batch, None, False)[2]
 
     @torch.no_grad()
     def score_reference(self, micro_batch: MicroBatch) -> Tensor:
         assert self.reference is not None
+        return self._forward(self.reference, micro_batch, self.temperature, False)[0]
+
+    def _forward(
+        self, network: Network, micro_batch: MicroBatch, temperature: float | None, entropy: bool
+    ) -> Any:
+        prefix = micro_batch.prefix
+        if prefix is None:
+            with compute_in(self.dtype, self.device):
+                return network(micro_batch.inputs, temperature, entropy)
+        # Autocast shares its casts of the weights within a block, and the two passes must share no graph.
         with compute_in(self.dtype, self.device):
-            return self.reference(micro_batch.inputs, self.temperature, False)[0]
+            prefix.compute_once(lambda: network(None, temperature, prefix=prefix)[0])
+        with compute_in(self.dtype, self.device):
+            return network(micro_batch.inputs, temperature, entropy, prefix)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
         return_free_memory()

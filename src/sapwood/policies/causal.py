@@ -102,7 +102,8 @@ class CausalSpec(PolicySpec):
     def sampler(self, policy: Any, overlap: bool) -> Sampler:
         from sapwood.engines.local import LocalSampler
 
-        return LocalSampler(policy, self.recipe.rollout.max_batch, overlap)
+        rollout = self.recipe.rollout
+        return LocalSampler(policy, rollout.max_batch, overlap, cache_tokens=rollout.cache_tokens)
 
     @cached_property
     def actors(self) -> ChatSetup:

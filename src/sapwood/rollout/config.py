@@ -25,5 +25,6 @@ class RolloutConfig(Config):
     refill: NonNegativeInt = 0  # Rounds of new tasks to replace groups whose rewards are all equal.
     max_staleness: Annotated[NonNegativeInt, FREE_ON_RESUME] = 0  # How many steps sampling may run ahead.
     max_batch: Annotated[PositiveInt, FREE_ON_RESUME] = 128
+    cache_tokens: Annotated[PositiveInt | None, FREE_ON_RESUME] = None  # None is what free memory allows.
     max_envs: Annotated[PositiveInt, FREE_ON_RESUME] = 1024
     timeout: Annotated[PositiveFloat, FREE_ON_RESUME] = 120.0  # Seconds for a tool or an environment's call.

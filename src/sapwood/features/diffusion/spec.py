@@ -29,6 +29,7 @@ class DiffusionSpec(CausalSpec):
     def check_recipe(cls, recipe: "Recipe") -> None:
         unsupported = {
             "engine": recipe.engine,
+            "rollout.cache_tokens": recipe.rollout.cache_tokens,
             "teacher": recipe.has_branches,
             "rollout.stop": recipe.rollout.stop,
             f'algorithm.name = "{recipe.algorithm.name}"': recipe.algorithm.needs_critic,

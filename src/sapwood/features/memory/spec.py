@@ -31,6 +31,7 @@ class MemorySpec(CausalSpec):
     def check_recipe(cls, recipe: "Recipe") -> None:
         unsupported = {
             "engine": recipe.engine,
+            "rollout.cache_tokens": recipe.rollout.cache_tokens,
             "tools": recipe.tools,
             "teacher": recipe.has_branches,
             "critic.model": recipe.critic and recipe.critic.model,

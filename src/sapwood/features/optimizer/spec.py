@@ -43,6 +43,7 @@ class ControlSpec(PolicySpec):
             "tools": recipe.tools,
             "rewards": recipe.rewards,
             "rollout.max_tokens": recipe.rollout.max_tokens,
+            "rollout.cache_tokens": recipe.rollout.cache_tokens,
             "rollout.context": recipe.rollout.context,
             "rollout.stop": recipe.rollout.stop,
             "rollout.template_options": recipe.rollout.template_options,

@@ -1,0 +1,155 @@
+"""The plan of a forward pass over a tree, and the attention function that transformers calls with it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface
+
+from sapwood.models.attention.blocks import Blocks
+from sapwood.models.attention.kernel import NO_WINDOW, AttentionOptions
+from sapwood.models.attention.pages import Pages, PageTable
+from sapwood.models.attention.tiles import Tiles
+from sapwood.models.tree import Branch
+
+NAME = "sapwood_tree"
+
+_TILED_DEVICES = ("cuda", "mps")
+_TILED_AREA = 1 << 22  # Tiles serve a pass with at most this many pairs of a query and one of its ancestors.
+
+# Adds one layer's new keys and values to a cache, and returns all that the cache holds for that layer.
+Store = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Layout:
+    """The plan of one forward pass over a tree: each token's position, and the keys that it attends to.
+
+    A sampler passes `store`, which adds the new keys and values to its cache and returns the whole cache. The
+    tokens of `decoding` come before those of `branches`.
+    """
+
+    def __init__(
+        self,
+        branches: Sequence[Branch],
+        device: torch.device,
+        store: Store | None = None,
+        decoding: PageTable | None = None,
+    ) -> None:
+        self.branches, self.store, self._device = branches, store, device
+        # The update sets this to carry keys and values from one pass to another. See `models/prefix.py`.
+        self.carry: Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        # These two record what the model did, so that a caller can check that tree attention took effect.
+        self.layers_seen = 0
+        self.met_mask = False  # transformers makes no mask for this attention, so any is the model's own.
+        self._stored = WeakIdKeyDictionary()
+        self._pages = Pages(decoding, device) if decoding else None
+        self._decoded_count = len(decoding.positions) if decoding else 0
+        positions = [decoding.positions] if decoding else []
+        positions += [np.arange(branch.start, len(branch.slots)) for branch in branches]
+        self.positions = torch.as_tensor(np.concatenate(positions), device=device)
+        area = sum(int(some.sum()) for some in positions[bool(decoding) :])
+        self._prefers_tiles = device.type in _TILED_DEVICES and area <= _TILED_AREA
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks(self.branches, self._device)
+
+    @cached_property
+    def _tiles(self) -> Tiles:
+        return Tiles(self.branches, self._device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if self._pages and not self.branches:
+            return self._pages.attend(query, key, value, options)
+        uses_tiles = self._prefers_tiles and options.sinks is None and not options.softcap
+        plan = self._tiles if uses_tiles else self._blocks
+        if not self._pages:
+            return plan.attend(query, key, value, options)
+        decoded, others = query.tensor_split([self._decoded_count])
+        return torch.cat(
+            [self._pages.attend(decoded, key, value, options), plan.attend(others, key, value, options)]
+        )
+
+    def with_cached(self, key: Tensor, value: Tensor, origin: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Stores a layer's new keys and values, and returns them together with the cached ones.
+
+        `origin` is the key tensor as the model made it. Layers that pass the same one, as Gemma 4's last
+        layers do, share their part of the cache.
+        """
+        if self.store is None:
+            return key, value
+        if origin is None:
+            return self.store(key, value)
+        if origin not in self._stored:
+            self._stored[origin] = self.store(key, value)
+        return self._stored[origin]
+
+
+def window_of(module: nn.Module, arguments: dict[str, Any]) -> int:
+    """Returns the size of an attention layer's sliding window, which is a huge number if it has none."""
+    if "sliding_window" in arguments:
+        return arguments["sliding_window"] or NO_WINDOW
+    if getattr(module, "ignores_window", False):
+        return NO_WINDOW
+    # Some models apply their window through the mask alone.
+    config: Any = getattr(module, "config", None)
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[module.layer_idx]
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
+        return NO_WINDOW
+    return getattr(config, "sliding_window", None) or NO_WINDOW
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    """Computes tree attention behind the interface that transformers expects of an attention function.
+
+    The inputs have the shape [1, heads, tokens, width], and the output has [1, tokens, heads, width].
+    """
+    layout.met_mask |= attention_mask is not None
+    origin = key  # The cache recognises layers that share their keys by this tensor's identity.
+    options = AttentionOptions(window_of(module, arguments), scaling, softcap, sinks=s_aux)
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if layout.carry:
+        key, value = layout.carry(module, key, value)
+    return attend(query, key, value, layout, options, origin)[None], None
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    options: AttentionOptions,
+    origin: Tensor | None = None,
+) -> Tensor:
+    """Lets each query attend to its ancestors. The inputs and the output are [tokens, heads, width]."""
+    layout.layers_seen += 1
+    device = query.device.type
+    autocasts = torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else query.dtype
+    if autocasts and device == "cpu" and torch.is_grad_enabled():
+        dtype = torch.float32  # On a CPU, attention's backward pass is several times slower in bfloat16.
+    key, value = layout.with_cached(key.to(dtype), value.to(dtype), origin)
+    with torch.autocast(device, enabled=False) if autocasts else nullcontext():
+        return layout.attend(query.to(dtype), key, value, options)
+
+
+AttentionInterface.register(NAME, tree_attention)
