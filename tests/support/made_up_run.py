@@ -150,3 +150,37 @@ def write_run(path, steps=6, groups=2, size=4, seed=0, pace=3.0):
     (path / "summary.json").write_text(json.dumps({"status": "finished", "steps": steps}))
     (path / "recipe.toml").write_text(f"steps = {steps}\nseed = {seed}\n[rollout]\ngroup_size = {size}\n")
     return path
+
+
+def episode(reply="Yes.", reward=1.0, prompt="Well?", **more):
+    """One episode of one turn. `reply` is its text, or the fields of its message."""
+    said = turn([{"role": "user", "content": prompt}], reply, 2)
+    if isinstance(reply, dict):
+        said["action"] = {"role": "assistant", **reply}
+    record = {"group": 0, "attempt": 0, "task": "tasks.jsonl line 1", "reward": reward, "parts": {}}
+    return record | {"notes": {}, "trained": True, "stop": "stop", "turns": [said]} | more
+
+
+def write_eval(run, step, rewards, label="held_out", **more):
+    """Adds an evaluation with these rewards, one for each task. A list is a task's samples."""
+    tasks = [reward if isinstance(reward, list) else [reward] for reward in rewards]
+    played = [
+        episode(f"{label} {step} reply {index}", reward, f"Question {index}")
+        | {"group": index, "attempt": attempt, "task": f"eval.jsonl line {index + 1}", "trained": False}
+        for index, samples in enumerate(tasks)
+        for attempt, reward in enumerate(samples)
+    ]
+    write_jsonl(run / "episodes" / f"eval-{step:06d}-{label}.jsonl", played)
+    means = [None if None in samples else statistics.fmean(samples) for samples in tasks]
+    scored = [mean for mean in means if mean is not None]
+    line = {"step": step, "stage": 0, "set": "held_out", "mean": statistics.fmean(scored), "basis": "same"}
+    line |= {"low": None, "high": None, "count": len(scored), "unscored": means.count(None), "rewards": means}
+    with (run / "evals.jsonl").open("a") as file:
+        file.write(json.dumps(line | more) + "\n")
+
+
+def write_run_without_evals(path, steps=2):
+    write_run(path, steps)
+    for file in (path / "evals.jsonl", *path.glob("episodes/eval-*")):
+        file.unlink()
+    return path

@@ -1,8 +1,6 @@
 """The page in real Chromium. Every test also fails on a script error or a request for anything outside."""
 
-import importlib.util
 import json
-import os
 import shutil
 
 import pytest
@@ -11,55 +9,13 @@ import sapwood
 from sapwood.runs.files import append_line, read_lines
 from sapwood.viewer import write_page
 from support import masked
-from support.browser import CHROMIUM, chromium, serving
+from support.browser import browse, plotted, serving
 from support.made_up_run import turn, write_jsonl, write_run
 from support.runs import episodes, lines
-
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and importlib.util.find_spec("playwright")) and not os.environ.get("CI"),
-    reason="needs Chromium and playwright",
-)
 
 HOSTILE = (
     '</script><!--<script>window.ran = 1</script><img src=x onerror="window.ran = 1"><a href="x">$style</a>'
 )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.set_default_timeout(90_000)
-    own = ("http://127.0.0.1:", "data:", "file:")
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-    yield page
-    page.close()
-    assert not faults
-
-
-def plotted(page, key):
-    """The values of each line of a chart, once it is drawn."""
-    card = page.locator(f"[data-chart='{key}']")
-    card.scroll_into_view_if_needed()
-    card.locator(".js-line").first.wait_for(state="attached")
-    return card.locator(".plot").evaluate(
-        "plot => plot.data.filter(line => line.name && line.meta).map(line => line.y)"
-    )
-
-
-def browse(page, url, filters):
-    """The number of groups found."""
-    page.goto(f"{url}#tab=episodes&{filters}")
-    page.evaluate("() => new Promise((done) => setTimeout(done))")  # lets the page hear of the new address
-    page.wait_for_selector(".found")
-    return page.locator(".row").count()
 
 
 def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path):
@@ -71,7 +27,7 @@ def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path)
         assert plotted(page, "reward") == [pytest.approx(values) for values in rewards]
         assert len(plotted(page, "seconds_0")) == 5 and plotted(page, "critic.loss") == [[None] * 6 + [0.5]]
         assert plotted(page, "eval.held_out")[0][0] == pytest.approx(0.25)
-        page.goto(url + "#hide=0&smooth=0.5")
+        page.goto(url + "#hide=a&smooth=0.5")
         page.wait_for_function(
             "() => document.querySelector('[data-chart=reward] .plot').data.length === 2 && "
             "document.querySelector('[data-chart=reward] .plot').data[0].name === 'b'"
@@ -79,7 +35,7 @@ def test_runs_are_overlaid_and_a_click_on_a_curve_opens_its_step(page, tmp_path)
         assert plotted(page, "reward")[0][1] == pytest.approx((rewards[1][0] + 2 * rewards[1][1]) / 3)
         point = page.locator("[data-chart=reward] .point").nth(2).bounding_box()
         page.mouse.click(point["x"] + 2, point["y"] + 2)
-        assert page.inner_text(".detail h3") == "Step 3, group 0" and page.input_value("[name=run]") == "1"
+        assert page.inner_text(".detail h3") == "Step 3, group 0" and page.input_value("[name=run]") == "b"
         page.click("text=Ledger")
         spent = sum(line.get("tokens_sampled", 0) for line in read_lines(runs[1] / "metrics.jsonl"))
         assert page.inner_text("#ledger td b") == f"{spent:,}"
@@ -219,8 +175,9 @@ def test_the_page_follows_a_run_from_before_its_first_step_through_a_resume(page
         page.clock.fast_forward(2000)
         page.wait_for_selector("text=5 / 6")
         assert page.inner_text(".detail h3") == "Step 6, group 0"  # what is being read stays put
-        page.click(".newer")
         page.wait_for_selector("text=train-000002.jsonl line 1: damaged")
+        assert "has left the run" in page.inner_text(".detail .notice")
+        page.locator(".row").first.click()
         assert page.inner_text(".detail h3") == "Step 5, group 0" and page.locator(".row").count() == 8
 
 
@@ -240,11 +197,14 @@ def test_the_optimizers_trajectory_is_drawn_against_the_baselines(page, tmp_path
         page.select_option("#optimizer [name=evaluation]", label="held out, step 0")
         page.select_option("#optimizer [name=task]", "task 51")
         page.wait_for_function(
-            "loss => String(document.querySelector('#optimizer .plot').data?.[0].y) == loss",
+            "loss => String(document.querySelector('#optimizer .wide .plot').data?.[0].y) == loss",
             arg=trace["loss"],
         )
         assert drawn("loss") == {"Agent": trace["loss"], **trace["baselines"]} and len(drawn("loss")) == 4
         assert [drawn(name)[name] for name in trace["actions"]] == list(trace["actions"].values())
+        agent = page.locator(".ranking tbody tr", has_text="Agent")
+        recorded = lines(run, "evals.jsonl")[0]["parts"]
+        assert float(agent.locator("td").nth(1).inner_text()) == recorded["steps_to_threshold"]
         assert browse(page, url, "set=held_out&to=0&text=task+51") == 1
         assert page.locator(".trace tbody tr").count() == len(trace["loss"])
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from sapwood.errors import BadInput
 
+_TOOL_ERROR = b'"Error:'
+
 
 def _searchable_text(escaped: bytes) -> str:
     """Unescapes raw JSON and lowers its case, so that it can be searched without being parsed."""
@@ -34,7 +36,7 @@ def number_filter(filters: Mapping[str, str], key: str, default: float) -> float
 
 
 class EpisodeFilter:
-    """The page's filters on episodes: `text`, `stop`, `only`, and a reward from `least` to `most`."""
+    """The page's filters: `text`, `stop`, `only`, and a reward or `part` from `least` to `most`."""
 
     def __init__(self, filters: Mapping[str, str]) -> None:
         # The text takes the same way through JSON as the files did, so that both are spelt alike.
@@ -44,18 +46,21 @@ class EpisodeFilter:
         self._only = filters.get("only")
         self._min_reward = number_filter(filters, "least", -math.inf)
         self._max_reward = number_filter(filters, "most", math.inf)
-        self._any_reward = "least" not in filters and "most" not in filters
+        self._part = filters.get("part")
+        self._any_reward = not {"least", "most", "part"} & set(filters)
 
     def may_match(self, content: bytes) -> bool:
         """Returns False if no episode in a file with this content can match the filters."""
         if self._text and self._text not in _searchable_text(content):
             return False
+        if self._only == "tool_error" and _TOOL_ERROR not in content:
+            return False
         if self._any_reward and not self._stop and not self._only:
             return True
         try:
             return self._some_line_matches(content.splitlines())
-        except (ValueError, LookupError, TypeError):  # A damaged file is kept, so that the page reports it.
-            return True
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return True  # A damaged file is kept, so that the page reports it.
 
     def _some_line_matches(self, lines: list[bytes]) -> bool:
         episodes = list(map(_without_turns, lines))
@@ -69,10 +74,18 @@ class EpisodeFilter:
                 return True
         return False
 
+    def _is_within_bounds(self, value: float | None) -> bool:
+        """Allows for rounding, since the page also matches a number as it shows it."""
+        if value is None:
+            return False
+        rounding = abs(value) * (0.051 if abs(value) < 0.001 else 0.0051)
+        return self._min_reward - rounding <= value <= self._max_reward + rounding
+
     def _fits(self, episode: Mapping[str, Any], has_signal: bool) -> bool:
         """Applies every filter but the text. `has_signal` says that the rewards in its group differ."""
         reward = episode["reward"]
-        if not self._any_reward and (reward is None or not self._min_reward <= reward <= self._max_reward):
+        value = episode.get("parts", {}).get(self._part) if self._part else reward
+        if not self._any_reward and not self._is_within_bounds(value):
             return False
         categories = {
             "signal": has_signal,

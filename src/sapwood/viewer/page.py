@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import json
 import secrets
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
@@ -18,13 +19,18 @@ EMBEDDED_EPISODE_BYTES = 20_000_000
 _STATIC = Path(__file__).parent / "static"
 _PAGE_SCRIPTS = (
     "common",
+    "address",
     "source",
     "series",
     "curves",
     "transcript",
+    "filters",
     "episodes",
+    "evaluations",
+    "compare",
     "trajectories",
     "tables",
+    "header",
     "main",
 )
 
@@ -75,10 +81,10 @@ def _embedded_data(run: RunReader, bytes_left: int) -> dict[str, Any]:
     """Returns a run's data for a standalone page, with as many episode files as fit in `bytes_left`."""
     overview = run.overview()
     files = overview["files"]
-    # Training and each held-out set take turns, so that none crowds out the others.
+    # Training and each held-out set, in each stage, take turns, so that none crowds out the others.
     ranked_names = []
-    for set_name in dict.fromkeys(file["set"] for file in files):
-        names = [file["name"] for file in files if file["set"] == set_name]
+    for kind in dict.fromkeys((file["set"], file["stage"]) for file in files):
+        names = [file["name"] for file in files if (file["set"], file["stage"]) == kind]
         ranked_names += [(rank, names[index]) for rank, index in enumerate(_coarse_to_fine(len(names)))]
     episodes = {}
     for _, name in sorted(ranked_names):
@@ -89,6 +95,8 @@ def _embedded_data(run: RunReader, bytes_left: int) -> dict[str, Any]:
             bytes_left -= size
     overview["files"] = [file for file in files if file["name"] in episodes]
     overview["files_left_out"] = len(files) - len(episodes)
+    overview["saved_at"] = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime())
+    del overview["path"]  # The page will be opened elsewhere.
     return {"overview": overview, "ledger": run.ledger(), "episodes": episodes}
 
 

@@ -1,5 +1,6 @@
 """Reads a run folder for the page. It never writes, and training may be under way."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.errors import BadInput, RunFailed
-from sapwood.runs.files import read_json, read_lines
+from sapwood.runs.files import read_json
 from sapwood.runs.folder import is_live, read_manifest
 from sapwood.runs.ledger import Account
 from sapwood.utils.text import redact
 from sapwood.viewer.episode_filter import EpisodeFilter, number_filter
+from sapwood.viewer.stages import describe_stages, with_stages
 
 _EPISODE_FILE = re.compile(r"(?:train-(\d+)|eval-(\d+)-(.+))\.jsonl")
 _OVERVIEW_FILES = (
@@ -33,8 +35,39 @@ def _read_toml(path: Path) -> dict[str, Any]:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
-def _read_jsonl(path: Path) -> list[Any]:
-    return list(read_lines(path))
+def _read_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise ValueError("it is not a JSON object")
+    return value
+
+
+def _parse_log_line(text: bytes, needs_set: bool) -> dict[str, Any]:
+    line = json.loads(text)
+    if not isinstance(line, dict) or not isinstance(line.get("step"), int):
+        raise ValueError("it has no `step`")
+    if not isinstance(line.get("stage", 0), int):
+        raise ValueError("its `stage` is not a number")
+    if needs_set and not isinstance(line.get("set"), str):
+        raise ValueError("it has no `set`")
+    return line
+
+
+def _read_log(path: Path, problems: list[str]) -> list[dict[str, Any]]:
+    """Returns the sound lines of a log, and adds one entry to `problems` if any others are damaged."""
+    lines, damaged = [], []
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):  # It is still being written, or was torn by a crash.
+                break
+            try:
+                lines.append(_parse_log_line(text, needs_set=path.name == "evals.jsonl"))
+            except (ValueError, RecursionError) as error:
+                damaged.append(f"line {number}: damaged: {error}")
+    if damaged:
+        left_out = "That line is" if len(damaged) == 1 else f"{len(damaged)} damaged lines are"
+        problems.append(f"{path} {damaged[0]}. {left_out} left out.")
+    return lines
 
 
 def _without_secrets(value: Any) -> Any:
@@ -69,7 +102,7 @@ class RunReader:
 
     def overview(self) -> dict[str, Any]:
         """Returns everything but the ledger and the episodes. Damaged files are listed under `problems`."""
-        problems = []
+        problems: list[str] = []
 
         def read(name: str, reader: Callable[[Path], Any], empty: Any) -> Any:
             try:
@@ -80,41 +113,64 @@ class RunReader:
                 problems.append(f"{self.path / name}: damaged: {error}")
             return empty
 
+        def read_log(name: str) -> list[dict[str, Any]]:
+            return read(name, lambda path: _read_log(path, problems), [])
+
         # This is checked before the summary is read, so that a run that ends meanwhile does not look killed.
         live = is_live(self.path)
-        summary = read("summary.json", read_json, {})
-        status = summary.get("status", "running")
-        if live:
-            status = "running"
-        elif status == "running":
-            status = "killed"
+        summary = read("summary.json", _read_object, {})
+        manifest, recipe = read("manifest.json", _read_object, {}), read("recipe.toml", _read_toml, {})
+        metrics, evals = read_log("metrics.jsonl"), read_log("evals.jsonl")
+        stages = describe_stages(metrics, evals, recipe, manifest, summary)
         may_hold_secrets = {
-            "manifest": read("manifest.json", read_json, {}),
-            "recipe": read("recipe.toml", _read_toml, {}),
+            "manifest": manifest,
+            "recipe": recipe,
             "summary": summary,
-            "warnings": read("warnings.jsonl", _read_jsonl, []),
+            "warnings": read_log("warnings.jsonl"),
         }
         return {
             "name": self.name,
-            "status": status,
+            "path": str(self.path),
+            "status": "running" if live else self._status_at_rest(summary, recipe, has_steps=bool(metrics)),
             **_without_secrets(may_hold_secrets),
-            "metrics": read("metrics.jsonl", _read_jsonl, []),
-            "evals": read("evals.jsonl", _read_jsonl, []),
-            "files": self.episode_files(),
+            "metrics": metrics,
+            "evals": evals,
+            "stages": stages,
+            "files": with_stages(self.episode_files(), evals, stages),
             "problems": problems,
         }
 
+    def _status_at_rest(self, summary: Mapping[str, Any], recipe: Mapping[str, Any], has_steps: bool) -> str:
+        """Returns the status of a run that no process holds. It is "killed" only if nothing else fits."""
+        if not self.path.is_dir():
+            return "missing"
+        status = summary.get("status")
+        # A run writes its summary before its first step.
+        lost_summary = not isinstance(status, str) and (has_steps or (self.path / "summary.json").exists())
+        if lost_summary or not (self.path / "manifest.json").exists():
+            return "damaged"
+        if status not in (None, "running"):
+            return str(status)
+        out = recipe.get("out")
+        # This may be a copy of a run that goes on elsewhere.
+        is_elsewhere = isinstance(out, str) and os.path.realpath(out.replace("\0", "")) != str(self.path)
+        return "unfinished" if is_elsewhere else "killed"
+
     def episode_files(self) -> list[dict[str, Any]]:
-        """Returns each episode file's `name`, `step` and held-out `set` (None for training), by step."""
-        folder = self.path / "episodes"
-        if not folder.is_dir():
-            return []
+        """Returns each file's `name`, `step`, held-out `set` (None for training) and `stamp`, by step.
+
+        The stamp changes when a resume writes the file again.
+        """
         files: list[dict[str, Any]] = []
-        for name in os.listdir(folder):  # noqa: PTH208
-            if match := _EPISODE_FILE.fullmatch(name):
-                train_step, eval_step, set_name = match.groups()
-                files.append({"name": name, "step": int(train_step or eval_step), "set": set_name})
-        return sorted(files, key=lambda file: (file["step"], file["name"]))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for entry in list(os.scandir(self.path / "episodes")):
+                if match := _EPISODE_FILE.fullmatch(entry.name):
+                    train_step, eval_step, set_name = match.groups()
+                    file = {"name": entry.name, "step": int(train_step or eval_step), "set": set_name}
+                    with contextlib.suppress(FileNotFoundError):  # A resume has just removed it.
+                        stat = entry.stat()
+                        files.append(file | {"stamp": f"{stat.st_mtime_ns:x}-{stat.st_size:x}"})
+        return sorted(files, key=lambda file: (file["step"], file["set"] or ""))
 
     def episodes(self, name: str) -> bytes:
         """Returns an episode file's bytes for the page to parse, or nothing if a resume has removed it."""
@@ -130,10 +186,11 @@ class RunReader:
         first_step = number_filter(filters, "from", 0)
         last_step = number_filter(filters, "to", math.inf)
         episode_filter = EpisodeFilter(filters)
+        wanted_set = re.compile(re.escape(filters.get("set", "")) + r"(-stage\d+)?")
         return [
             file["name"]
             for file in self.episode_files()
-            if file["set"] == filters.get("set")
+            if wanted_set.fullmatch(file["set"] or "")
             and first_step <= file["step"] <= last_step
             and episode_filter.may_match(self.episodes(file["name"]))
         ]

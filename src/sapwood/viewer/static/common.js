@@ -1,4 +1,4 @@
-// What every panel shares: the runs, the view's settings, and safe ways to build the page.
+// What every panel shares: the runs, their colours, and safe ways to build the page.
 "use strict";
 
 const runs = [];
@@ -6,8 +6,10 @@ const runs = [];
 // One that suits only some runs also has `offered()`.
 const panels = [];
 
-const COLORS = ["#2f8f5b", "#3b7dd8", "#d9822b", "#a05bc8", "#d14b63", "#1a9fae", "#9a8a22", "#7c8794"];
-const color = (index) => COLORS[index % COLORS.length];
+const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+const LIGHT_COLORS = ["#2f8f5b", "#3b7dd8", "#d9822b", "#a05bc8", "#d14b63", "#1a9fae", "#9a8a22", "#7c8794"];
+const DARK_COLORS = ["#5cc48c", "#7db0f5", "#f0a558", "#cf9ef0", "#f794a5", "#4fc8d6", "#c9ba4e", "#aab4c0"];
+const color = (index) => (darkScheme.matches ? DARK_COLORS : LIGHT_COLORS)[index % LIGHT_COLORS.length];
 
 // Plotly is slow to start, so only a panel that draws a chart asks for it.
 let plotlyLoading;
@@ -28,19 +30,6 @@ const plotStyle = () => ({
   hoverlabel: { bgcolor: cssColor("--card"), bordercolor: cssColor("--line"), font: { color: cssColor("--text") }, namelength: 40 },
   showlegend: false,
 });
-
-// The view lives in the address, so that a link or a reload shows the same thing.
-const view = {
-  get: (key, otherwise = "") => new URLSearchParams(location.hash.slice(1)).get(key) ?? otherwise,
-  set(changes) {
-    const values = new URLSearchParams(location.hash.slice(1));
-    for (const [key, value] of Object.entries(changes)) value === "" ? values.delete(key) : values.set(key, value);
-    location.hash = values.toString();
-  },
-};
-
-const hiddenRuns = () => view.get("hide").split(",").filter(Boolean).map(Number);
-const shownRuns = () => runs.filter((run) => !hiddenRuns().includes(run.index));
 
 // h("div.card", {title: "..."}, children). Strings become text nodes: nothing here ever parses HTML.
 function h(selector, ...children) {
@@ -63,6 +52,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => (values.length ? sum(values) / values.length : null);
 const unique = (values) => [...new Set(values)];
 const spaced = (name) => String(name).replaceAll("_", " ");
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
 function number(value) {
@@ -71,6 +61,8 @@ function number(value) {
   return Math.abs(value) < 0.001 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
 }
 
+// The number that a reader sees.
+const rounded = (value) => Number(number(value).replaceAll(",", ""));
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const tone = (value) => (value > 0 ? ".good" : value < 0 ? ".bad" : "");
 
@@ -88,7 +80,7 @@ function leaves(object, visit, prefix = "") {
 }
 
 const dot = (background) => h("span.dot", { style: `background: ${background}` });
-const runLabel = (run) => h("span.name", dot(color(run.index)), run.name);
+const runLabel = (run) => h("span.name", dot(color(run.index)), isolated(run.name));
 const meter = (share) => h("span.meter", h("span", { style: `width: ${Math.min(100, 100 * share)}%` }));
 const field = (label, ...controls) => h("label.field", h("span", label), h("span.controls", controls));
 
@@ -97,24 +89,37 @@ function table(head, rows) {
   return h("table", h("thead", row(head, "th")), h("tbody", rows.map((cells) => row(cells, "td"))));
 }
 
-// A control that is tied to one key of the view.
-function control(tag, key, properties = {}) {
-  const element = h(tag, { name: key, ...properties });
-  const ticked = () => (element.checked ? "1" : "");
-  element.onchange = () => view.set({ [key]: element.type === "checkbox" ? ticked() : element.value });
-  return element;
+// The key handler of a list of buttons.
+function moveWithArrows(event) {
+  const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
+  next.click();
 }
 
-// Gives a select its [value, label] options, and leaves it alone if it has them: it may be open.
-function setOptions(select, options) {
-  const wanted = JSON.stringify(options);
-  if (select.dataset.options !== wanted) fill(select, options.map(([value, label]) => h("option", { value }, label)));
-  select.dataset.options = wanted;
-  select.value = view.get(select.name);
-  if (select.selectedIndex < 0) select.selectedIndex = 0;
+// Returns a function that fills the element with build() only if `key` has changed since its last call, so
+// that polling does not fold up, scroll back or deselect what is being read.
+function filler(element) {
+  let last;
+  return (key, build) => {
+    if (JSON.stringify(key) !== last) fill(element, build());
+    last = JSON.stringify(key);
+  };
 }
 
-function showEpisodes(run, step, set = "") {
-  const cleared = { least: "", most: "", stop: "", only: "", text: "", order: "" };
-  view.set({ tab: "episodes", run: run.index, set, from: step, to: step, ...cleared });
-}
+// Control and direction characters would hide or reorder what the model wrote. A browser draws nothing for a
+// carriage return, so one that does not end a line is spelt out, and starts a new line as in a terminal.
+const visible = (text) => text
+  .replaceAll("\r\n", "\n")
+  .replaceAll("\r", "\\r\n")
+  .replace(/[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069]/g, (code) => `\\u${code.charCodeAt(0).toString(16).padStart(4, "0")}`);
+// A name from the records, which cannot reorder the numbers beside it even if it runs right to left.
+const isolated = (name) => h("bdi", visible(asText(name)));
+
+const MEASURES = { reward: "score", logprob: "log-probability", margin: "preference margin" };
+const isStaged = (run) => run.stages.length > 1;
+const stageOf = (run, record) => run.stages.find(({ index }) => index === (record.stage ?? 0));
+const setTitle = (set, measure) => (set === "held_out" ? `Held-out ${MEASURES[measure]}` : `${capital(MEASURES[measure])} on ${set}`);
+// "step 20", or "step 20 of warm" where two stages may share that step.
+const stepTitle = (run, record) => `step ${record.step}${isStaged(run) ? ` of ${stageOf(run, record).name}` : ""}`;

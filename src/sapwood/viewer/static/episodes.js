@@ -1,144 +1,162 @@
 // The episode browser. It reads one step's file after another, until it has a page of matching groups.
-// Under a filter, the server first rules out the files that cannot match.
+// Under a filter, the server first rules out the files that cannot match. The list follows the run as it goes
+// on, while the open group is the one that the address names.
 "use strict";
 
 (() => {
   const PAGE = 50;
+  const MOST_ROWS_TO_REACH_THE_OPEN_GROUP = 500;
   const MOST_FILES_AT_ONCE = 12;
   const MOST_FILES_SIEVED_AT_ONCE = 1024;
-  const ONLY = {
-    "": ["any", () => true],
-    signal: ["with signal", (_, group) => hasSignal(group)],
-    flat: ["without signal", (_, group) => !hasSignal(group)],
-    unscored: ["with unscored", (episode) => !isNumber(episode.reward)],
-    untrained: ["with untrained", (episode) => !episode.trained],
-  };
-  const selects = Object.fromEntries(["run", "set", "stop", "only", "order"].map((key) => [key, control("select", key)]));
-  const bound = (key, placeholder) => control("input", key, { type: "number", step: "any", placeholder, ariaLabel: key });
-  const inputs = {
-    from: bound("from", "from"), to: bound("to", "to"), least: bound("least", "min"), most: bound("most", "max"),
-    text: control("input", "text", { type: "search", placeholder: "task, prompt, reply or note" }),
-  };
   const list = h("div.list");
   const status = h("div.status.muted", { role: "status" });
-  const detail = h("div.detail.card");
-  const newer = h("button.newer", { hidden: true, onclick: () => start() }, "The run has changed: show the newest");
-  const bar = h("div.bar",
-    field("Run", selects.run), field("From", selects.set), field("Steps", inputs.from, inputs.to),
-    field("Reward", inputs.least, inputs.most), field("Stop reason", selects.stop), field("Groups", selects.only),
-    field("Text", inputs.text), field("Order", selects.order));
+  const notice = h("div.notice.warn", { hidden: true });
+  const shownGroup = h("div");
+  // `found` has the matching groups of each file that has been read or ruled out, and `kept` the files that
+  // the server did not rule out. Both go by the file's identity, so only new content is ever read again.
   let search = null;
+  let opened = null; // {address, identity} of the group on the screen
 
-  const currentRun = () => runs[selects.run.value];
-  const limit = (key, otherwise) => (view.get(key) === "" ? otherwise : Number(view.get(key)));
-  const filters = () => JSON.stringify([...Object.values(selects).map(({ value }) => value), ...Object.keys(inputs).map((key) => view.get(key))]);
+  const isCurrent = (mine) => mine === search && mine.filters === episodeFilters.identity();
+  const say = (text) => void (fill(notice, text).hidden = !text);
 
-  function wantedFiles() {
-    const [from, to] = [limit("from", 0), limit("to", Infinity)];
-    const files = currentRun().files.filter(({ set, step }) => (set ?? "") === selects.set.value && from <= step && step <= to);
-    return selects.order.value ? files : files.reverse();
+  function markOpenRow() {
+    for (const row of list.children) row.classList.toggle("on", row.dataset.address === opened?.address);
   }
 
-  function matcher() {
-    const [least, most] = [limit("least", -Infinity), limit("most", Infinity)];
-    const anyReward = least === -Infinity && most === Infinity;
-    const [stop, only, text] = [selects.stop.value, ONLY[selects.only.value][1], view.get("text").toLowerCase()];
-    const holds = (value) => (typeof value === "object" ? Object.values(value ?? {}).some(holds) : String(value).toLowerCase().includes(text));
-    const said = (value) => (isMessage(value) ? value.content : isMessages(value) ? value.map(said) : value);
-    const texts = (episode) => [episode.notes, said(episode.last_observation), (episode.turns ?? []).map((turn) => [said(turn.observation), said(turn.action)])];
-    // "line 1" must not find the task of line 12.
-    const isTask = (episode) => `${episode.task} `.toLowerCase().includes(/\d$/.test(text) ? `${text} ` : text);
-    return (episode, group) =>
-      (anyReward || (isNumber(episode.reward) && least <= episode.reward && episode.reward <= most)) &&
-      (!stop || episode.stop === stop) &&
-      only(episode, group) &&
-      (!text || isTask(episode) || holds(texts(episode)));
+  function open(group) {
+    opened = { address: groupAddress(group), identity: fileIdentity(group.run, group.file) };
+    view.note({ run: group.run.name, open: opened.address });
+    say("");
+    const { matches } = search;
+    fill(shownGroup, groupView(group, (episode) => matches(episode, group)));
+    markOpenRow();
   }
 
-  function row(group, matches) {
-    const prompt = promptOf(group);
-    const preview = asText(isMessages(prompt) ? prompt.at(-1)?.content ?? "" : prompt ?? group[0].task).slice(0, 200);
-    const pip = ({ reward, advantage }) => h(`span.pip${isNumber(reward) ? tone(advantage) : ".warn"}`, { title: isNumber(reward) ? number(reward) : "unscored" });
-    const element = h("button.row",
-      h("span.head", h("b", `Step ${group[0].step}`), h("span.pips", group.slice(0, 16).map(pip)), h("span.last", { title: "Mean reward" }, number(mean(groupRewards(group))))),
+  // Shows the group that the address names, as the run folder has it now.
+  async function openAddress(mine) {
+    const address = view.get("open");
+    if (!address) return void (opened = null);
+    const file = mine.run.files.find(({ name }) => address.startsWith(`${name}/`));
+    const isOnScreen = opened?.address === address;
+    if (isOnScreen && !file) return say("This step has left the run, as it does when a resume goes back to a checkpoint.");
+    if (isOnScreen && opened.identity === fileIdentity(mine.run, file)) return say(opened.notice);
+    const group = file && (await readKeptGroups(mine.run, file)).groups.find((group) => groupAddress(group) === address);
+    if (!isCurrent(mine) || view.get("open") !== address) return;
+    if (!group) {
+      opened = null;
+      say("");
+      return void fill(shownGroup, h("p.empty", `The group ${address} is not ${mine.run.files_left_out ? "on this saved page" : "in the run. A resume may have discarded it"}.`));
+    }
+    open(group);
+    if (isOnScreen) say((opened.notice = "This step was run again. These are its new episodes."));
+  }
+
+  function row(group) {
+    const { run, file, episodes } = group;
+    const prompt = promptOf(episodes);
+    const preview = asText(isMessages(prompt) ? prompt.at(-1)?.content ?? "" : prompt ?? episodes[0].task).slice(0, 200);
+    const pip = (episode) => h(`span.pip${isUnscored(episode) ? ".warn" : tone(episode.advantage)}`, { title: isUnscored(episode) ? "unscored" : number(episode.reward) });
+    const outcome = episodes.every(isSupervised) || isPair(group)
+      ? h("span.last.muted", isPair(group) ? "pair" : "supervised")
+      : [h("span.pips", episodes.slice(0, 16).map(pip)), h("span.last", { title: "Mean reward" }, number(mean(groupRewards(group))))];
+    const element = h("button.row", { onclick: () => open(group) },
+      h("span.head", h("b", `Step ${file.step}`), isStaged(run) && h("span.muted", isolated(stageOf(run, file).name)), outcome),
       h("span.preview.muted", visible(preview)));
-    element.onclick = () => {
-      list.querySelector(".on")?.classList.remove("on");
-      element.classList.add("on");
-      fill(detail, groupView(group, (episode) => matches(episode, group)));
-    };
+    element.dataset.address = groupAddress(group);
     return element;
   }
 
-  // Moves the next stretch of files to the queue, less those that cannot match. Each stretch is longer.
-  async function loadMatches(mine) {
-    const files = mine.files.slice(mine.sieved, mine.sieved + Math.min(16 + 3 * mine.sieved, MOST_FILES_SIEVED_AT_ONCE));
-    const [from, to] = [files[0].step, files.at(-1).step].sort((a, b) => a - b);
-    const asked = Object.values(mine.query).some(Boolean) && source.search(mine.run.index, { ...mine.query, set: files[0].set ?? "", from, to });
-    const kept = asked && (await asked.catch(() => null)); // without an answer, all are read
-    mine.queue.push(...files.filter(({ name }) => !kept || kept.includes(name)));
-    mine.sieved += files.length;
+  // Rows that stay are not touched, so that they keep the focus and their place on the screen.
+  function listGroups(groups) {
+    const rows = groups.map((group) => (group.row ??= row(group)));
+    const wanted = new Set(rows);
+    for (const old of [...list.children]) if (!wanted.has(old)) old.remove();
+    rows.reduce((next, row) => (row === next ? next.nextSibling : (list.insertBefore(row, next), next)), list.firstChild);
+    if (!view.get("open") && groups.length) open(groups[0]);
+    markOpenRow();
   }
 
-  async function more(mine) {
-    const goal = list.children.length + PAGE;
-    const read = () => mine.sieved - mine.queue.length;
-    for (let atOnce = 1; ; atOnce = Math.min(2 * atOnce, MOST_FILES_AT_ONCE)) {
-      list.append(...mine.found.splice(0, goal - list.children.length).map((group) => row(group, mine.matches)));
-      if (!list.querySelector(".on")) list.firstChild?.click();
-      if (list.children.length === goal || read() === mine.files.length) break;
-      fill(status, `Searching: ${number(read())} of ${count(mine.files.length, "step")} read`);
-      if (!mine.queue.length) await loadMatches(mine);
-      const files = mine.queue.splice(0, atOnce);
-      const unreadable = (error) => (mine.problems.push(error.message), []);
-      const groups = (await Promise.all(files.map((file) => readGroups(mine.run, file).catch(unreadable)))).flat();
-      if (mine !== search) return;
-      mine.found.push(...groups.filter((group) => group.some((episode) => mine.matches(episode, group))));
+  // Asks the server which of these files can match. Without an answer, all are read.
+  async function sieve(mine, files) {
+    const [from, to] = [files[0].step, files.at(-1).step].sort((a, b) => a - b);
+    const asked = Object.values(mine.query).some(Boolean) && source.search(mine.run.index, { ...mine.query, set: files[0].set ?? "", from, to });
+    const names = asked && (await asked.then((names) => new Set(names), () => null));
+    for (const file of files) {
+      if (!names || names.has(file.name)) mine.kept.add(fileIdentity(mine.run, file));
+      else mine.found.set(fileIdentity(mine.run, file), { groups: [] });
     }
-    const left = mine.found.length > 0 || read() < mine.files.length;
+  }
+
+  async function read(mine, file) {
+    const { groups, problem } = await readGroups(mine.run, file).catch((error) => ({ groups: [], problem: error.message }));
+    const matching = groups.filter((group) => group.episodes.some((episode) => mine.matches(episode, group)));
+    mine.found.set(fileIdentity(mine.run, file), { groups: matching, problem });
+  }
+
+  // Learns more about the files from `at` on. Each call takes on more of them than the last.
+  function advance(mine, files, at, calls) {
+    const identity = (file) => fileIdentity(mine.run, file);
+    const isKept = (file) => mine.kept.has(identity(file));
+    const ahead = files.slice(at, at + Math.min(16 + 3 * at, MOST_FILES_SIEVED_AT_ONCE));
+    const unread = ahead.filter((file) => !mine.found.has(identity(file)));
+    if (!isKept(files[at])) return sieve(mine, unread.filter((file) => !isKept(file)));
+    return Promise.all(unread.filter(isKept).slice(0, Math.min(2 ** calls, MOST_FILES_AT_ONCE)).map((file) => read(mine, file)));
+  }
+
+  async function updateList(mine) {
+    const turn = ++mine.turn;
+    const files = episodeFilters.wantedFiles(mine.run);
+    const openFile = files.findIndex(({ name }) => view.get("open").startsWith(`${name}/`));
+    const [groups, problems] = [[], []];
+    let [at, calls, rows] = [0, 0, mine.rows];
+    while (at < files.length && (groups.length < rows || (at <= openFile && groups.length < MOST_ROWS_TO_REACH_THE_OPEN_GROUP))) {
+      const found = mine.found.get(fileIdentity(mine.run, files[at]));
+      if (found) {
+        found.groups.forEach((group) => groups.push(group));
+        if (found.problem) problems.push(found.problem);
+        if (at++ === openFile) rows = Math.max(rows, 1 + groups.findLastIndex((group) => groupAddress(group) === view.get("open")));
+        continue;
+      }
+      if (!mine.isListed) {
+        listGroups(groups);
+        fill(status, `Searching: ${number(at)} of ${count(files.length, "step")} read`);
+      }
+      const isReading = mine.kept.has(fileIdentity(mine.run, files[at]));
+      await advance(mine, files, at, isReading ? calls++ : calls);
+      if (!isCurrent(mine) || turn !== mine.turn) return;
+    }
+    listGroups(groups.slice(0, rows));
+    if (!mine.isListed && mine.rows === PAGE) list.scrollTop = (list.querySelector(".on")?.offsetTop ?? 0) - list.clientHeight / 2;
+    mine.isListed = true;
+    const left = groups.length > rows || at < files.length;
+    const showMore = () => updateList(Object.assign(mine, { rows: rows + PAGE, isListed: false }));
     const leftOut = mine.run.files_left_out;
     fill(status,
       h("span.found", `${count(list.children.length, "group")}${left ? " so far " : ""}`),
-      left && h("button.link", { onclick: () => more(mine) }, "Show more"),
+      left && h("button.link", { onclick: showMore }, "Show more"),
       leftOut > 0 && h("div", `This page leaves out ${count(leftOut, "episode file")} to stay small. sapwood view shows all.`),
-      unique(mine.problems).slice(0, 3).map((problem) => h("div.bad", problem)));
-    if (!list.children.length) fill(detail, h("p.empty", mine.run.files.length ? "No episode matches these filters." : "No episodes yet."));
+      unique(problems).slice(0, 3).map((problem) => h("div.bad", problem)));
+    if (!view.get("open")) fill(shownGroup, h("p.empty", mine.run.files.length ? "No episode matches these filters." : "No episodes yet."));
   }
 
-  function start() {
-    const query = { stop: selects.stop.value, only: selects.only.value, least: view.get("least"), most: view.get("most"), text: view.get("text") };
-    search = { run: currentRun(), filters: filters(), query, files: wantedFiles(), matches: matcher(), sieved: 0, queue: [], found: [], problems: [] };
-    newer.hidden = true;
-    fill(list);
-    fill(detail);
-    more(search);
+  async function show() {
+    const filters = episodeFilters.identity();
+    const isNew = search?.filters !== filters;
+    const run = episodeFilters.show(isNew);
+    if (isNew || !run) {
+      [search, opened] = [null, null];
+      [list, status, shownGroup].forEach((element) => fill(element));
+      say("");
+    }
+    if (!run) return void fill(shownGroup, h("p.empty", absentRun()));
+    search ??= { filters, query: episodeFilters.query(), matches: episodeFilters.matcher(), found: new Map(), kept: new Set(), rows: PAGE, turn: 0 };
+    const mine = Object.assign(search, { run });
+    await openAddress(mine);
+    if (isCurrent(mine)) updateList(mine); // a long search must not hold up the polling
   }
 
-  function show() {
-    setOptions(selects.run, runs.map((run) => [run.index, run.name]));
-    const run = currentRun();
-    const sets = unique([...run.files.map((file) => file.set), view.get("set")]).filter(Boolean);
-    const seenStops = [...run.columns.keys()].filter((key) => key.startsWith("stops.")).map((key) => key.slice(6));
-    const stops = unique(["stop", "length", "max_turns", "context", "tool_output", "error", ...seenStops]);
-    setOptions(selects.set, [["", "training"], ...sets.map((set) => [set, `evaluation: ${spaced(set)}`])]);
-    setOptions(selects.stop, [["", "any"], ...stops.map((stop) => [stop, spaced(stop)])]);
-    setOptions(selects.only, Object.entries(ONLY).map(([key, [label]]) => [key, label]));
-    setOptions(selects.order, [["", "newest first"], ["oldest", "oldest first"]]);
-    const changed = search?.filters !== filters();
-    if (changed) for (const [key, input] of Object.entries(inputs)) input.value = view.get(key);
-    // New steps never move what is being read: they wait behind a button.
-    const moved = !changed && JSON.stringify(search.files) !== JSON.stringify(wantedFiles());
-    if (changed || (moved && !search.files.length)) start();
-    else newer.hidden = !moved;
-  }
-
-  list.onkeydown = (event) => {
-    const next = { ArrowDown: event.target.nextSibling, ArrowUp: event.target.previousSibling }[event.key];
-    if (!next) return;
-    event.preventDefault();
-    next.focus();
-    next.click();
-  };
-  const element = h("div", bar, h("div.browser", h("div.side.card", newer, list, status), detail));
+  list.onkeydown = moveWithArrows;
+  const element = h("div", episodeFilters.bar, h("div.browser", h("div.side.card", list, status), h("div.detail.card", notice, shownGroup)));
   panels.push({ id: "episodes", title: "Episodes", element, show });
 })();

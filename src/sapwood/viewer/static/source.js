@@ -25,17 +25,40 @@ const source = embedded
       search: async (run, filters) => (await request(`runs/${run}/search?${new URLSearchParams(filters)}`)).json(),
     };
 
-// A file's episodes, as a list of groups. A last line without its newline is torn, and is left out.
+// A resume writes a step's file again under the same name, so the name alone does not identify the content.
+const fileIdentity = (run, file) => JSON.stringify([run.name, file.name, file.stamp]);
+
+function parseEpisode(line) {
+  try {
+    const episode = JSON.parse(line);
+    return isNumber(episode.group) && Array.isArray(episode.turns ?? []) ? episode : null;
+  } catch {
+    return null;
+  }
+}
+
+// A file's `groups`, each {run, file, id, episodes}, and a `problem` if it had damaged lines, which are left
+// out. So is a last line without its newline, which is torn.
 async function readGroups(run, file) {
+  const episodes = (await source.episodes(run.index, file.name)).split("\n").slice(0, -1).map(parseEpisode);
   const groups = new Map();
-  (await source.episodes(run.index, file.name)).split("\n").slice(0, -1).forEach((line, index) => {
-    try {
-      const episode = JSON.parse(line);
-      if (!groups.has(episode.group)) groups.set(episode.group, []);
-      groups.get(episode.group).push(episode);
-    } catch {
-      throw new Error(`episodes/${file.name} line ${index + 1}: damaged`);
-    }
-  });
-  return [...groups.values()];
+  for (const episode of episodes.filter(Boolean)) {
+    if (!groups.has(episode.group)) groups.set(episode.group, { run, file, id: episode.group, episodes: [] });
+    groups.get(episode.group).episodes.push(episode);
+  }
+  const damaged = episodes.indexOf(null);
+  return { groups: [...groups.values()], problem: damaged >= 0 && `episodes/${file.name} line ${damaged + 1}: damaged` };
+}
+
+// The same, for the panels that show a few files again and again.
+const FILES_KEPT = 6;
+const keptFiles = new Map();
+function readKeptGroups(run, file) {
+  const key = fileIdentity(run, file);
+  const reading = keptFiles.get(key) ?? readGroups(run, file);
+  reading.catch(() => keptFiles.delete(key));
+  keptFiles.delete(key);
+  keptFiles.set(key, reading);
+  if (keptFiles.size > FILES_KEPT) keptFiles.delete(keptFiles.keys().next().value);
+  return reading;
 }

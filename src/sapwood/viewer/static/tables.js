@@ -26,7 +26,7 @@
     if (!element.children.length) fill(element, h("p.empty", "Reading the ledger…"));
     const shown = shownRuns();
     const ledgers = await Promise.all(shown.map((run) => source.ledger(run.index)));
-    const now = JSON.stringify([ledgers, shown.map((run) => [run.index, run.manifest.budget])]);
+    const now = JSON.stringify([ledgers, shown.map((run) => [run.name, color(run.index), run.manifest.budget])]);
     if (now !== drawn) fill(element, shown.map((run, index) => ledgerCard(run, ledgers[index])));
     drawn = now;
   }
@@ -44,7 +44,7 @@
     const values = new Map();
     shown.forEach((run, column) => leaves(pick(run), (key, value) => {
       if (!values.has(key)) values.set(key, shown.map(() => "–"));
-      values.get(key)[column] = asText(value);
+      values.get(key)[column] = visible(asText(value));
     }));
     const differs = (cells) => unique(cells).length > 1;
     const rows = [...values]

@@ -1,24 +1,32 @@
-// Shows one group: its prompt once, then its rollouts side by side.
+// Shows episodes side by side, with a prompt that they share only once.
 "use strict";
 
 const isMessage = (value) => isObject(value) && "role" in value;
 const isMessages = (value) => Array.isArray(value) && value.every(isMessage);
-// Control and direction characters would hide or reorder what the model wrote.
-const visible = (text) =>
-  text.replace(/[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069]/g, (code) => `\\u${code.charCodeAt(0).toString(16).padStart(4, "0")}`);
+const isToolError = (message) => message.role === "tool" && typeof message.content === "string" && message.content.startsWith("Error:");
+const observationsOf = (episode) => [...(episode.turns ?? []).map((turn) => turn.observation), episode.last_observation];
+// The first observation is the prompt, whose errors are not the model's doing.
+const toolErrors = (episode) => observationsOf(episode).slice(1).filter(isMessages).flat().filter(isToolError).length;
+const isGiven = (episode) => episode.turns?.length > 0 && episode.turns.every((turn) => turn.given) && !("branch_of" in episode);
+// A row's own reply has no reward because none is asked for. A reward that failed leaves a note.
+const isSupervised = (episode) => isGiven(episode) && !isNumber(episode.reward) && !Object.keys(episode.notes ?? {}).length;
+const isUnscored = (episode) => !isNumber(episode.reward) && !isSupervised(episode);
+const isPair = ({ file, episodes }) => !file.set && episodes.length === 2 && episodes.every((episode) => isGiven(episode) && isNumber(episode.reward) && !Object.keys(episode.parts ?? {}).length);
+const groupRewards = ({ episodes }) => episodes.map((episode) => episode.reward).filter(isNumber);
+const hasSignal = (group) => unique(groupRewards(group)).length > 1;
+const lacksSignal = (group) => !hasSignal(group) && !group.episodes.every(isSupervised);
+const promptOf = (episodes) => episodes.find((episode) => episode.turns?.length)?.turns[0].observation;
 
-function block(kind, label, text, ...more) {
-  const body = text === "" ? h("em.muted", "empty") : h("span", visible(text));
-  return h(`div.block.${kind}`, h("div.label", label), h("pre", body), more);
-}
+const textBox = (text) => h("pre", text === "" ? h("em.muted", "empty") : h("span", visible(text)));
+const block = (kind, label, text) => h(`div.block.${kind}`, h("div.label", visible(label)), textBox(text));
 
 function observationBlocks(observation) {
   if (observation == null) return [];
   if (!isMessages(observation)) return [block("context", "observation", asText(observation, 1))];
   return observation.map((message) => {
-    const text = asText(message.content ?? message.tool_calls ?? "", 1);
-    if (message.role !== "tool") return block("context", asText(message.role), text);
-    return block("tool", message.name ? `tool output · ${message.name}` : "tool output", text);
+    if (message.role !== "tool") return h("div.block.context", h("div.label", isolated(message.role)), messageBoxes(message));
+    const [kind, label] = isToolError(message) ? ["tool.failed", "tool error"] : ["tool", "tool output"];
+    return block(kind, message.name ? `${label} · ${message.name}` : label, asText(message.content ?? "", 1));
   });
 }
 
@@ -49,12 +57,32 @@ function fillOrder({ tokens, steps }) {
   return h("div.fill", h("div.tokens", chips), h("label", slider, label));
 }
 
-// Where a family writes its calls in channels of special tokens, the content does not show them.
-function replyText({ content, tool_calls: calls }) {
-  const text = content ?? "";
-  if (typeof text !== "string" || !Array.isArray(calls)) return text;
-  const unseen = calls.filter((call) => call?.function?.name && !text.includes(call.function.name));
+// A row's calls, and those that a family writes in channels of special tokens, are not in the content.
+function withCalls(text, calls) {
+  if (!Array.isArray(calls)) return text;
+  const isInText = ({ name, arguments: given }) => [name, ...(isObject(given) ? Object.keys(given) : [])].every((word) => text.includes(word));
+  const unseen = calls.filter((call) => call?.function?.name && !isInText(call.function));
   return [text, ...unseen.map((call) => asText(call.function))].filter(Boolean).join("\n");
+}
+
+const reasoningOf = (message) => [message.reasoning_content, message.thinking, message.reasoning].find((text) => typeof text === "string" && text);
+
+// A sampled message's content holds its reasoning too, between marks such as <think> and </think>.
+function withoutReasoning(content, reasoning) {
+  const closed = /^\s*(?:<[^<>]+>|\[\/\w+\])\s*|^\s*$/;
+  const opening = content.match(/^\s*(?:<[^<>]+>|\[\w+\])?\s*/)[0];
+  const start = [opening, opening.match(/^\s*/)[0]].find((start) => content.startsWith(reasoning, start.length));
+  const rest = start === undefined ? null : content.slice(start.length + reasoning.length);
+  return rest !== null && closed.test(rest) ? rest.replace(closed, "") : content;
+}
+
+function messageBoxes(message) {
+  const reasoning = reasoningOf(message);
+  const content = asText(message.content ?? "", 1);
+  return [
+    reasoning && h("details.reasoning", { open: true }, h("summary", "reasoning"), textBox(reasoning)),
+    textBox(withCalls(reasoning ? withoutReasoning(content, reasoning) : content, message.tool_calls)),
+  ];
 }
 
 function actionBlock(episode, turn) {
@@ -65,18 +93,21 @@ function actionBlock(episode, turn) {
     isShared ? `shared with #${episode.branch_of}` : isTrained ? "trained" : "not trained",
     turn.given && ("branch_of" in episode ? "by the teacher" : "demonstrated"),
     logprobs.length && count(logprobs.length, isMessage(turn.action) ? "token" : "decision"),
-    turn.versions?.length && `version ${unique(turn.versions).join(", ")}`,
+    !turn.given && turn.versions?.length && `version ${unique(turn.versions).join(", ")}`,
     turn.reward && `turn reward ${number(turn.reward)}`,
   ];
-  const text = asText(isMessage(turn.action) ? replyText(turn.action) : turn.action, 1);
-  const strip = logprobs.length > 0 && !turn.given && surpriseStrip(logprobs);
-  return block(isTrained ? "trained" : "sampled", label.filter(Boolean).join(" · "), text, strip, turn.fill && fillOrder(turn.fill), turn.verdict && verdictLine(turn.verdict));
+  return h(`div.block.${isTrained ? "trained" : "sampled"}`,
+    h("div.label", label.filter(Boolean).join(" · ")),
+    isMessage(turn.action) ? messageBoxes(turn.action) : textBox(asText(turn.action, 1)),
+    logprobs.length > 0 && !turn.given && surpriseStrip(logprobs),
+    turn.fill && fillOrder(turn.fill),
+    turn.verdict && verdictLine(turn.verdict));
 }
 
 function verdictLine({ good, reason, ...tests }) {
   const findings = Object.entries(tests).filter(([, passed]) => passed != null).map(([name, passed]) => `${passed ? "" : "not "}${name}`);
   const word = good == null ? h("b.warn", "unjudged") : h(`b.advantage${tone(good ? 1 : -1)}`, good ? "good" : "bad");
-  return h("div.verdict", word, ` · ${findings.join(", ")} · `, h("span", visible(asText(reason))));
+  return h("div.verdict", word, ` · ${findings.join(", ")} · `, isolated(reason));
 }
 
 // An episode of numbers is recorded as series, with no turns.
@@ -86,39 +117,68 @@ function traceTable({ loss, actions }) {
   return h("div.trace.scroll", table(["step", ...names.map(spaced), "loss"], rows));
 }
 
-function attemptCard(episode, promptIsShared, matches) {
-  const parts = Object.entries(episode.parts ?? {}).map(([name, value]) => h("span.chip", `${name} `, h("b", number(value))));
+function outcome(group, episode) {
+  if (isSupervised(episode)) return h("b", "supervised");
+  if (isPair(group)) return h("b", episode.reward ? "chosen" : "rejected");
+  if (!isNumber(episode.reward)) return h("b.warn", "unscored");
+  const { measure } = stageOf(group.run, group.file);
+  return [
+    h("span", `${group.file.set && measure !== "reward" ? MEASURES[measure] : "reward"} `, h("b.reward", number(episode.reward))),
+    isNumber(episode.advantage) && h("span", "advantage ", h(`b.advantage${tone(episode.advantage)}`, signed(episode.advantage))),
+  ];
+}
+
+function episodeCard(group, episode, { promptIsShared, dim }) {
+  const findPart = (part) => () => showEpisodes(group.run, { set: group.file.set ?? "", part });
+  const parts = Object.entries(episode.parts ?? {}).map(([name, value]) =>
+    h("button.chip.part", { onclick: findPart(name), title: "Find the episodes with this part" }, isolated(name), " ", h("b", number(value))));
+  const pin = h("button.link.last.pin", { onclick: () => togglePin(group, episode), title: "Put it beside another episode" });
+  pin.dataset.pin = pinOf(group, episode);
   const head = h("div.head",
-    h("span.muted", `#${episode.attempt}${"branch_of" in episode ? `, a branch of #${episode.branch_of}` : ""}`),
-    isNumber(episode.reward) ? h("span", "reward ", h("b.reward", number(episode.reward))) : h("b.warn", "unscored"),
-    isNumber(episode.advantage) && h("span", "advantage ", h(`b.advantage${tone(episode.advantage)}`, signed(episode.advantage))));
+    h("span.muted", `#${episode.attempt}${"branch_of" in episode ? `, a branch of #${episode.branch_of}` : ""}`), outcome(group, episode), labelPin(pin));
   const stop = h(episode.stop === "stop" ? "span.chip.muted" : "span.chip.warn", { title: "Why it ended" }, spaced(episode.stop));
+  const errors = toolErrors(episode) > 0 && h("span.chip.bad", count(toolErrors(episode), "tool error"));
   const turns = (episode.turns ?? []).map((turn, index) => [
     (index > 0 || !promptIsShared) && observationBlocks(turn.observation),
     actionBlock(episode, turn),
   ]);
   const notes = Object.entries(episode.notes ?? {}).map(([name, note]) => block("note", `note · ${name}`, asText(note)));
   const body = h("div.body", turns.length || !episode.trace?.loss ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), notes);
-  return h(`article.attempt${matches ? "" : ".dim"}`, head, h("div.chips", parts, stop), body);
+  return h(`article.attempt${dim ? ".dim" : ""}`, head, h("div.chips", parts, stop, errors), body);
 }
 
-const groupRewards = (group) => group.map((episode) => episode.reward).filter(isNumber);
-const hasSignal = (group) => unique(groupRewards(group)).length > 1;
-const promptOf = (group) => group.find((episode) => episode.turns?.length)?.turns[0].observation;
+const sharePrompt = (episodes) => unique(episodes.filter((episode) => episode.turns?.length).map((episode) => asText(episode.turns[0].observation))).length === 1;
+const bestFirst = (episodes) => episodes.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || a.attempt - b.attempt);
+
+// The prompt, if the episodes share it, and the reference answer, if they share that.
+function promptView(episodes) {
+  const prompt = sharePrompt(episodes) ? observationBlocks(promptOf(episodes)) : [];
+  const earlier = prompt.length > 1 && h("details", h("summary", count(prompt.length - 1, "earlier message")), prompt.slice(0, -1));
+  const hasAnswer = episodes[0].answer != null && unique(episodes.map(({ answer }) => asText(answer))).length === 1;
+  return h("div.prompt", h("div", earlier, prompt.slice(-1)), hasAnswer && block("reference", "reference", asText(episodes[0].answer, 1)));
+}
 
 function groupView(group, matches) {
-  const [first] = group;
-  const prompts = unique(group.filter((episode) => episode.turns?.length).map((episode) => asText(episode.turns[0].observation)));
-  const prompt = prompts.length === 1 ? observationBlocks(promptOf(group)) : [];
-  const earlier = prompt.length > 1 && h("details", h("summary", count(prompt.length - 1, "earlier message")), prompt.slice(0, -1));
-  const follow = () => view.set({ text: first.task, from: "", to: "", least: "", most: "", stop: "", only: "" });
-  const ranked = [...group].sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || a.attempt - b.attempt);
+  const { run, file, episodes } = group;
+  const { task } = episodes[0];
+  const follow = () => showEpisodes(run, { set: file.set ?? "", text: task });
+  const promptIsShared = sharePrompt(episodes);
   return [
     h("div.head",
-      h("h3", `Step ${first.step}, group ${first.group}`),
-      h("button.link", { onclick: follow, title: "Find this task at every step" }, asText(first.task)),
-      group.length > 1 && !hasSignal(group) && h("span.chip.warn", "no signal")),
-    h("div.prompt", h("div", earlier, prompt.slice(-1)), first.answer != null && block("reference", "reference", asText(first.answer, 1))),
-    h("div.attempts", ranked.map((episode) => attemptCard(episode, prompts.length === 1, matches(episode)))),
+      h("h3", `Step ${file.step}, group ${group.id}`),
+      isStaged(run) && h("span.chip.stage", isolated(stageOf(run, file).name)),
+      h("button.link", { onclick: follow, title: "Find this task at every step" }, isolated(task)),
+      !file.set && episodes.length > 1 && lacksSignal(group) && h("span.chip.warn", "no signal"),
+      file.set && h("button.link.last", { onclick: () => showBeforeAndAfter(group) }, "Before and after")),
+    promptView(episodes),
+    h("div.attempts", bestFirst(episodes).map((episode) => episodeCard(group, episode, { promptIsShared, dim: !matches(episode) }))),
   ];
+}
+
+// A column for each {title, group, episodes}.
+function sideBySide(columns) {
+  const all = columns.flatMap(({ episodes }) => episodes);
+  const promptIsShared = sharePrompt(all);
+  const column = ({ title, group, episodes }) => h("div.column", h("div.head", title), bestFirst(episodes).map((episode) => episodeCard(group, episode, { promptIsShared })));
+  return [all.length > 0 && promptView(all), h("div.columns", columns.map(column))];
 }
