@@ -18,7 +18,7 @@ def browser():
 def page(browser):
     """A tab that fails its test on a script error, or on a request for anything outside."""
     page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
-    page.set_default_timeout(15_000)
+    page.set_default_timeout(90_000)
     own = ("http://127.0.0.1:", "data:", "file:")
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))

@@ -36,6 +36,16 @@ def test_new_steps_arrive_and_a_resume_replaces_a_step_while_its_group_is_open(p
         assert page.inner_text(".trained pre") == "Again" and page.is_hidden(".detail .notice")
 
 
+def test_a_file_that_could_not_be_fetched_is_tried_again(page, tmp_path):
+    run = write_run(tmp_path / "run", steps=2, groups=1)
+    with serving(run) as url:
+        page.route("**/train-000001.jsonl", lambda route: route.abort(), times=1)
+        assert browse(page, url, "") == 1 and "could not be read" in page.inner_text("#episodes .status")
+        add_step(run, 3, 0.5)
+        poll(page)
+        page.wait_for_selector("text=3 groups")
+
+
 def test_a_link_opens_the_same_group_of_the_same_run_whatever_its_position(page, tmp_path):
     first, second = write_run(tmp_path / "a", steps=1), write_run(tmp_path / "b,c", steps=30, seed=1)
     with serving(first, second) as url:

@@ -44,7 +44,10 @@ def test_a_warm_start_and_rl_are_named_and_kept_apart(page, settings_for):
         # The smoothing starts afresh with the second stage.
         smoothed = [[first, (first + 2 * second) / 3] for first, second in (losses[:2], losses[2:])]
         assert plotted(page, "loss") == [pytest.approx(values) for values in smoothed]
-        assert page.locator("[data-chart=loss] .annotation-text").all_text_contents() == ["warm", "rl"]
+        assert page.locator("[data-chart=loss] .annotation-text").all_text_contents() == [
+            "warm (sft)",
+            "rl (grpo)",
+        ]
 
         click_point(page, "eval.held_out", 0)
         assert page.inner_text(".detail .stage") == "rl" and page.locator(".row").count() == 3
@@ -62,6 +65,17 @@ def test_a_warm_start_and_rl_are_named_and_kept_apart(page, settings_for):
         page.goto(url + "#chart_stage=rl&smooth=0&chart=loss")
         page.wait_for_function("() => document.querySelector('[data-chart=loss] .plot').data?.length === 1")
         assert plotted(page, "loss") == [losses[2:]]
+
+
+def test_the_name_of_a_short_stage_does_not_run_into_the_next(page, run):
+    write_jsonl(
+        run / "metrics.jsonl", [{"step": n, "stage": int(n > 3), "loss": 1 / n} for n in range(1, 100)]
+    )
+    with serving(run) as url:
+        page.goto(url)
+        plotted(page, "loss")
+        first, second = (name.bounding_box() for name in page.locator(".annotation-text").all())
+        assert first["x"] < second["x"] and first["y"] >= second["y"] + second["height"] - 1
 
 
 def test_the_header_says_what_a_score_rests_on_and_how_sure_its_change_is(page, run):
@@ -110,8 +124,8 @@ def test_pass_at_k_scores_by_column_and_a_tasks_replies_before_and_after(page, r
         assert cells(page, ".scores")[1:] == [
             ["pass@1", "0.5", "0.667", "+0.167"],
             ["pass@2", "0.667", "1", "+0.333"],
-            ["level: <b>hard 1 task", "1", "0.5", "-0.5"],
-            ["level: easy 2 tasks", "0.25", "0.75", "+0.5"],
+            ["level: <b>hard (1 task)", "1", "0.5", "-0.5"],
+            ["level: easy (2 tasks)", "0.25", "0.75", "+0.5"],
         ]
 
         def replies():

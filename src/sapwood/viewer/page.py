@@ -22,6 +22,7 @@ _PAGE_SCRIPTS = (
     "address",
     "source",
     "series",
+    "stage_marks",
     "curves",
     "transcript",
     "filters",

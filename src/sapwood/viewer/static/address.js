@@ -2,10 +2,17 @@
 // never their positions, which change with the command line and as a run goes on.
 "use strict";
 
+// Parsed once for each address, since the curves ask about it for every step.
+let lastParsed = {};
+function parsedAddress() {
+  if (lastParsed.hash !== location.hash) lastParsed = { hash: location.hash, values: new URLSearchParams(location.hash.slice(1)) };
+  return lastParsed.values;
+}
+
 const view = {
-  get: (key, otherwise = "") => new URLSearchParams(location.hash.slice(1)).get(key) ?? otherwise,
+  get: (key, otherwise = "") => parsedAddress().get(key) ?? otherwise,
   // A list is written as its key several times.
-  list: (key) => new URLSearchParams(location.hash.slice(1)).getAll(key),
+  list: (key) => parsedAddress().getAll(key),
   with(changes) {
     const values = new URLSearchParams(location.hash.slice(1));
     for (const [key, value] of Object.entries(changes)) {

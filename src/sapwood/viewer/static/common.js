@@ -67,6 +67,7 @@ const signed = (value) => (value > 0 ? "+" : "") + number(value);
 const tone = (value) => (value > 0 ? ".good" : value < 0 ? ".bad" : "");
 
 function duration(seconds) {
+  if (seconds > 0 && seconds < 1) return "< 1 s";
   if (seconds < 100) return `${Math.round(seconds)} s`;
   return seconds < 6000 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
@@ -121,5 +122,6 @@ const MEASURES = { reward: "score", logprob: "log-probability", margin: "prefere
 const isStaged = (run) => run.stages.length > 1;
 const stageOf = (run, record) => run.stages.find(({ index }) => index === (record.stage ?? 0));
 const setTitle = (set, measure) => (set === "held_out" ? `Held-out ${MEASURES[measure]}` : `${capital(MEASURES[measure])} on ${set}`);
+const stageTitle = ({ name, algorithm }) => (algorithm && algorithm !== name ? `${name} (${asText(algorithm)})` : name);
 // "step 20", or "step 20 of warm" where two stages may share that step.
 const stepTitle = (run, record) => `step ${record.step}${isStaged(run) ? ` of ${stageOf(run, record).name}` : ""}`;

@@ -64,6 +64,8 @@
       };
       if (chart.stacked) return [{ ...main, stackgroup: `stage ${stage}`, fillcolor: `${series.color}66`, line: { color: series.color, width: 0.5 } }];
       if (hasMarkers || start === end) Object.assign(main, { mode: "lines+markers", marker: { size: 5 } });
+      // Nothing is known of the steps between a lone before and after.
+      if (isEval && series.pieces.filter((piece) => piece === series.pieces[start]).length === 2) main.line.dash = "dot";
       if (series.low) return [...intervalTraces(faint, main, drawn(series.low), drawn(series.high)), main];
       const raw = { ...faint, y: drawn(series.values), line: { color: series.color + (darkScheme.matches ? "99" : "70"), width: 1 } };
       return weight ? [raw, main] : [main];
@@ -84,34 +86,6 @@
     });
   }
 
-  // The name of each stage that has values in the chart, and a line where it takes over from another.
-  function stageMarks(series) {
-    const [from, to] = zoom() ?? [-Infinity, Infinity];
-    const marks = { shapes: [], annotations: [] };
-    const seen = new Set();
-    let row = 0;
-    for (const run of unique(series.map(({ run }) => run)).filter(isStaged)) {
-      const own = series.filter((one) => one.run === run);
-      const stages = run.stages.filter(({ index }) => own.some((one) => one.stages.some((stage, at) => stage === index && one.values[at] !== null)));
-      const key = JSON.stringify(stages.map(({ name, start }) => [name, place(run, start)]));
-      if (seen.has(key)) continue; // runs with the same stages share their marks
-      seen.add(key);
-      const tint = row ? color(run.index) : cssColor("--muted");
-      stages.forEach(({ name, start, end }, order) => {
-        const x = place(run, start);
-        if (x === null || x > to || place(run, end) < from) return;
-        const atEdge = order === 0 || x < from;
-        if (!atEdge) marks.shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: tint, width: 1 } });
-        marks.annotations.push({
-          text: plainText(name), ...(atEdge ? { xref: "paper", x: 0 } : { x }), xanchor: "left", yref: "paper", y: 1, yanchor: "bottom",
-          yshift: -13 * row, borderpad: 0, showarrow: false, font: { color: tint },
-        });
-      });
-      row++;
-    }
-    return marks;
-  }
-
   function layout(card, series) {
     const grid = { gridcolor: cssColor("--line"), zeroline: false, exponentformat: "SI", minexponent: 4 };
     const isLog = isOn(card, "log");
@@ -122,16 +96,16 @@
         type: "line", x0: place(run, step), x1: place(run, step), yref: "paper", y0: 0, y1: 1,
         line: { color: cssColor("--warn"), width: 1, dash: "dot" },
       })));
-    const { shapes, annotations } = stageMarks(series);
+    const { shapes, annotations } = stageMarks(series, place, zoom(), card.plot.offsetWidth);
     const [from, to] = zoom() ?? [Math.min(...steps), Math.max(...steps)];
     const wholeSteps = axis.value === "step" && to - from < 8 && { dtick: 1 };
     // Plotly would put a constant on a scale of ±1, where a learning rate looks like zero.
     const level = series[0].values.find(isNumber);
-    const flat = level > 0 && series.every(({ values }) => values.every((value) => value === null || value === level)) && !isLog && !series.some(({ low }) => low);
-    const height = card.chart.stacked ? { range: [0, 1] } : flat ? { range: [0, 2 * level] } : { autorange: true };
+    const flat = level >= 0 && series.every(({ values }) => values.every((value) => value === null || value === level)) && !isLog && !series.some(({ low }) => low);
+    const height = card.chart.stacked ? { range: [0, 1] } : flat ? { range: [0, 2 * level || 1] } : { autorange: true };
     return {
       ...plotStyle(),
-      margin: { ...plotStyle().margin, ...(annotations.length && { t: 16 }) },
+      margin: { ...plotStyle().margin, ...(annotations.length && { t: 16 + Math.max(...annotations.map(({ yshift }) => yshift)) }) },
       shapes: [...shapes, ...warned.filter((line) => line.x0 != null)],
       annotations,
       xaxis: { ...grid, type: "linear", showgrid: false, ...wholeSteps, ...(zoom() ? { range: zoom() } : { autorange: true }) },

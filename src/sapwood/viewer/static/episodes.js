@@ -41,12 +41,13 @@
     const isOnScreen = opened?.address === address;
     if (isOnScreen && !file) return say("This step has left the run, as it does when a resume goes back to a checkpoint.");
     if (isOnScreen && opened.identity === fileIdentity(mine.run, file)) return say(opened.notice);
-    const group = file && (await readKeptGroups(mine.run, file)).groups.find((group) => groupAddress(group) === address);
+    const { groups, problem } = file ? await readKeptGroups(mine.run, file) : { groups: [] };
+    const group = groups.find((group) => groupAddress(group) === address);
     if (!isCurrent(mine) || view.get("open") !== address) return;
     if (!group) {
       opened = null;
       say("");
-      return void fill(shownGroup, h("p.empty", `The group ${address} is not ${mine.run.files_left_out ? "on this saved page" : "in the run. A resume may have discarded it"}.`));
+      return void fill(shownGroup, h("p.empty", problem || `The group ${address} is not ${mine.run.files_left_out ? "on this saved page" : "in the run. A resume may have discarded it"}.`));
     }
     open(group);
     if (isOnScreen) say((opened.notice = "This step was run again. These are its new episodes."));
@@ -89,9 +90,9 @@
   }
 
   async function read(mine, file) {
-    const { groups, problem } = await readGroups(mine.run, file).catch((error) => ({ groups: [], problem: error.message }));
+    const { groups, ...trouble } = await readGroups(mine.run, file);
     const matching = groups.filter((group) => group.episodes.some((episode) => mine.matches(episode, group)));
-    mine.found.set(fileIdentity(mine.run, file), { groups: matching, problem });
+    mine.found.set(fileIdentity(mine.run, file), { groups: matching, ...trouble });
   }
 
   // Learns more about the files from `at` on. Each call takes on more of them than the last.
@@ -151,6 +152,9 @@
     }
     if (!run) return void fill(shownGroup, h("p.empty", absentRun()));
     search ??= { filters, query: episodeFilters.query(), matches: episodeFilters.matcher(), found: new Map(), kept: new Set(), rows: PAGE, turn: 0 };
+    if (run.status === "missing" && search.isListed) return;
+    // What could not be read is tried again.
+    for (const [key, { failed }] of search.found) if (failed || search.run.status === "missing") search.found.delete(key);
     const mine = Object.assign(search, { run });
     await openAddress(mine);
     if (isCurrent(mine)) updateList(mine); // a long search must not hold up the polling

@@ -19,7 +19,7 @@ function showBeforeAndAfter({ run: { name }, file, id }) {
     before: control("select", "before"),
     after: control("select", "after"),
   };
-  const [empty, scores, list, status, detail] = [h("p.empty"), h("div.card.scroll.scores"), h("div.list"), h("div.status.muted"), h("div.detail.card")];
+  const [empty, scores, list, status, detail] = [h("p.empty"), h("div.card.scores"), h("div.list"), h("div.status.muted"), h("div.detail.card")];
   const [fillScores, fillList, fillDetail] = [scores, list, detail].map(filler);
   const body = h("div", scores, h("div.browser", h("div.side.card", status, list), detail));
   let rows = PAGE;
@@ -35,11 +35,12 @@ function showBeforeAndAfter({ run: { name }, file, id }) {
     const difference = (old, now) => (isComparable && isNumber(old) && isNumber(now) ? now - old : null);
     const row = (name, read, note) => {
       const change = difference(read(before), read(after));
-      return [h("span", name, note && h("span.muted", ` ${note}`)), number(read(before)), number(read(after)), h(`span${change < 0 ? ".bad" : ""}`, signed(change))];
+      return [h("span", name, note && h("span.muted", ` (${note})`)), number(read(before)), number(read(after)), h(`span${change < 0 ? ".bad" : ""}`, signed(change))];
     };
     const score = (line) => h("span", h("b", number(line.mean)), bounds(line.low, line.high), h("span.muted", ", "), taskCounts(line));
     const paired = stage.scores[after.set];
     const hasInterval = paired && isSame(paired.before, before) && isSame(paired.after, after);
+    const noInterval = h("span.muted", " (an interval is given only from a stage's first evaluation to its last)");
     const byMean = (value) => (line) => line.by?.[value]?.mean;
     const byChange = (value) => difference(byMean(value)(before), byMean(value)(after)) ?? 0;
     const [values, parts] = ["by", "parts"].map((key) => keysIn([before, after], key));
@@ -48,7 +49,7 @@ function showBeforeAndAfter({ run: { name }, file, id }) {
     return [
       !isComparable && h("p.warn", "These two evaluations used different tasks or rewards, so their scores are not comparable."),
       table(["", capital(stepTitle(run, before)), capital(stepTitle(run, after)), "Change"], [
-        [h("b", setTitle(after.set, stage.measure)), score(before), score(after), hasInterval ? changeView(paired) : signed(difference(before.mean, after.mean))],
+        [h("b", setTitle(after.set, stage.measure)), score(before), score(after), hasInterval ? changeView(paired) : h("span", signed(difference(before.mean, after.mean)), isComparable && noInterval)],
         ...keysIn([before, after], "pass_at").map((k) => row(`pass@${k}`, (line) => line.pass_at?.[k])),
         ...values.toSorted((a, b) => byChange(a) - byChange(b)).map(byRow),
         ...(parts.length > 1 ? parts : []).map((part) => neutral(["part: ", isolated(part)], (line) => line.parts?.[part])),
@@ -111,9 +112,11 @@ function showBeforeAndAfter({ run: { name }, file, id }) {
     const options = lines.map((line) => [nameOf(run, line), stepTitle(run, line)]);
     body.hidden = lines.length < 2;
     fill(empty, run ? "There are no two evaluations to compare yet." : absentRun()).hidden = !body.hidden;
-    setOptions(selects.after, options, options.at(-1)?.[0]);
+    const firstLike = (other) => lines.findIndex((line) => line.basis === other.basis && line.stage === other.stage);
+    // A stage that has only just begun has nothing to be compared with.
+    setOptions(selects.after, options, options.at(lines.findLastIndex((line, index) => firstLike(line) < index))?.[0]);
     const after = lines[selects.after.selectedIndex];
-    setOptions(selects.before, options, options[lines.findIndex((line) => line.basis === after.basis && line.stage === after.stage)]?.[0]);
+    setOptions(selects.before, options, options[firstLike(after)]?.[0]);
     if (body.hidden) return;
     const before = lines[selects.before.selectedIndex];
     fillScores([run.name, before, after, stageOf(run, after)], () => scoreTable(run, before, after));

@@ -7,8 +7,8 @@ const bounds = (low, high) => hasBounds(low, high) && h("span.muted", { title: "
 // How many tasks an evaluation's score rests on, and how many it leaves out.
 function taskCounts(line) {
   const tasks = Array.isArray(line.rewards) ? line.rewards.filter((reward) => !isNumber(reward)).length : line.unscored;
-  const rollouts = line.samples > 1 && line.unscored > 0 && count(line.unscored, "rollout");
-  const unscored = rollouts ? [tasks > 0 && count(tasks, "task"), rollouts].filter(Boolean).join(" and ") : tasks > 0 && number(tasks);
+  // A task with several samples still has a score if only some of them failed.
+  const unscored = tasks > 0 ? number(tasks) : line.samples > 1 && line.unscored > 0 && count(line.unscored, "rollout");
   return [
     isNumber(line.count) && h("span.muted", count(line.count, "task"), line.samples > 1 && ` × ${line.samples} samples`),
     unscored && h("span.warn", { title: "The score leaves these out" }, `, ${unscored} unscored`),
@@ -72,7 +72,7 @@ const showHeader = (() => {
       isSnapshot ? h("span.chip.warn", "unfinished when saved") : h(`span.chip${STATUS_TONES[run.status] ?? ".warn"}`, asText(run.status)),
       h("span", planned > 0 && meter(step / planned), number(step), planned > 0 && h("span.muted", ` / ${number(planned)}`)),
       ...(isStaged(run) ? ["", "", ""] : [...scoreCells(run.stages[0]), rewardCell(run, run.stages[0])]),
-      h("span", duration(sum(numbersOf(run, "seconds"))), left > 0 && h("span.muted", `, about ${duration(left)} left`)),
+      h("span", { title: "Without evaluations" }, duration(sum(numbersOf(run, "seconds"))), left > 0 && h("span.muted", `, about ${duration(left)} left`)),
       h("span.muted", asText(run.manifest.model?.name ?? "")),
     ];
     return [row, ...(isStaged(run) && shownRuns().includes(run) ? run.stages.map((stage) => stageRow(run, stage)) : [])];
@@ -120,7 +120,7 @@ const showHeader = (() => {
   }
 
   return () => {
-    fill(document.getElementById("runs"), table(["Run", "Status", "Step", "Held-out score", "Change", "Reward", "Time", "Model"], runs.flatMap(runRows)));
+    fill(document.getElementById("runs"), table(["Run", "Status", "Step", "Held-out score", "Change", "Recent reward", "Time", "Model"], runs.flatMap(runRows)));
     const said = shownRuns().map((run) => [run.name, color(run.index), run.status, whyItEnded(run), run.problems, run.warnings]);
     fillNotices(said, () => shownRuns().map(notices));
   };

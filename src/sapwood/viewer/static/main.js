@@ -3,6 +3,7 @@
 
 (() => {
   const POLL_MILLISECONDS = 2000;
+  let isBehind = false; // The last poll failed, so a panel may have gone without its data.
   const byId = (id) => document.getElementById(id);
   const currentPanel = () => panels.find(({ id }) => id === view.get("tab")) ?? panels[0];
 
@@ -32,12 +33,16 @@
     const latest = await Promise.all(versions.map(load));
     const changed = latest.length !== runs.length || latest.some((run, index) => run !== runs[index]);
     runs.splice(0, runs.length, ...latest);
-    if (changed) await show();
+    if (changed || isBehind) await show();
     else if (currentPanel().everyPoll) await currentPanel().show();
+    isBehind = false;
   }
 
   const report = (text, kind) => fill(byId("connection"), h(`span.${kind}`, text));
-  const complain = (error) => report(`Not updating: ${error.message}`, "bad");
+  function complain(error) {
+    isBehind = true;
+    report(`Not updating: ${error.message}`, "bad");
+  }
 
   // One poll runs at a time. A hidden tab does not poll, and catches up as soon as it is shown.
   let polling = Promise.resolve();

@@ -26,7 +26,7 @@ const source = embedded
     };
 
 // A resume writes a step's file again under the same name, so the name alone does not identify the content.
-const fileIdentity = (run, file) => JSON.stringify([run.name, file.name, file.stamp]);
+const fileIdentity = (run, file) => JSON.stringify([run.name, file.name, file.stamp, file.set, file.stage]);
 
 function parseEpisode(line) {
   try {
@@ -38,9 +38,11 @@ function parseEpisode(line) {
 }
 
 // A file's `groups`, each {run, file, id, episodes}, and a `problem` if it had damaged lines, which are left
-// out. So is a last line without its newline, which is torn.
+// out. So is a last line without its newline, which is torn. If it `failed`, it is worth reading again.
 async function readGroups(run, file) {
-  const episodes = (await source.episodes(run.index, file.name)).split("\n").slice(0, -1).map(parseEpisode);
+  const text = await source.episodes(run.index, file.name).catch(() => "");
+  if (!text) return { groups: [], problem: `episodes/${file.name} could not be read`, failed: true };
+  const episodes = text.split("\n").slice(0, -1).map(parseEpisode);
   const groups = new Map();
   for (const episode of episodes.filter(Boolean)) {
     if (!groups.has(episode.group)) groups.set(episode.group, { run, file, id: episode.group, episodes: [] });
@@ -56,7 +58,7 @@ const keptFiles = new Map();
 function readKeptGroups(run, file) {
   const key = fileIdentity(run, file);
   const reading = keptFiles.get(key) ?? readGroups(run, file);
-  reading.catch(() => keptFiles.delete(key));
+  reading.then(({ failed }) => failed && keptFiles.delete(key));
   keptFiles.delete(key);
   keptFiles.set(key, reading);
   if (keptFiles.size > FILES_KEPT) keptFiles.delete(keptFiles.keys().next().value);
