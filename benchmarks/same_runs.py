@@ -144,7 +144,7 @@ def records(run):
 
 
 def compare(before, after):
-    sys.path[0] = str(TESTS)  # In place of this folder, which has a module called `support` too.
+    sys.path.insert(0, str(TESTS))
     from support import masked, tiny
 
     folder = Path(tempfile.mkdtemp(prefix="same-runs-"))

@@ -16,7 +16,7 @@ from support.browser import chromium, serving
 from support.made_up_run import write_run
 
 EVERY_VISIBLE_CHART = """() => {
-    const plots = [...document.querySelectorAll(".plot")];
+    const plots = [...document.querySelectorAll("#curves .plot")];
     const visible = plots.filter((plot) => plot.getBoundingClientRect().top < innerHeight);
     return visible.length > 0 && visible.every((plot) => plot.querySelector(".js-line"));
 }"""

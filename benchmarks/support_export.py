@@ -1,6 +1,6 @@
 """Has the export of `sapwood train support` settle the held-out tickets with transformers alone.
 
-    python benchmarks/support.py runs/support/model
+    python benchmarks/support_export.py runs/support/model
 
 Only the tickets and the shop come from Sapwood. The prompt, the decoding and the reading of calls do not.
 """
