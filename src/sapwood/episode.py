@@ -139,6 +139,7 @@ class Episode:
     tools: Sequence[Mapping[str, Any]] = ()  # The schemas that the policy was shown.
     failed_calls: Sequence[FailedCall] = ()
     missing_rewards: Sequence[str] = ()  # The rewards that were asked and gave no number.
+    env_parts: Sequence[str] = ()  # Those of `parts` that the environment or a tool paid, once it is scored.
 
     @property
     def tool_call_count(self) -> int:

@@ -50,6 +50,8 @@ class Target:
     episode: Episode
     advantage: float
     weight: float
+    # False if the rewards of the whole step taught nothing. No regulariser may then move the policy.
+    step_has_signal: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,11 @@ class Learner(Protocol):
     def weights(self) -> Mapping[str, Any]:
         """Returns the trainable weights, for the sampler."""
 
-    def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        """Returns the log-probability of each episode's action tokens under the current weights."""
+    def logprobs(self, episodes: Sequence[Episode], float32: bool = False) -> list[np.ndarray]:
+        """Returns the log-probability of each episode's action tokens under the current weights.
+
+        With `float32`, they are computed in that precision, whatever the run's is.
+        """
 
     def save(self, folder: Path) -> None: ...
 

@@ -82,11 +82,13 @@ def test_a_stray_token_is_bounded_and_counted(name, jump):
 
 
 def test_kl_and_entropy_terms_by_hand():
-    goal, group = objective(kl=0.1, entropy=0.01), Group((of_length(1, 1.0, -1.0), of_length(1, 1.0, -1.0)))
-    extra = {"reference": torch.tensor([-0.5, -1.0]), "entropy": torch.tensor([2.0, 4.0])}
-    loss, gradient, _ = loss_and_gradient(goal, [group], [-1.0, -1.0], **extra)
-    assert loss == pytest.approx(0.1 * (math.exp(0.5) - 1.5) / 2 - 0.01 * 3)
-    assert gradient == pytest.approx([0.1 * (1 - math.exp(0.5)) / 2, 0])
+    goal = objective(kl=0.1, entropy=0.01, advantage="centred")
+    tied, mixed = (Group((of_length(1, 1.0, -1.0), of_length(1, other, -1.0))) for other in (1.0, 0.0))
+    extra = {"reference": torch.tensor([-0.5, -1, -1, -1]), "entropy": torch.tensor([2.0, 4.0, 3.0, 3.0])}
+    loss, gradient, _ = loss_and_gradient(goal, [tied, mixed], [-1.0] * 4, **extra)
+    assert loss == pytest.approx(0.1 * (math.exp(0.5) - 1.5) / 4 - 0.01 * 3)
+    assert gradient == pytest.approx([0.1 * (1 - math.exp(0.5)) / 4, 0, -0.5 / 4, 0.5 / 4])
+    assert goal.plan([tied]).targets == []
 
 
 def test_kl_matches_float64_and_has_a_bounded_gradient():

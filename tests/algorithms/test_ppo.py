@@ -15,7 +15,8 @@ from support.scripts import play
 
 def credit(episodes, values, scored_at_end=False, **options):
     goal = objective(scored_at_end, **{"name": "ppo", "advantage": "raw", **options})
-    targets = goal.plan([Group(tuple(episodes))]).targets
+    # They are treated as part of a step in which other episodes got other rewards.
+    targets = [replace(one, step_has_signal=True) for one in goal.plan([Group(tuple(episodes))]).targets]
     return goal.use_values(targets, [np.array(own, float) for own in values])[0]
 
 

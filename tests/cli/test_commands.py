@@ -14,6 +14,7 @@ import sapwood
 from sapwood.config.reading import read_recipe
 from sapwood.recipes import bundled
 from sapwood.runs.folder import RunFolder
+from sapwood.viewer.reader import open_runs
 from support import tiny
 from support.runs import command, contents, exported, lines, summary, write_recipe
 
@@ -66,6 +67,39 @@ def test_eval_says_when_it_is_not_what_the_run_used(here, models, capsys):
     assert "not what the run used: data: `held_out` changed" in capsys.readouterr().err
     assert command("eval", "run", f"model={models(seed=1)}") == 2
     assert "are not those of" in capsys.readouterr().err
+
+
+def test_eval_keeps_its_episodes_for_the_viewer(here, capsys):
+    before = contents(here / "run")
+    assert command("eval", "run", "eval.samples=2", "eval.by=prompt", "--out", "kept") == 0
+    out, err = capsys.readouterr()
+    overview = open_runs([here / "kept"])[0].overview()
+    assert (overview["status"], overview["problems"]) == ("finished", [])
+    assert [(file["step"], file["set"]) for file in overview["files"]] == [(4, "held_out"), (4, "more")]
+    rewards = [episode["reward"] for episode in lines("kept", "episodes/eval-000004-more.jsonl")]
+    assert len(rewards) == 4 and f"more: {sum(rewards) / 4:.3f} (" in out
+    assert f"  more 2: {sum(rewards[2:]) / 2:.3f} (1 task)" in out
+    assert "Evaluating more: 2 tasks" in err and contents(here / "run") == before
+
+    assert command("eval", "run", "--out", "kept") == 2 and "already exists" in capsys.readouterr().err
+    for words in (["train", "recipe.toml", "out=kept"], ["verify", "kept"]):
+        assert command(*words) == 2 and "holds an evaluation of run" in capsys.readouterr().err
+
+
+def test_a_file_replaces_the_share_that_a_run_held_out(here, capsys):
+    # Of the twelve rows of this file, the run trained on nine.
+    assert command("eval", "run", "data.eval=tasks.jsonl", "--json") == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["count"] == 12
+    assert "also occurs in training (9 of 12)" in err and "`train` changed" not in err
+    assert read_recipe("recipe.toml", ["data.eval=more.jsonl"]).data.eval == str(here / "more.jsonl")
+
+
+@pytest.mark.parametrize("data", [{"eval_fraction": 0}, {"eval_fraction": 0.5}])
+def test_a_file_replaces_a_stages_own_share_even_if_that_was_none(here, capsys, data):
+    run = sapwood.train("recipe.toml", out="staged", steps=None, stages=[{"steps": 1, "data": data}])
+    assert command("eval", run.path, "data.eval=more.jsonl", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["count"] == 2
 
 
 def test_a_run_from_python_is_evaluated_once_its_objects_are_named(settings_for, here, capsys):

@@ -539,3 +539,16 @@ def test_demonstrations_and_dpo_on_two_learners_give_the_run_of_one_process(
     theirs = sapwood.train(**settings_for(out=tmp_path / "alone", **shared))
     for line, other in zip(runs.lines(ours.path), runs.lines(theirs.path), strict=True):
         assert line["optimizer_steps"] and line["loss"] == pytest.approx(other["loss"], rel=1e-2)
+
+
+@on_warm_workers
+def test_a_cluster_samples_an_evaluation_and_measures_the_policy_as_one_process_does(
+    settings_on, settings_for, tmp_path
+):
+    changes = {"eval": {"samples": 2, "temperature": 0.5}, "optimizer": {"lr": 1e-8}}
+    run = sapwood.train(**settings_on({"learners": 2}, **changes)).path
+    alone = sapwood.train(**settings_for(out=tmp_path / "alone", **changes)).path
+    ours, theirs = (runs.lines(path, "episodes/eval-000000-held_out.jsonl") for path in (run, alone))
+    assert [one["turns"][0]["decisions"] for one in ours] == [one["turns"][0]["decisions"] for one in theirs]
+    assert len(ours) == 6 and runs.lines(run, "ledger.jsonl")[0]["what"] == "evaluation"
+    assert "lr_too_small" in {line["kind"] for line in runs.lines(run, "warnings.jsonl")}

@@ -10,7 +10,7 @@ import torch
 import sapwood
 from sapwood.errors import RunFailed
 from sapwood.learner.local import LocalLearner
-from support import runs
+from support import runs, tiny
 from support.inference_server import KEY, KEY_ENV, Sglang, Vllm
 
 ROLLOUT = {"prompts": 1, "group_size": 4, "max_tokens": 6, "context": 512}
@@ -144,3 +144,14 @@ def test_check_tries_the_server_and_leaves_no_files(serve, command, tmp_path, ca
     assert "Sampler and learner agree" in printed(capsys)
     assert len(server.loaded) == 1 and not server.paused
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_server_samples_an_evaluation_at_its_own_temperature(serve, on, models):
+    run = sapwood.train(**on(serve(), steps=1, eval={"samples": 2, "temperature": 0.5})).path
+    turns = [episode["turns"][0] for episode in runs.lines(run, "episodes/eval-000000-held_out.jsonl")]
+    assert len({tuple(turn["decisions"]) for turn in turns}) == 6
+    prompt = tiny.tokenizer().apply_chat_template(turns[0]["observation"], add_generation_prompt=True)
+    expected = tiny.plain_logprobs(
+        tiny.plain_model(models()), prompt["input_ids"], turns[0]["decisions"], 0.5
+    )
+    assert turns[0]["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)

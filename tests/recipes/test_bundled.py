@@ -152,8 +152,8 @@ def test_the_example_that_joins_passages(tmp_path):
     assert json.loads(printed)["context"] == "B\u2028C"
 
 
-def test_the_card_has_the_prompt_and_a_step_on_entropy_alone_says_so(models, tmp_path, capsys):
+def test_the_card_has_the_prompt_and_entropy_alone_makes_no_update(models, tmp_path, capsys):
     run = sapwood.train("quickstart", model=models(), out=tmp_path / "run", data={"eval_limit": 2}, **SMALL)
     card = (run.model_path / "README.md").read_text()
     assert '{"role": "assistant", "content": "calc(9 - 4)"}' in card and "Write one calculator call" in card
-    assert "(rewards all alike, but updated)" in capsys.readouterr().err
+    assert "(no update)" in capsys.readouterr().err

@@ -24,7 +24,8 @@ def test_it_opens_verifies_evaluates_and_exports(run, tmp_path, capsys):
     assert (overview["status"], len(overview["metrics"]), overview["problems"]) == ("finished", 2, [])
     assert command("verify", run) == 0 and capsys.readouterr().out.count(": ok") == 9
     assert command("eval", run, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["mean"] == summary(run)["eval"]["after"]
+    score = json.loads(capsys.readouterr().out)
+    assert (score["mean"], score["basis"]) == (summary(run)["eval"]["after"], overview["evals"][-1]["basis"])
     assert command("export", run, tmp_path / "again") == 0
     again = load_file(tmp_path / "again/model.safetensors")
     assert all(weight.equal(again[name]) for name, weight in exported(run).items())

@@ -139,10 +139,14 @@ def test_replies_that_are_cut_off_are_warned_of(settings_for, capsys, stop):
     assert warned(run, capsys) == (set() if stop else {"cut_off"})
 
 
-def test_entropy_collapse_is_warned_of(settings_for, capsys):
+@pytest.mark.parametrize("is_solved", [False, True])
+def test_entropy_collapse_is_warned_of_unless_the_task_is_solved(settings_for, capsys, is_solved):
+    # There are no tools, so with `tool_syntax` the model stays far below the best reward.
+    rewards = {"format": {"pattern": "^[a-zA-Z]"}} | ({} if is_solved else {"tool_syntax": 1})
     rollout = {"max_tokens": 2, "group_size": 8}
-    run = sapwood.train(**settings_for(steps=25, optimizer={"lr": 0.1}, rollout=rollout))
-    assert "entropy_collapse" in warned(run, capsys)
+    run = sapwood.train(**settings_for(steps=25, optimizer={"lr": 0.1}, rollout=rollout, rewards=rewards))
+    assert lines(run.path)[-1]["entropy"] < 0.05
+    assert ("entropy_collapse" in warned(run, capsys)) != is_solved
 
 
 def test_a_sampler_that_falls_behind_is_warned_of(settings_for, monkeypatch, capsys):

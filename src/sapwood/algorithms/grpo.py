@@ -56,11 +56,14 @@ class Grpo(PolicyGradient):
         weights = dict(zip(scored, self.episode_weights(scored), strict=True))
         for group in groups:
             _credit_shared_turns(group, by_turn, weights)
-        has_other_terms = self.needs_entropy or self.needs_reference or self.loss is not None
+        has_signal = any(any(by_turn[episode]) for episode in scored)
+        is_regularised = has_signal and (self.needs_entropy or self.needs_reference)
         targets: list[Target] = [
-            TurnTarget(episode, advantages[episode], weights[episode], by_turn[episode])
+            TurnTarget(
+                episode, advantages[episode], weights[episode], by_turn[episode], step_has_signal=has_signal
+            )
             for episode in scored
-            if any(by_turn[episode]) or has_other_terms
+            if any(by_turn[episode]) or is_regularised or self.loss is not None
         ]
         return Plan(targets, advantages)
 

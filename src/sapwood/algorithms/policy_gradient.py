@@ -1,7 +1,7 @@
 """The clipped policy-gradient loss, which GRPO, its variants and PPO share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -105,12 +105,15 @@ class PolicyGradient(Algorithm):
             loss, sums["clip_share"] = self.surrogate_loss(tokens)
         else:
             loss = scores.weighted(self._custom_loss(tokens))
+        # Adam and Muon scale any gradient up to a full step. If the KL and entropy terms were all that a
+        # step had, they would therefore act with full force, however small their weights are.
+        strength = 1.0 if targets[0].step_has_signal or self._learns_without_signal(tokens) else 0.0
         if scores.reference is not None:
             kl = scores.weighted(losses.kl_estimate(scores.logprobs, scores.reference))
-            loss = loss + self.kl * kl
+            loss = loss + strength * self.kl * kl
             sums["kl"] = (kl.detach() * tokens.sampled).sum()
         if scores.entropy is not None:
-            loss = loss - self.entropy * scores.weighted(scores.entropy)
+            loss = loss - strength * self.entropy * scores.weighted(scores.entropy)
         loss = loss.where(tokens.sampled > 0, self.given_token_loss(tokens))
         return (loss * weights).sum(), sums
 
@@ -135,6 +138,16 @@ class PolicyGradient(Algorithm):
         return ActionTokens(
             targets, scores, advantages, old_logprobs, log_ratio, sampled, metric_weight
         ), weights
+
+    def _learns_without_signal(self, tokens: ActionTokens) -> bool:
+        """Whether the user's loss has a gradient although every advantage is 0, as distillation has."""
+        import torch
+
+        if self.loss is None or not (self.kl or self.entropy):
+            return False
+        logprobs = tokens.scores.logprobs.detach().requires_grad_()
+        loss = self._custom_loss(replace(tokens, scores=replace(tokens.scores, logprobs=logprobs)))
+        return loss.requires_grad and bool(torch.autograd.grad(loss.sum(), logprobs)[0].any())
 
     def _custom_loss(self, tokens: ActionTokens) -> "Tensor":
         logprobs = tokens.scores.logprobs

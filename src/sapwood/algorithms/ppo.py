@@ -10,8 +10,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 from sapwood.algorithms import losses
 from sapwood.algorithms.gae import gae
 from sapwood.algorithms.policy_gradient import PolicyGradient
-from sapwood.episode import Group
+from sapwood.episode import Episode, Group
 from sapwood.protocols import Metrics, Plan, Target
+from sapwood.utils.ties import differ
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,8 +47,16 @@ class Ppo(PolicyGradient):
         episodes = [episode for group in groups for episode in group.episodes]
         scored = [episode for episode in episodes if episode.reward is not None and episode.length]
         tokens = sum(episode.length for episode in scored)
-        signal = float(len({episode.reward for episode in scored}) > 1)
-        return Plan([Target(episode, 0.0, 1 / tokens) for episode in scored], {}, {"signal": signal})
+        has_signal = differ(episode.reward for episode in scored) or differ(map(self._discounted, scored))
+        targets = [Target(episode, 0.0, 1 / tokens, step_has_signal=has_signal) for episode in scored]
+        return Plan(targets, {}, {"signal": float(has_signal)})
+
+    def _discounted(self, episode: Episode) -> float:
+        """Returns the reward discounted by turn, which tells apart equal rewards that took more turns."""
+        assert episode.reward is not None
+        paid = [turn.reward for turn in episode.turns]
+        paid[-1] += episode.reward - sum(paid)
+        return sum(self.gamma**turn * reward for turn, reward in enumerate(paid))
 
     def use_values(
         self, targets: Sequence[Target], values: Sequence[np.ndarray]
@@ -60,6 +69,8 @@ class Ppo(PolicyGradient):
         results: list[Target] = []
         for target in valued:
             scaled = (target.advantages - centre) / scale
+            if not target.step_has_signal:  # They would be the critic's errors alone, so only it trains.
+                scaled = np.zeros_like(scaled)
             mean = float(scaled.mean())
             results.append(replace(target, advantage=mean, advantages=scaled, value_weight=1 / len(returns)))
         explained = float(1 - advantages.var() / returns.var()) if returns.var() > 1e-12 else None
@@ -85,7 +96,8 @@ class Ppo(PolicyGradient):
         begins_action[starts] = True
         returns = np.repeat(advantages + values[starts], action_lengths)
         by_token = np.repeat(advantages, action_lengths)
-        return ValuedTarget(episode, 0.0, target.weight, by_token, returns, values, begins_action)
+        estimates = (by_token, returns, values, begins_action)
+        return ValuedTarget(episode, 0.0, target.weight, *estimates, step_has_signal=target.step_has_signal)
 
     def token_advantages(self, target: Target) -> np.ndarray:
         assert isinstance(target, ValuedTarget)

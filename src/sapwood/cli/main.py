@@ -115,21 +115,24 @@ def score(
 @app.command("eval")
 def evaluate(
     source: Annotated[
-        str, typer.Argument(metavar="RUN|RECIPE", help="A run, or a recipe's untrained model.")
+        str, typer.Argument(metavar="RUN|RECIPE", help="A run or a checkpoint, or a recipe's own model.")
     ],
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     checkpoint: Checkpoint = "latest",
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the episodes in this new folder, for `view`.")
+    ] = None,
 ) -> None:
     """The held-out score, with a 95% interval."""
     from contextlib import redirect_stdout
 
     from sapwood.runs.files import to_json
-    from sapwood.runs.terminal import describe_score
+    from sapwood.runs.terminal import describe_score, score_details
     from sapwood.trainer.saved import evaluate_saved
 
     with redirect_stdout(sys.stderr):
-        result = evaluate_saved(source, overrides or (), checkpoint)
+        result = evaluate_saved(source, overrides or (), checkpoint, out)
     if as_json:
         print(to_json(result))
         return
@@ -138,6 +141,8 @@ def evaluate(
         if len(set_score["parts"]) > 1:
             for part, mean in set_score["parts"].items():
                 show(f"  {part}: {mean:.3f}")
+        for line in score_details(set_score):
+            show(line)
 
 
 @app.command()
@@ -151,7 +156,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint as an ordinary model."""
-    from sapwood.trainer.saved import export_saved
+    from sapwood.trainer.exporting import export_saved
 
     step = export_saved(run, folder, overrides or (), checkpoint, adapter)
     show(f"Wrote step {step} to {folder}. Loaded again, it gives the policy's logits.")

@@ -51,8 +51,8 @@ class ClusterLearner(BaseLearner):
         self._workers.wait(WEIGHT_SYNC_PHASE, done_calls)
         return shards
 
-    def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
-        return self._call_ranks("testing the sampler's weights", "logprobs", episodes)[0]
+    def logprobs(self, episodes: Sequence[Episode], float32: bool = False) -> list[np.ndarray]:
+        return self._call_ranks("computing log-probabilities", "logprobs", episodes, float32)[0]
 
     def save(self, folder: Path) -> None:
         self._call_ranks("saving a checkpoint", "save", folder.absolute())

@@ -23,7 +23,7 @@ from sapwood.cluster.worker_group import WorkerDied, WorkerGroup, WorkerHandle
 from sapwood.engines.base import Generation
 from sapwood.episode import Episode, Group, Task
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.player import Timers
+from sapwood.rollout.player import EvalPlay, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.utils.background import gather, in_thread
 
@@ -37,7 +37,7 @@ class _PendingBatch:
     """One call of `ClusterPlayer.play`. Its dicts are keyed by the index of a task in the batch."""
 
     group_size: int
-    greedy: bool
+    evaluation: EvalPlay | None
     scorer: Scorer
     timers: Timers
     task_group: asyncio.TaskGroup
@@ -46,7 +46,7 @@ class _PendingBatch:
 
     @property
     def phase(self) -> str:
-        return "evaluating" if self.greedy else "sampling"
+        return "evaluating" if self.evaluation else "sampling"
 
     def add(self, group: FinishedGroup) -> None:
         """Records a group from a worker, and starts to score it with the rewards that run on the launcher."""
@@ -55,7 +55,10 @@ class _PendingBatch:
 
     async def _score(self, group: FinishedGroup) -> list[Episode]:
         with self.timers.rewards:
-            return await self.scorer.score(group.episodes, group.verdicts)
+            scored = await self.scorer.score(group.episodes, group.verdicts)
+        if self.evaluation:
+            self.evaluation.groups_done += 1
+        return scored
 
 
 class ClusterPlayer:
@@ -79,12 +82,17 @@ class ClusterPlayer:
         self._server_replies: dict[Any, _ServerReplies] = defaultdict(dict)
 
     async def play(
-        self, tasks: Sequence[Task], group_size: int, scorer: Scorer, timers: Timers, greedy: bool = False
+        self,
+        tasks: Sequence[Task],
+        group_size: int,
+        scorer: Scorer,
+        timers: Timers,
+        evaluation: EvalPlay | None = None,
     ) -> list[Group]:
         """Returns a scored group for each task."""
         try:
             async with asyncio.TaskGroup() as task_group:
-                batch = _PendingBatch(group_size, greedy, scorer, timers, task_group)
+                batch = _PendingBatch(group_size, evaluation, scorer, timers, task_group)
                 watcher = task_group.create_task(self._watch_learners())
                 unplayed = dict(enumerate(tasks))
                 while unplayed:  # This repeats only if a worker died and was replaced.
@@ -98,7 +106,7 @@ class ClusterPlayer:
     async def _play_round(self, tasks: Mapping[int, Task], batch: _PendingBatch) -> None:
         """Gives each rollout worker a job with some of the tasks, and waits until every job has ended."""
         max_group_tokens = batch.group_size * self.longest_episode
-        purpose = "evaluation" if batch.greedy else "sampling"
+        purpose = "evaluation" if batch.evaluation else "sampling"
         async with self._ledger.reserve(purpose, {"sampled_tokens": len(tasks) * max_group_tokens}) as held:
             # The least busy worker gets the first job. Which tasks share a job does not depend on that, so
             # the run repeats exactly.
@@ -124,7 +132,7 @@ class ClusterPlayer:
             RolloutJob(
                 tasks=dict(indexed_tasks[first::max_jobs]),
                 group_size=batch.group_size,
-                greedy=batch.greedy,
+                evaluation=batch.evaluation,
                 scorer_index=self._scorers.index(batch.scorer),
                 trainer_state=batch.scorer.progress,
             )

@@ -27,7 +27,7 @@ from sapwood.rewards.functions import FunctionReward, TrainerState
 from sapwood.rewards.scorer import Scorer, Verdicts
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.env_agent import EnvAgent
-from sapwood.rollout.player import Player, Timers
+from sapwood.rollout.player import EvalPlay, Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.utils.background import BackgroundLoop
 from sapwood.utils.seeds import keyed_seed, seed_global_generators
@@ -45,7 +45,7 @@ class RolloutJob:
 
     tasks: Mapping[int, Task]  # By their index in the batch.
     group_size: int
-    greedy: bool
+    evaluation: EvalPlay | None
     scorer_index: int  # Which of `WorkerConfig.reward_tables` scores the groups.
     trainer_state: TrainerState  # Reward functions may ask for it.
 
@@ -213,7 +213,8 @@ class RolloutWorker:
         reporter = _ReportingScorer(job, scorer, unsent, self._has_update)
         timers = Timers()
         try:
-            await self._player.play(list(job.tasks.values()), job.group_size, reporter, timers, job.greedy)
+            tasks = list(job.tasks.values())
+            await self._player.play(tasks, job.group_size, reporter, timers, job.evaluation)
             unsent.timer_seconds = {name: stopwatch.seconds for name, stopwatch in vars(timers).items()}
         except (BadInput, RunFailed) as error:
             unsent.error = error

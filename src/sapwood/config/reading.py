@@ -43,6 +43,7 @@ def read_recipe(
         else:
             _refuse_if_every_stage_sets(written_stages, key)
             _set(table, key, value)
+    _drop_replaced_fraction(table, changes)
     if isinstance(table.get("stages"), dict):
         raise BadInput(
             f"{place or 'stages'}: each stage is a table of its own; write [[stages]], or give a list"
@@ -73,6 +74,18 @@ def _read_file(source: str, changes: Iterable[Override]) -> Table:
         for name in ("eval", "extra_eval"):
             table.get("data", {}).pop(name, None)
     return table
+
+
+def _drop_replaced_fraction(table: Table, changes: list[Override]) -> None:
+    """An override of `data.eval` takes the place of the share that the file holds out."""
+    for key, value in changes:
+        if key[-2:] != ["data", "eval"] or value is None:
+            continue
+        is_in_stage = key[0] == "stages" and len(key) == 4
+        data = (_find_stage(table, key[1]) if is_in_stage else table).get("data")
+        is_overridden = any(change.key == [*key[:-1], "eval_fraction"] for change in changes)
+        if isinstance(data, dict) and data.get("eval_fraction") and not is_overridden:
+            del data["eval_fraction"]
 
 
 def _find(source: str) -> Path:

@@ -129,6 +129,13 @@ class Recipe(Config):
         return self.rollout.max_turns or (_DEFAULT_MAX_TURNS if self.has_turns else 1)
 
     @property
+    def eval_temperature(self) -> float:
+        """By default one sample is greedy, which is 0, and several are sampled as in training."""
+        if self.eval.temperature is not None:
+            return self.eval.temperature
+        return self.rollout.temperature if self.eval.samples > 1 else 0.0
+
+    @property
     def critic_name(self) -> str | None:
         """The critic's model, or "head" for a head on the policy. None if the algorithm has no critic."""
         if not self.algorithm.needs_critic:

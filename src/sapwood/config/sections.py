@@ -1,8 +1,8 @@
 """The recipe's `[eval]`, `[update]` and `[critic]`, and the base class of a feature's own section."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sapwood.settings import FREE_ON_RESUME, HASHED, Config, Mark
 
@@ -22,11 +22,22 @@ def as_reward_table(rewards: Any) -> Any:
 class EvalConfig(Config):
     every: Annotated[NonNegativeInt, FREE_ON_RESUME] = 0  # 0 evaluates only before and after training.
     rewards: Annotated[dict[Any, Any] | None, HASHED, Mark.REWARDS] = None  # None uses the training rewards.
+    samples: Annotated[int, FREE_ON_RESUME] = Field(default=1, ge=1, le=1024)  # Rollouts of each task.
+    temperature: Annotated[NonNegativeFloat | None, FREE_ON_RESUME] = None  # See `Recipe.eval_temperature`.
+    by: Annotated[str | None, FREE_ON_RESUME] = None  # A column, each of whose values gets its own score.
     stop_at: Annotated[float | None, FREE_ON_RESUME] = None
     patience: Annotated[PositiveInt | None, FREE_ON_RESUME] = None
     min_gain: Annotated[NonNegativeFloat, FREE_ON_RESUME] = 0.0
 
     _read_rewards = field_validator("rewards", mode="before")(as_reward_table)
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError(
+                "at temperature 0 all `samples` of a task are the same; raise `temperature`, or leave it out"
+            )
+        return self
 
     @property
     def stops_early(self) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from sapwood.learner import parameters, state
 from sapwood.learner.epochs import BaseLearner
 from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import AssignedBatch, Ranks
-from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs
+from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs, in_float32
 from sapwood.protocols import LearningRates, Metrics, Objective, Target
 from sapwood.utils.stopwatch import Stopwatch
 
@@ -239,9 +240,10 @@ class LocalLearner(BaseLearner):
         """Returns the policy's trainable weights by name, for the sampler."""
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
-    def logprobs(self, episodes: Sequence[Episode]) -> list[np.ndarray]:
+    def logprobs(self, episodes: Sequence[Episode], float32: bool = False) -> list[np.ndarray]:
         """Returns the log-probabilities of each episode's action tokens under the current weights."""
-        return episode_logprobs(self.policy, episodes)
+        with in_float32(self.policy) if float32 else nullcontext():
+            return episode_logprobs(self.policy, episodes)
 
     def save(self, folder: Path) -> None:
         """Writes the weights and the optimizer's state to a checkpoint folder."""

@@ -16,7 +16,7 @@ from sapwood.errors import RunFailed
 from sapwood.learner.fsdp import FsdpRanks
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.weights import OneByOne
-from sapwood.models.base import MicroBatch
+from sapwood.models.base import MicroBatch, in_float32
 from sapwood.models.export import EXPORT_TOLERANCE
 from sapwood.models.loading import blocks
 from sapwood.models.network import disagreement
@@ -126,11 +126,7 @@ def _probe(policy: CausalPolicy) -> Tensor:
     turns = [
         Turn(None, None, path[1:], blank, blank, {"context": path[:1]}) for path in policy.model.probe_paths()
     ]
-    dtype = policy.dtype
-    policy.dtype = torch.float32
-    try:
+    with in_float32(policy):
         micro_batch = policy.pack([Episode(Task("the probe", ""), tuple(turns))])[0]
         logprobs = policy.score(micro_batch).logprobs
         return logprobs[logprobs != -torch.inf]  # The probe may hold a token that the policy never writes.
-    finally:
-        policy.dtype = dtype

@@ -1,6 +1,7 @@
 """The interface between the learner and a policy, whatever model the policy is built on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -88,6 +89,19 @@ class TrainablePolicy(Policy, Protocol):
 
     def recompute_activations(self) -> None:
         """Turns on gradient checkpointing."""
+
+
+@contextmanager
+def in_float32(policy: Any) -> Iterator[None]:
+    """Makes the policy compute in float32 inside the block. One with no `dtype` always does."""
+    dtype = getattr(policy, "dtype", None)
+    if dtype is not None:
+        policy.dtype = torch.float32
+    try:
+        yield
+    finally:
+        if dtype is not None:
+            policy.dtype = dtype
 
 
 @torch.no_grad()

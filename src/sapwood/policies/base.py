@@ -49,6 +49,8 @@ class PolicySpec(ABC):
 
     # A language model needs `model`, and its observations and actions are chat messages.
     is_language_model: ClassVar[bool] = False
+    # Its actors' requests are dataclasses with a field `temperature`, which `eval.temperature` replaces.
+    has_request_temperature: ClassVar[bool] = False
 
     def __init__(self, recipe: "Recipe") -> None:
         """A subclass fills in the recipe's defaults first: at least optimizer.lr and rollout.max_turns."""

@@ -32,6 +32,7 @@ _MAX_TOKENS = 256
 
 class CausalSpec(PolicySpec):
     is_language_model = True
+    has_request_temperature = True
     chat_class: ClassVar[type[ChatSetup]] = ChatSetup
 
     def __init__(self, recipe: "Recipe") -> None:

@@ -124,7 +124,7 @@ class Shop:
 
     def reset(self, task: sapwood.Task) -> None:
         row = task.columns
-        self.kind, self.closed = row["kind"], False
+        self.closed = False
         self.orders = {row["order"]: {"status": "open", "city": "Bristol"}}
         self.wanted = copy.deepcopy(self.orders)
         self.wanted[row["order"]].update(row["change"])
@@ -164,9 +164,8 @@ class Shop:
         self.closed = True
         return sapwood.Step("The ticket is closed.", done=True)
 
-    def outcome(self) -> dict[str, float]:
-        # Paid under the ticket's kind, so that every step and evaluation shows a score for each kind.
-        return {self.kind: float(self.orders == self.wanted)}
+    def outcome(self) -> float:
+        return float(self.orders == self.wanted)
 
 
 def generate(count: int, seed: int, places: tuple[int, ...]) -> Iterator[dict[str, Any]]:

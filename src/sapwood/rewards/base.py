@@ -56,6 +56,7 @@ class Reward:
     uses_ledger: ClassVar[bool] = (
         False  # It may spend a budget, so it runs in the launcher, never on a worker.
     )
+    value_range: tuple[float, float] | None = None  # Its lowest and highest value, before its weight.
     identity: Any = None  # What decides its scores, as JSON, if that is more than its options.
 
     @classmethod

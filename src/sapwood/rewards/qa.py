@@ -71,6 +71,7 @@ class Exact(Reward):
 
     name = "exact"
     config_class = QAConfig
+    value_range = (0.0, 1.0)
 
     def __init__(self, config: QAConfig) -> None:
         pass

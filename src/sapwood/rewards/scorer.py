@@ -135,6 +135,28 @@ class Scorer:
                 total.update(part.reward.worst_cost(task, reply_tokens))
         return dict(total)
 
+    def reward_range(self, episodes: Sequence[Episode]) -> tuple[float, float] | None:
+        """Returns the lowest and the highest reward that the tasks of these episodes could get.
+
+        It is None if a reward declares no range, or if an environment or a tool paid any of the episodes.
+        """
+        weighted = {}
+        for name, part in self._weighted_rewards.items():
+            if not part.weight:
+                weighted[name] = [0.0, 0.0]
+            elif part.reward.value_range is not None:
+                weighted[name] = sorted(part.weight * bound for bound in part.reward.value_range)
+        if not weighted or len(weighted) < len(self.rewards) or any(one.env_parts for one in episodes):
+            return None
+        lowest, highest = math.inf, -math.inf
+        for task in {id(episode.task): episode.task for episode in episodes}.values():
+            terms = [
+                weighted[name] for name, part in self._weighted_rewards.items() if self._applies(part, task)
+            ]
+            lowest = min(lowest, sum(low for low, _ in terms))
+            highest = max(highest, sum(high for _, high in terms))
+        return (lowest, highest) if lowest < highest else None
+
     def fingerprint(self) -> dict[str, str]:
         """Returns a hash of each reward's weight and definition, by which a resume notices a change."""
         hashes = {}
@@ -225,7 +247,7 @@ def _with_total_reward(episode: Episode, verdicts: Sequence[tuple[WeightedReward
     }
     notes = {name: "the environment gave no finite reward" for name, value in parts.items() if value is None}
     notes |= episode.notes
-    terms = list(parts.values())
+    env_parts, terms = list(parts), list(parts.values())
     turns = list(episode.turns)
     for part, verdict in verdicts:
         for index, turn_verdict in verdict.turns.items():
@@ -252,4 +274,5 @@ def _with_total_reward(episode: Episode, verdicts: Sequence[tuple[WeightedReward
         notes=notes,
         env=None,
         missing_rewards=missing,
+        env_parts=env_parts,
     )

@@ -38,6 +38,7 @@ class Format(Reward):
     """
 
     config_class = FormatConfig
+    value_range = (0.0, 1.0)
 
     def __init__(self, config: FormatConfig) -> None:
         self._tags = config.tags
@@ -95,6 +96,7 @@ class Length(Reward):
     """Penalizes long episodes. It gives 0 up to `free_tokens`, and falls linearly to -1 at `max_tokens`."""
 
     config_class = LengthConfig
+    value_range = (-1.0, 0.0)
 
     def __init__(self, config: LengthConfig) -> None:
         self._free_tokens = config.free_tokens

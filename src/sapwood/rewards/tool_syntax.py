@@ -19,6 +19,7 @@ class ToolSyntax(Reward):
     """
 
     config_class = ToolSyntaxConfig
+    value_range = (0.0, 1.0)
 
     def __init__(self, config: ToolSyntaxConfig) -> None:
         pass

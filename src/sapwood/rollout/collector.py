@@ -55,7 +55,12 @@ class GroupCollector:
         return await self.brancher.add_branches(groups, self.player, self.scorer, timers)
 
     def metrics(self, groups: Sequence[Group]) -> Metrics:
-        return self.brancher.metrics(groups) if self.brancher else {}
+        """Returns the range of the rewards, which is that of these groups if none is declared."""
+        episodes = [episode for group in groups for episode in group.episodes]
+        rewards = [episode.reward for episode in episodes if episode.reward is not None]
+        bounds = (self.scorer.reward_range(episodes) or (min(rewards), max(rewards))) if rewards else None
+        metrics = {"reward_range": bounds and list(bounds)}
+        return metrics | (self.brancher.metrics(groups) if self.brancher else {})
 
     async def _play(self, tasks: Sequence[Task], group_size: int, timers: Timers) -> list[Group]:
         return await self.player.play(tasks, group_size, self.scorer, timers) if tasks else []

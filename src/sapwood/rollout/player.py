@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from sapwood.engines.base import Sampler
 from sapwood.episode import Episode, Group, Task
@@ -27,6 +27,14 @@ class Timers:
     rewards: Stopwatch = field(default_factory=Stopwatch)
 
 
+@dataclass
+class EvalPlay:
+    """Marks a call of `play` as an evaluation, and counts its progress for another thread to read."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    groups_done: int = 0
+
+
 class GroupScorer(Protocol):
     async def score(self, episodes: Sequence[Episode]) -> list[Episode]: ...
 
@@ -37,7 +45,12 @@ class GroupPlayer(Protocol):
     longest_episode: int  # The most action tokens that an episode can have.
 
     async def play(
-        self, tasks: Sequence[Task], group_size: int, scorer: Scorer, timers: Timers, greedy: bool = False
+        self,
+        tasks: Sequence[Task],
+        group_size: int,
+        scorer: Scorer,
+        timers: Timers,
+        evaluation: EvalPlay | None = None,
     ) -> list[Group]: ...
 
 
@@ -66,12 +79,12 @@ class Player:
         group_size: int,
         scorer: GroupScorer,
         timers: Timers,
-        greedy: bool = False,
+        evaluation: EvalPlay | None = None,
     ) -> list[Group]:
         """Returns a scored group for each task. The task's `seed` decides all of the group's randomness."""
         count = len(tasks) * group_size
         concurrency = await self._agent.capacity(min(count, self._config.max_envs))
-        lockstep = self._can_lockstep and (greedy or not self._config.max_staleness)
+        lockstep = self._can_lockstep and (evaluation is not None or not self._config.max_staleness)
         batcher = RequestBatcher(self._sampler, concurrency, lockstep, self._give_up_lockstep)
         unplayed = iter(range(count))
         played: list[dict[int, Episode]] = [{} for _ in tasks]
@@ -79,19 +92,22 @@ class Player:
 
         async def score(episodes: list[Episode]) -> list[Episode]:
             with timers.rewards:
-                return await scorer.score(episodes)
+                scored = await scorer.score(episodes)
+            if evaluation:
+                evaluation.groups_done += 1
+            return scored
 
         async def play_until_none_left() -> None:
             for number in unplayed:
                 index, member = divmod(number, group_size)
                 ask = partial(batcher.ask, number, sampling=timers.sampling)
                 group = played[index]
-                group[member] = await self._play_one(tasks[index], member, ask, greedy, timers)
+                group[member] = await self._play_one(tasks[index], member, ask, evaluation, timers)
                 if len(group) == group_size:  # It is scored at once, while other groups still play.
                     scoring[index] = jobs.create_task(score([group[key] for key in sorted(group)]))
             batcher.leave()
 
-        purpose = "evaluation" if greedy else "sampling"
+        purpose = "evaluation" if evaluation else "sampling"
         async with self._ledger.reserve(purpose, {"sampled_tokens": count * self.longest_episode}) as held:
             try:
                 async with asyncio.TaskGroup() as jobs:
@@ -106,7 +122,13 @@ class Player:
                 held.cost = {"sampled_tokens": sum(episode.sampled for episode in finished) + unfinished}
         return [Group(tuple(scoring[index].result())) for index in range(len(tasks))]
 
-    async def _play_one(self, task: Task, member: int, ask: Ask, greedy: bool, timers: Timers) -> Episode:
+    async def _play_one(
+        self, task: Task, member: int, ask: Ask, evaluation: EvalPlay | None, timers: Timers
+    ) -> Episode:
+        temperature = evaluation.temperature if evaluation else self._config.temperature
+        greedy = temperature == 0
+        if not greedy and temperature != self._config.temperature:
+            ask = partial(_ask_at_temperature, ask, temperature)
         new_actor = partial(
             self._actors.new, task, ask=ask, seed=keyed_seed(task.seed, member), greedy=greedy
         )
@@ -119,3 +141,7 @@ class Player:
             "Some environments are very slow or wait for each other, so episodes no longer advance together, "
             "and the run may not repeat bit for bit. If they share a pool, set rollout.max_envs to its size."
         )
+
+
+async def _ask_at_temperature(ask: Ask, temperature: float, request: Any) -> Any:
+    return await ask(replace(request, temperature=temperature))

@@ -11,6 +11,7 @@ from sapwood.errors import BadInput
 from sapwood.runs import files
 
 FORMAT = 1
+EVALUATION_OF = "evaluation_of"  # Only the manifest of a folder from `sapwood eval --out` has this key.
 _LOGS = ("metrics.jsonl", "evals.jsonl", "warnings.jsonl", "stages.jsonl")
 _LOCK = ".lock"
 _MANIFEST_TYPES: dict[str, type] = {
@@ -36,11 +37,26 @@ def read_manifest(path: Path, complete: bool = True) -> dict[str, Any]:
         raise BadInput(f"{path}: not a run folder (it has no manifest.json from Sapwood)")
     if manifest["format"] > FORMAT:
         raise BadInput(f"{path}: has format {manifest['format']}, newer than {FORMAT}; upgrade Sapwood")
+    if complete and EVALUATION_OF in manifest:
+        raise BadInput(f"{path}: holds an evaluation of {manifest[EVALUATION_OF]}, and is not a run")
     if complete:
         for key, expected_type in _MANIFEST_TYPES.items():
             if not isinstance(manifest.get(key), expected_type):
                 raise BadInput(f"{path / 'manifest.json'}: damaged: it has no `{key}` as Sapwood writes it")
     return manifest
+
+
+def check_new_folder(path: Path, key: str) -> None:
+    """Raises `BadInput` unless the path is a new or empty folder that can be written."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise BadInput(f"{key}: {path} already exists; name a new or empty folder")
+    _check_writable(path, key)
+
+
+def _check_writable(path: Path, key: str) -> None:
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(f"{key}: cannot write to {path}: {nearest} is not a folder that you may change")
 
 
 def _try_lock(descriptor: int, mode: int) -> bool:
@@ -79,9 +95,7 @@ class RunFolder:
             raise BadInput(f"out: {self.path} is a file, not a folder")
         if self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise BadInput(f"out: {self.path} holds files that are not a run; choose another folder")
-        nearest = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise BadInput(f"out: cannot write to {self.path}: {nearest} is not a folder that you may change")
+        _check_writable(self.path, "out")
         return None
 
     def lock(self) -> None:

@@ -12,9 +12,13 @@ from typing import Protocol
 
 from sapwood.episode import Episode, Stop
 from sapwood.protocols import Metrics
+from sapwood.runs.intervals import paired_change
+from sapwood.runs.scores import RowsByValue
 
 WINDOW = 5  # A trend compares the mean over a stage's first steps with that over as many of its latest.
 _MAX_FAILED_CALL_SHARE = 0.25
+_SOLVED = 0.85  # A task is solved if its mean reward is this far up the rewards' range.
+_MOST_NAMED_VALUES = 3
 _NUMBER = re.compile(r"\d+")
 
 
@@ -29,10 +33,24 @@ def _mean(steps: Sequence[Metrics], key: str) -> float | None:
     return fmean(values) if values else None
 
 
+def _is_solved(recent: Sequence[Metrics], reward_range: Sequence[float]) -> bool:
+    reward = _mean(recent, "reward")
+    if reward is None or not reward_range:
+        return False
+    lowest, highest = reward_range
+    return lowest < highest and reward >= lowest + _SOLVED * (highest - lowest)
+
+
 def step_warnings(
-    first: Sequence[Metrics], recent: Sequence[Metrics], watchers: Sequence[Watcher] = ()
+    first: Sequence[Metrics],
+    recent: Sequence[Metrics],
+    watchers: Sequence[Watcher] = (),
+    reward_range: Sequence[float] = (),
 ) -> Iterator[tuple[str, str]]:
-    """Yields a kind and a message for each problem that the stage's first and latest steps show."""
+    """Yields a kind and a message for each problem that the stage's first and latest steps show.
+
+    `reward_range` is the lowest and the highest reward of the stage: those declared, or else those seen.
+    """
     last = recent[-1]
     if last["unscored"]:
         yield (
@@ -52,11 +70,11 @@ def step_warnings(
     if last["step"] - first[0]["step"] + 1 < 2 * WINDOW:  # The two windows still overlap.
         return
     before, now = _mean(first, "entropy"), _mean(recent, "entropy")
-    if before and now is not None and now < min(0.1 * before, 0.05):
+    if before and now is not None and now < min(0.1 * before, 0.05) and not _is_solved(recent, reward_range):
         yield (
             "entropy_collapse",
-            f"Entropy has collapsed, from {before:.2f} to {now:.3f}: rollouts are nearly all alike. "
-            "Unless the task is solved, lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
+            f"Entropy has collapsed, from {before:.2f} to {now:.3f}: rollouts are nearly all alike, though "
+            "the task does not look solved. Lower optimizer.lr, or set algorithm.entropy or algorithm.kl.",
         )
     before, now = _mean(first, "logprob_gap"), _mean(recent, "logprob_gap")
     if before is not None and now is not None and now > max(4 * before, 0.05):
@@ -108,4 +126,27 @@ def eval_warnings(
             f"{best['mean']:.3g} (step {best['step']}) to {last['mean']:.3g}. "
             "The model may be memorising tasks or gaming the reward: read some episodes, and consider the "
             "best checkpoint.",
+        )
+
+
+def group_warnings(first: Metrics, last: Metrics, rows_by_value: RowsByValue) -> Iterator[tuple[str, str]]:
+    """Yields a warning if a set's score has risen, while it fell beyond noise for a value of `eval.by`."""
+    whole = paired_change(first, last)
+    if whole is None or whole.mean <= 0:
+        return
+    changes = {value: paired_change(first, last, rows) for value, rows in rows_by_value.items()}
+    fallen = [
+        (change.mean, f"by {-change.mean:.3g} for `{value}` ({change.tasks} tasks)")
+        for value, change in changes.items()
+        if change and change.high is not None and change.high < 0
+    ]
+    if fallen:
+        named = [text for _, text in sorted(fallen)[:_MOST_NAMED_VALUES]]
+        if len(fallen) > len(named):
+            named.append(f"for {len(fallen) - len(named)} more")
+        yield (
+            "group_fell",
+            f"Since step {first['step']} the score on {last['set']} has risen by {whole.mean:.3g}, but it "
+            f"has fallen {', and '.join(named)}. The model may be trading one kind of task for another: "
+            "read those episodes, and train on more tasks of that kind.",
         )

@@ -1,21 +1,23 @@
 """Logs each step and evaluation to the run folder, the terminal and the metric sinks, and gives warnings."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from sapwood.episode import Episode, Group
+from sapwood.episode import Episode, Group, Stop
 from sapwood.protocols import Batch, Metrics, Plan
 from sapwood.runs import health, records
 from sapwood.runs.files import read_lines
 from sapwood.runs.folder import RunFolder
+from sapwood.runs.scores import RowsByValue
 from sapwood.runs.sinks import Sink
-from sapwood.runs.terminal import Terminal, describe_score
+from sapwood.runs.terminal import Terminal, describe_score, score_details
 from sapwood.utils.text import redact
 
 MAIN_SET = "held_out"
 _TOOLS_FILE = "tools.jsonl"
 _STEPS_BETWEEN_WARNINGS = 25  # A warning of the same kind is not repeated sooner.
+_MOST_UNPAID_PARTS = 100  # An environment that makes up new names must not make every later line longer.
 
 
 def why_unscored(groups: Sequence[Group]) -> str:
@@ -56,6 +58,14 @@ def _tools_not_from_row(episode: Episode) -> list[Any]:
     return [tool for tool in episode.tools if tool not in row_tools and tool["function"] not in row_tools]
 
 
+def _add_unpaid_parts(metrics: Metrics, paid_before: Collection[str]) -> None:
+    """Gives 0 to the parts that no episode earned this time, so that their curves fall and do not end."""
+    unpaid = sorted(set(paid_before) - set(metrics["parts"]))[:_MOST_UNPAID_PARTS]
+    if unpaid and metrics["stops"].keys() != {Stop.ERROR}:
+        metrics["parts"] = dict(sorted((metrics["parts"] | dict.fromkeys(unpaid, 0.0)).items()))
+        metrics["env_parts"] = sorted([*metrics["env_parts"], *unpaid])
+
+
 class Journal:
     """The run's logger. It starts from the records in the folder, so a resumed run keeps its history."""
 
@@ -76,6 +86,8 @@ class Journal:
         self._watchers = watchers
         self._first_steps: list[Metrics] = []
         self._tools: dict[str, Any] = {}
+        self._reward_range: list[float] = []
+        self._env_parts: set[str] = set()  # Those that any step of the stage has paid.
         self.recent: deque[Metrics] = deque(maxlen=health.WINDOW)
         for line in read_lines(self._folder.path / "metrics.jsonl"):
             if line["stage"] == stage:
@@ -87,6 +99,9 @@ class Journal:
 
     def _remember(self, metrics: Metrics) -> None:
         self.recent.append(metrics)
+        self._env_parts.update(metrics.get("env_parts", ()))
+        if bounds := [*self._reward_range, *(metrics.get("reward_range") or ())]:
+            self._reward_range = [min(bounds), max(bounds)]
         if len(self._first_steps) < health.WINDOW:
             self._first_steps.append(metrics)
 
@@ -105,6 +120,7 @@ class Journal:
     def write_step(self, metrics: Metrics, batch: Batch, plan: Plan) -> None:
         """Logs a training step's episodes and metrics, and warns of any problems that they show."""
         step = metrics["step"]
+        _add_unpaid_parts(metrics, self._env_parts)
         groups = [*batch.groups, *batch.discarded]
         self._folder.write_episodes(step, None, records.episode_records(step, groups, plan))
         self._folder.append("metrics.jsonl", metrics)
@@ -114,7 +130,8 @@ class Journal:
         sample = groups[0].episodes[0]
         sample_reply = sample.reply if sample.is_text else None
         self._terminal.show_step(metrics, self._total_steps, sample_reply, sample.reward)
-        for kind, message in health.step_warnings(self._first_steps, self.recent, self._watchers):
+        warnings = health.step_warnings(self._first_steps, self.recent, self._watchers, self._reward_range)
+        for kind, message in warnings:
             if kind == "unscored":
                 message = f"{message} The first: {why_unscored(groups)}"
             self.warn(step, [(kind, message)])
@@ -130,9 +147,14 @@ class Journal:
         if tools != recorded_tools(self._folder, self._stage):
             self._folder.append(_TOOLS_FILE, {"stage": self._stage, "tools": tools})
 
-    def write_eval(self, step: int, name: str, groups: Sequence[Group], score: Metrics) -> Metrics:
+    def write_eval(
+        self, step: int, name: str, groups: Sequence[Group], score: Metrics, rows_by_value: RowsByValue
+    ) -> Metrics:
         """Logs an evaluation of the held-out set `name`, and returns its line of `evals.jsonl`."""
         score = {"step": step, "stage": self._stage, "set": name, **score}
+        of_set = [line for line in of_stage(self.evals, self._stage) if line["set"] == name]
+        comparable = [line for line in of_set if line["basis"] == score["basis"]]
+        _add_unpaid_parts(score, {part for line in comparable for part in line.get("env_parts", ())})
         # One stage ends at the step at which the next starts, and their episodes need different file names.
         earlier_steps = [line["step"] for line in self.evals if line.get("stage", 0) < self._stage]
         label = f"{name}-stage{self._stage}" if step in earlier_steps else name
@@ -145,6 +167,10 @@ class Journal:
         if len(score["parts"]) > 1:
             parts = "".join(f"  {part} {mean:.3f}" for part, mean in score["parts"].items())
             self._terminal.say(parts, "cyan")
+        for detail in score_details(score):
+            self._terminal.say(detail, "cyan")
+        if comparable:
+            self.warn(step, health.group_warnings(comparable[0], score, rows_by_value))
         self._watch_tools(step, groups)
         if name == MAIN_SET:
             self.warn(step, health.eval_warnings(self._first_steps, self.recent, self.scores()))

@@ -1,50 +1,32 @@
 """Computes the metrics of a step or an evaluation, and the records of their episodes, for the run folder."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean, pstdev, stdev
+from statistics import fmean, pstdev
 from typing import Any
 
-from sapwood.episode import Episode, Group, Turn
+from sapwood.episode import Episode, Group, Stop, Turn
 from sapwood.protocols import Batch, Metrics, Plan
-
-_Z = 1.959964  # The normal quantile for a 95% interval.
-
-
-def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """Returns a 95% interval for the mean: Wilson's if every value is 0 or 1, and otherwise Student's."""
-    count = len(values)
-    if not count or not set(values) <= {0, 1}:
-        return student_interval(values)
-    share = fmean(values)
-    shrink = 1 + _Z**2 / count
-    centre = (share + _Z**2 / (2 * count)) / shrink
-    half_width = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / shrink
-    return max(0.0, centre - half_width), min(1.0, centre + half_width)
-
-
-def student_interval(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """Returns Student's 95% interval for the mean, which needs at least two values."""
-    if len(values) < 2:
-        return None, None
-    from scipy.special import stdtrit  # Only here, so that commands which need no interval start sooner.
-
-    half_width = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - half_width, fmean(values) + half_width
+from sapwood.runs.intervals import Bounds, Repeats
+from sapwood.runs.intervals import student_interval as student_interval
+from sapwood.runs.scores import RowsByValue, held_out_score
 
 
 def _episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Returns the metrics that steps and evaluations have in common."""
+    completed = [episode for episode in episodes if episode.stop is not Stop.ERROR]
+    # An environment that does not pay a part has paid 0 for it. A reward that skips a row has no opinion.
+    unpaid = dict.fromkeys(sorted({name for episode in completed for name in episode.env_parts}), 0.0)
     parts = defaultdict(list)
-    for episode in episodes:
-        for name, value in (*episode.parts.items(), *episode.measures.items()):
+    for episode in completed:
+        for name, value in (*(unpaid | dict(episode.parts)).items(), *episode.measures.items()):
             if value is not None:
                 parts[name].append(value)
     missing_rewards = Counter(name for episode in episodes for name in episode.missing_rewards)
     lengths = [episode.length - sum(turn.padding for turn in episode.turns) for episode in episodes]
     return {
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
+        "env_parts": list(unpaid),
         "unscored": sum(episode.reward is None for episode in episodes),
         "unscored_by": dict(sorted(missing_rewards.items())),
         "tool_calls": sum(episode.tool_call_count for episode in episodes),
@@ -86,12 +68,17 @@ def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
     }
 
 
-def eval_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Returns the metrics of an evaluation. `low` and `high` bound the mean reward's 95% interval."""
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    low, high = interval(rewards)
-    summary = {"mean": fmean(rewards) if rewards else None, "low": low, "high": high, "count": len(rewards)}
-    return {**summary, **_episode_metrics(episodes), "rewards": [episode.reward for episode in episodes]}
+def eval_metrics(
+    episodes: Sequence[Episode],
+    samples: int = 1,
+    declared_range: Bounds | None = None,
+    repeats: Repeats = (),
+    rows_by_value: RowsByValue | None = None,
+) -> Metrics:
+    """Returns the metrics of an evaluation, whose episodes are the `samples` of one row after another."""
+    rewards = [episode.reward for episode in episodes]
+    by_row = [rewards[start : start + samples] for start in range(0, len(rewards), samples)]
+    return held_out_score(by_row, declared_range, repeats, rows_by_value) | _episode_metrics(episodes)
 
 
 def _turn_record(turn: Turn) -> dict[str, Any]:

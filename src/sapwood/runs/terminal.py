@@ -1,7 +1,10 @@
 """Prints a run's progress on standard error. Text from users and models is shown, never interpreted."""
 
 import datetime
+import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import fmean
 
 from rich.console import Console, Group
@@ -15,6 +18,8 @@ from sapwood.utils.text import printable, redact
 _SAMPLE_EVERY = 10
 _MOST_PARTS = 7  # More reward parts than this would not fit on a line.
 _SAMPLE_CHARACTERS = 240
+_REDRAW_SECONDS = 0.5
+_LOG_SECONDS = 15.0  # The time between two lines of progress, where they cannot be redrawn.
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -27,13 +32,51 @@ def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
+def describe_interval(low: float | None, high: float | None) -> str:
+    """Formats a 95% interval, with as many decimals as it takes to tell its ends apart."""
+    if low is None or high is None:
+        return "no interval, as no two tasks differ"
+    digits = next((digits for digits in range(3, 12) if round(low, digits) != round(high, digits)), 3)
+    return f"95% interval {number(low, digits)} to {number(high, digits)}"
+
+
 def describe_score(score: Metrics) -> str:
     """Formats an evaluation's mean reward with its 95% interval, and its counts of tasks and failures."""
-    unscored = f", {score['unscored']} unscored" if score["unscored"] else ""
+    counts = _tasks(score["count"])
+    if score.get("repeats"):
+        counts += f" in {len(score['rewards'])} rows"
+    samples = score.get("samples", 1)
+    if samples > 1:
+        counts += f", {samples} samples each"
+    if score.get("temperature"):
+        counts += f" at temperature {score['temperature']:g}"
+    if score["unscored"]:
+        counts += f", {score['unscored']}{' of the samples' if samples > 1 else ''} unscored"
     for name, count in score.get("unscored_by", {}).items():
-        unscored += f", {count} with no `{name}`"
-    bounds = f"95% interval {number(score['low'])} to {number(score['high'])}"
-    return f"{number(score['mean'])} ({bounds}; {score['count']} tasks{unscored})"
+        counts += f", {count} with no `{name}`"
+    return f"{number(score['mean'])} ({describe_interval(score['low'], score['high'])}; {counts})"
+
+
+def _tasks(count: int) -> str:
+    return "1 task" if count == 1 else f"{count} tasks"
+
+
+def score_details(score: Metrics, before: Metrics | None = None) -> list[str]:
+    """Returns indented lines with an evaluation's pass@k and its scores by value, beside those `before`."""
+
+    def shown(earlier: float | None, value: float | None) -> str:
+        return number(value) if earlier is None else f"{number(earlier)} before, {number(value)} after"
+
+    lines, before = [], before or {}
+    if score.get("samples", 1) > 1:
+        for k, chance in score["pass_at"].items():
+            lines.append(f"  pass@{k}: {shown(before.get('pass_at', {}).get(k), chance)}")
+        if not score["pass_at"]:
+            lines.append("  no pass@k: these rewards have no clear pass. Give eval.rewards one of 0 or 1.")
+    for value, entry in score.get("by", {}).items():
+        means = shown(before.get("by", {}).get(value, {}).get("mean"), entry["mean"])
+        lines.append(f"  {' '.join(value.split())}: {means} ({_tasks(entry['count'])})")
+    return lines
 
 
 def _reward_details(metrics: Metrics) -> str:
@@ -51,6 +94,8 @@ def _update_remark(metrics: Metrics) -> str:
     """Returns a remark for a step that made no update, or made one though its rewards had no signal."""
     if not metrics["optimizer_steps"]:
         return "  (no update)"
+    if metrics.get("signal") == 0 and not metrics.get("grad_norm"):
+        return "  (rewards all alike, so only the critic was updated)"
     if metrics.get("signal") == 0:
         return "  (rewards all alike, but updated)"
     return ""
@@ -96,8 +141,37 @@ class Terminal:
         elif is_first or step % _SAMPLE_EVERY == 0:
             self.say(sample)
 
+    @contextmanager
+    def progress(self, title: str, tasks: int, announce: bool = False) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call often with the number of tasks done. It draws a bar, or logs a line."""
+        started = last_shown = time.monotonic()
+        pause = _REDRAW_SECONDS if self._console.is_terminal else _LOG_SECONDS
+        earlier_display = self._live and self._live.renderable
+
+        def show(done: int) -> None:
+            nonlocal last_shown
+            if time.monotonic() - last_shown < pause:
+                return
+            last_shown = time.monotonic()
+            text = f"{title}: {done} of {_tasks(tasks)} done after {duration(last_shown - started)}"
+            if self._console.is_terminal:
+                self._show_progress(text, done, tasks)
+            else:
+                self.say(text)
+
+        if announce:
+            self.say(f"{title}: {_tasks(tasks)}")
+        try:
+            yield show
+        finally:
+            if self._live is not None:
+                self._live.update(earlier_display or Group(), refresh=True)
+                if earlier_display is None:
+                    self._live.stop()
+                    self._live = None
+
     def _show_progress(self, sample: str, step: int, steps: int) -> None:
-        """Redraws the sample and the progress bar, which stay below the printed lines."""
+        """Redraws a line of text and the progress bar, which stay below the printed lines."""
         if self._live is None:
             self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=False)
             self._live.start()

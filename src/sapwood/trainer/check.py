@@ -39,7 +39,7 @@ def check_recipe(recipe: Recipe) -> Iterator[Finding]:
     """Yields what it finds as it goes. Bad input raises, as it does in training. Nothing is written."""
     with ExitStack() as stack:
         folder = check_output(recipe)
-        stages = Stages(recipe, Terminal(), stack)
+        stages = Stages(recipe, Terminal(), stack, is_trial=True)
         if (manifest := folder.look()) and (steps := folder.lines("metrics.jsonl")):
             found = FolderState(folder.path, upgraded(manifest, folder.path))
             check_changes(found, stages.plan(), steps[-1]["stage"])

@@ -23,9 +23,12 @@ def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: f
     """`episode_tokens` is the mean number of tokens that an episode of the trial sampled."""
     recipe, ledger = runtime.recipe, runtime.inputs.ledger
     evaluations = 2 + (recipe.steps // recipe.eval.every if recipe.eval.every else 0)
-    eval_episodes = evaluations * len(runtime.inputs.data.held_out_tasks)
-    # A held-out task has a single rollout, which takes about half as long as a group.
-    seconds = recipe.steps * times.step + eval_episodes * times.group / 2
+    samples = 1 if runtime.inputs.data.by_likelihood else recipe.eval.samples
+    eval_tasks = evaluations * len(runtime.inputs.data.held_out_tasks)
+    eval_episodes = eval_tasks * samples
+    # A single rollout takes about half as long as a group, most of which goes on the prompt.
+    task_seconds = times.group * (1 + (samples - 1) / max(1, recipe.rollout.group_size - 1)) / 2
+    seconds = recipe.steps * times.step + eval_tasks * task_seconds
     yield Finding(
         "ok",
         f"Time: about {times.step:.2g} s a step, and {duration(seconds)} in all, "
@@ -46,7 +49,9 @@ def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: f
         need = known_needs.get(unit, per_episode * episodes)
         if 2 * one_evaluation.get(unit, 0) > cap:
             yield Finding(
-                "problem", f"budget.{unit} cannot cover two evaluations. Raise it, or lower data.eval_limit."
+                "problem",
+                f"budget.{unit} cannot cover two evaluations. Raise it, or lower data.eval_limit"
+                f"{' or eval.samples' if samples > 1 else ''}.",
             )
         elif need > cap:
             yield Finding(

@@ -21,6 +21,7 @@ from sapwood.rollout.stage_data import StageData
 from sapwood.runs.hashes import hash_value
 from sapwood.runs.ledger import Ledger
 from sapwood.trainer.env_identity import env_identity
+from sapwood.trainer.held_out import rows_by_value
 from sapwood.trainer.task_sets import have_same_tasks, read_tasks
 from sapwood.utils.background import BackgroundLoop
 
@@ -114,6 +115,7 @@ class StageInputs(StageRewards):
         self._env_identity = env_identity(recipe.without_branches())
         self.recipe = self._with_task_defaults(recipe)
         self.warnings = list(self.tasks.warnings)
+        self.rows_by_value = rows_by_value(self.tasks.held_out, recipe.eval.by)
 
     def _check_rows(self) -> None:
         """Checks that each row has its demonstration, or what the rewards need to score it."""
@@ -163,7 +165,9 @@ class StageInputs(StageRewards):
     def basis(self, name: str) -> str:
         """Returns a hash of a held-out set and how it is played and scored. Only like scores are compared."""
         env = [self._env_identity] if self._env_identity else []
-        return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint(), *env])
+        temperature = 0.0 if self.data.by_likelihood else self.recipe.eval_temperature
+        sampling = [{"samples": self.recipe.eval.samples, "temperature": temperature}] if temperature else []
+        return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint(), *env, *sampling])
 
 
 def _check_rewards(recipe: Recipe, is_offline: bool) -> None:

@@ -85,7 +85,8 @@ def _scores(algorithms: Sequence[Algorithm], evals: Sequence[Metrics], step: int
         measures = _LIKELIHOOD_MEASURES if algorithm.is_supervised else {}
         for score in scores:
             if score["step"] in (scores[0]["step"], last_step):
-                measure = measures.get(tuple(score["parts"]), "reward, greedy")
+                played = "reward, sampled" if score.get("temperature") else "reward, greedy"
+                measure = measures.get(tuple(score["parts"]), played)
                 rows.append(
                     f"| {score['set']} | {stage} | {score['step']} | {measure} | {describe_score(score)} |"
                 )

@@ -44,7 +44,7 @@ class StageRuntime:
     logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
 
     def __init__(self, inputs: StageInputs, terminal: Terminal, stack: ExitStack) -> None:
-        self.inputs, self._terminal = inputs, terminal
+        self.inputs, self.terminal = inputs, terminal
         self._stack = stack.enter_context(ExitStack())
         self.spec = make_spec(inputs.recipe)
         self.recipe = recipe = self.spec.recipe
@@ -56,12 +56,28 @@ class StageRuntime:
         for use in (use for use, is_used in needs_language_model.items() if is_used):
             as_language_model(self.spec, use)
         inputs.warnings += self.spec.check_tasks(inputs.data)
+        self._check_eval_sampling()
         assert recipe.rollout.max_turns
         self._max_turns = recipe.rollout.max_turns
         self._longest_episode = self._max_turns * self.spec.actors.max_turn_tokens
         self._passes_when_closed = 0
         self.notices: list[str] = []  # Warnings from loading the model.
         self.facts: dict[str, Any] = {}  # The device, the precision and the numbers of weights.
+
+    def _check_eval_sampling(self) -> None:
+        temperature = self.inputs.recipe.eval_temperature
+        if temperature and self.inputs.data.by_likelihood:
+            self.inputs.warnings.append(
+                "eval.samples and eval.temperature have no effect where no reward is set, since held-out "
+                "rows are then scored by the likelihood of their replies."
+            )
+        elif (
+            temperature not in (0, self.recipe.rollout.temperature) and not self.spec.has_request_temperature
+        ):
+            raise BadInput(
+                f'eval.temperature: policy = "{self.recipe.policy}" is either greedy or samples at '
+                "rollout.temperature; leave it out"
+            )
 
     def prepare_algorithm(self) -> None:
         """Sets `algorithm`, and tries any loss or advantage of the user's. Evaluation does without this."""
@@ -142,7 +158,7 @@ class StageRuntime:
             self._play_with(self._connect_to_server(policy.gap_tolerance))
 
     def _start_cluster(self, checkpoint: Path | None) -> None:
-        recipe, inputs, warn = self.recipe, self.inputs, self._terminal.warn
+        recipe, inputs, warn = self.recipe, self.inputs, self.terminal.warn
         assert recipe.cluster is not None
         _check_cluster(recipe)
         self._stack.enter_context(connected(recipe.cluster.address))
@@ -207,7 +223,7 @@ class StageRuntime:
         self.sampler = sampler
         agent = EnvAgent(inputs.new_env, self._max_turns)
         self.player = Player(
-            self.recipe.rollout, agent, self.spec.actors, sampler, inputs.ledger, self._terminal.warn
+            self.recipe.rollout, agent, self.spec.actors, sampler, inputs.ledger, self.terminal.warn
         )
 
 

@@ -1,28 +1,36 @@
-"""`sapwood eval` and `sapwood export`, which work on a checkpoint of a run that is already on disk."""
+"""`sapwood eval`, which scores a checkpoint of a run that is already on disk, or a recipe's own model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sapwood.config.reading import for_stage, read_last_stage, read_recipe
 from sapwood.config.recipe import Recipe
-from sapwood.config.record import hidden_keys, to_table
+from sapwood.config.record import hidden_keys, to_table, to_toml
+from sapwood.data.splits import overlap_warnings
+from sapwood.episode import Group
 from sapwood.errors import BadInput
-from sapwood.policies.base import make_spec
 from sapwood.protocols import Metrics
 from sapwood.recipes import bundled
-from sapwood.runs.checkpoints import Checkpoints, whole_folder
-from sapwood.runs.folder import RunFolder, read_manifest
-from sapwood.runs.journal import best_step
+from sapwood.runs import files
+from sapwood.runs.checkpoints import Checkpoints
+from sapwood.runs.folder import EVALUATION_OF, FORMAT, RunFolder, check_new_folder, read_manifest
+from sapwood.runs.journal import MAIN_SET
+from sapwood.runs.records import episode_records
 from sapwood.runs.terminal import Terminal
 from sapwood.settings import PYTHON_OBJECT
 from sapwood.trainer.changes import find_changes
 from sapwood.trainer.evaluation import evaluate
+from sapwood.trainer.exporting import check_base_model, find_checkpoint
 from sapwood.trainer.inputs import StageInputs
-from sapwood.trainer.manifest import Manifest, for_one_stage, model_identity
-from sapwood.trainer.model_card import add_card_and_deployment_files
+from sapwood.trainer.manifest import Manifest, for_one_stage
 from sapwood.trainer.position import StagePosition
+from sapwood.trainer.starting_model import SavedModel, starting_model
+from sapwood.trainer.summary import summarise
+from sapwood.trainer.task_sets import read_tasks
+from sapwood.utils.text import redact
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,20 @@ class _Subject:
     manifest: Manifest | None = None  # None if it belongs to no run.
     step: int | None = None  # None evaluates the recipe's `model` as it is.
     stage_start: int = 0
+    split: Mapping[str, Any] | None = None  # The settings by which the run held out part of data.train.
 
 
-def evaluate_saved(source: str, overrides: Sequence[str], checkpoint: str) -> Metrics:
-    """Evaluates a run's checkpoint, or a recipe's model as it is. Nothing is written."""
-    terminal, run = Terminal(), Path(source)
+def evaluate_saved(
+    source: str, overrides: Sequence[str], checkpoint: str, out: Path | None = None
+) -> Metrics:
+    """Evaluates a run's checkpoint, or a recipe's model as it is. Only the folder `out` is written."""
+    if out is not None:
+        check_new_folder(out, "--out")
+    terminal, run, overrides = Terminal(), Path(source), _with_evaluation_on(overrides)
+    if (saved := SavedModel.at(source)) and saved.checkpoint != "latest":
+        if checkpoint != "latest":
+            raise BadInput(f"--checkpoint needs a run folder, and {source} is a checkpoint already")
+        run, checkpoint = saved
     if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
         subject = _subject_in_run(run, overrides, checkpoint, terminal)
     elif checkpoint == "latest":
@@ -48,13 +65,15 @@ def evaluate_saved(source: str, overrides: Sequence[str], checkpoint: str) -> Me
     # Evaluation makes no branches and no groups, so it takes a group size that every algorithm allows.
     recipe = subject.recipe.without_branches().with_settings(rollout={"group_size": 2})
     with ExitStack() as stack:
+        stack.callback(terminal.close)
         inputs = StageInputs(recipe, stack)
         if not inputs.tasks.held_out:
             raise BadInput("there are no held-out tasks: set data.eval, or a data.eval_fraction above 0")
         if subject.manifest:
-            now = {"data": inputs.tasks.fingerprint, "rewards": inputs.fingerprint()}
-            for kind, change in find_changes(subject.manifest, now).items():
-                terminal.warn(f"This is not what the run used: {kind}: {change}.")
+            _compare_with_run(subject, subject.manifest, inputs, terminal)
+        else:  # The model that is named now is wanted, and not a copy that a run in `out` has kept.
+            model = starting_model(recipe.model_copy(update={"out": None}), terminal, stack, keep=False)
+            inputs.recipe = inputs.recipe.model_copy(update={"model": model})
         inputs.set_step(subject.step - subject.stage_start if subject.step else 0)
 
         from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
@@ -63,74 +82,76 @@ def evaluate_saved(source: str, overrides: Sequence[str], checkpoint: str) -> Me
         runtime.start_sampling(None if subject.step is None else Checkpoints(run).path(subject.step))
         for notice in (*inputs.warnings, *runtime.notices):
             terminal.warn(notice)
-        scores = {name: evaluate(runtime, name)[1] for name in inputs.tasks.held_out}
-    return {"step": subject.step, **scores.pop("held_out"), "extra_eval": scores}
+        results = {name: evaluate(runtime, name, announce=True) for name in inputs.tasks.held_out}
+    if out is not None:
+        _write_folder(out, source, subject, results)
+        terminal.say(f"The episodes are in {out}. Read them with: sapwood view {out}")
+    scores = {name: score for name, (_, score) in results.items()}
+    return {"step": subject.step, **scores.pop(MAIN_SET), "extra_eval": scores}
 
 
-def export_saved(run: Path, target: Path, overrides: Sequence[str], checkpoint: str, adapter: bool) -> int:
-    """Exports a run's checkpoint into the new folder `target`, and returns its step."""
-    read_manifest(run)  # This refuses a folder that holds no run.
-    recipe = read_recipe(run / "recipe.toml", overrides)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise BadInput(f"{target}: already exists; name a new or empty folder")
-    if adapter and recipe.lora is None:
-        raise BadInput(f"{run}: trained all the weights, so it has no adapter to export")
-    step = _find_checkpoint(run, checkpoint, Terminal())
-    if step is None:
-        raise BadInput(f"{run}: has no checkpoint yet")
-    _check_base_model(run, recipe)
-
-    from sapwood.policies.learners import load_policy  # This imports torch.
-
-    folder = RunFolder(run)
-    stage = StagePosition.during(step, folder.lines("stages.jsonl")).stage
-    on_cpu = {"device": "cpu", "precision": "float32", "freeze": []}
-    spec = make_spec(recipe.each_stage()[stage].model_copy(update=on_cpu))
-    policy = load_policy(spec, Checkpoints(run).path(step))
-    with whole_folder(target.absolute()) as export:
-        policy.export(export, adapter)
-        add_card_and_deployment_files(export, spec, recipe, folder, stage, step, adapter)
-    return step
+def _with_evaluation_on(overrides: Sequence[str]) -> list[str]:
+    """A file to evaluate on replaces any `eval_fraction`, even the 0 that turned evaluation off."""
+    values = {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
+    replaces = values.get("data.eval", "none").lower() != "none" and "data.eval_fraction" not in values
+    return [*overrides, "data.eval_fraction=none"] if replaces else list(overrides)
 
 
 def _subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, terminal: Terminal) -> _Subject:
     manifest, recipe_file = read_manifest(run), run / "recipe.toml"
-    step = _find_checkpoint(run, checkpoint, terminal)
+    step = find_checkpoint(run, checkpoint, terminal)
     stage_ends = RunFolder(run).lines("stages.jsonl")
     position = StagePosition.during(step or manifest.get("export_step", 0), stage_ends)
     whole_recipe = read_recipe(recipe_file, for_stage(recipe_file, overrides, position.stage))
     recipe = whole_recipe.each_stage()[position.stage].without_branches()
+    if SavedModel.at(recipe.model):
+        raise BadInput(
+            f"{run} and model={recipe.model} both name trained weights. To score the second on the tasks of "
+            f"the first: sapwood eval {recipe_file} model={recipe.model}"
+        )
     _check_nothing_is_missing(run, recipe)
     if step is not None:
-        _check_base_model(run, whole_recipe)
+        check_base_model(run, whole_recipe)
     elif (run / "model").is_dir():  # The checkpoints have been deleted, and only the export is left.
         recipe = recipe.model_copy(update={"model": str(run / "model"), "lora": None})
     else:
         raise BadInput(f"{run}: has no checkpoint yet")
-    return _Subject(recipe, for_one_stage(manifest, position.stage), step, position.start)
+    data = read_recipe(recipe_file).each_stage()[position.stage].data
+    was_split = data.eval is None and data.eval_fraction > 0
+    split = data.model_dump(include={"eval_fraction", "eval_limit", "split_by"}) if was_split else None
+    return _Subject(recipe, for_one_stage(manifest, position.stage), step, position.start, split)
 
 
-def _find_checkpoint(run: Path, which: str, terminal: Terminal) -> int | None:
-    """Returns the step that "latest", "best" or a number stands for, or None if there is no latest."""
-    checkpoints = Checkpoints(run)
-    if which == "latest":
-        return checkpoints.latest(terminal.warn)
-    step = int(which) if which.isdecimal() else None
-    if which == "best":
-        step = best_step(RunFolder(run).lines("evals.jsonl"))
-    if step is None or step not in checkpoints.steps():
-        raise BadInput(
-            f"{run}: has no checkpoint `{which}`; choose latest, best or a step of {checkpoints.steps()}"
-        )
-    if problems := checkpoints.damage(step):
-        raise BadInput(f"{checkpoints.path(step)}: damaged: {'; '.join(problems)}")
-    return step
+def _compare_with_run(subject: _Subject, manifest: Manifest, inputs: StageInputs, terminal: Terminal) -> None:
+    """Warns of data and rewards that are not the run's."""
+    tasks, data = inputs.tasks, subject.recipe.data
+    hashes = tasks.fingerprint
+    if subject.split and data.eval is not None and data.train is not None:
+        # All of data.train now counts as training tasks, but the run never trained on the part it held out.
+        as_in_run = {"eval": None, "extra_eval": {}, **subject.split}
+        in_run = read_tasks(subject.recipe.with_settings(data=as_in_run))
+        hashes = hashes | {"train": in_run.fingerprint["train"]}
+        too_many = overlap_warnings(tasks.train, tasks.held_out, data.split_by)
+        inputs.warnings = [warning for warning in inputs.warnings if warning not in too_many]
+        inputs.warnings += overlap_warnings(in_run.train, tasks.held_out, data.split_by)
+    for kind, change in find_changes(manifest, {"data": hashes, "rewards": inputs.fingerprint()}).items():
+        terminal.warn(f"This is not what the run used: {kind}: {change}.")
 
 
-def _check_base_model(run: Path, recipe: Recipe) -> None:
-    """A checkpoint holds only the weights that were trained, so the rest must be as they were."""
-    if changes := find_changes(read_manifest(run), {"model": model_identity(recipe)}):
-        raise BadInput(f"{run}: {changes['model']}. If the model has moved, give model=FOLDER")
+def _write_folder(
+    out: Path, source: str, subject: _Subject, results: Mapping[str, tuple[list[Group], Metrics]]
+) -> None:
+    """Writes the scores and the episodes as a run folder has them, so that the viewer can open it."""
+    out.mkdir(parents=True, exist_ok=True)
+    folder, step = RunFolder(out), subject.step or 0
+    lines = [{"step": step, "stage": 0, "set": name, **score} for name, (_, score) in results.items()]
+    for name, (groups, _) in results.items():
+        folder.write_episodes(step, name, episode_records(step, groups))
+    files.write_lines(out / "evals.jsonl", lines)
+    files.write_whole(out / "recipe.toml", to_toml(subject.recipe))
+    folder.write_json("summary.json", summarise("finished", None, step, lines if step else [], {}))
+    model = subject.manifest["model"] if subject.manifest else {"name": subject.recipe.model}
+    folder.write_json("manifest.json", {"format": FORMAT, EVALUATION_OF: redact(source), "model": model})
 
 
 def _check_nothing_is_missing(run: Path, recipe: Recipe) -> None:

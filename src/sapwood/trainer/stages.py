@@ -9,16 +9,23 @@ from sapwood.trainer.callbacks import load_callback
 from sapwood.trainer.inputs import naming_stage, read_inputs
 from sapwood.trainer.manifest import new_manifest
 from sapwood.trainer.resume import RunPlan
+from sapwood.trainer.starting_model import starting_model
 
 
 class Stages:
     """Each stage's inputs, callbacks and runtime, in lists by the stage's number."""
 
-    def __init__(self, recipe: Recipe, terminal: Terminal, stack: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, terminal: Terminal, stack: ExitStack, is_trial: bool = False) -> None:
+        """If `model` names another run, its weights are copied into `out`, unless this `is_trial`."""
         self.inputs = read_inputs(recipe, stack)
         self._callbacks: dict[Any, Any] = {}
         self.callbacks = [list(map(self._callback, inputs.recipe.callbacks)) for inputs in self.inputs]
         self.all_callbacks = list(self._callbacks.values())
+
+        model = {"model": starting_model(recipe, terminal, stack, keep=not is_trial)}
+        recipe = recipe.model_copy(update=model)
+        for inputs in self.inputs:
+            inputs.recipe = inputs.recipe.model_copy(update=model)
 
         from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
 

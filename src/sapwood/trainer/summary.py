@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from sapwood.protocols import Metrics
+from sapwood.runs.intervals import paired_change
 from sapwood.runs.journal import MAIN_SET, of_stage
-from sapwood.runs.records import student_interval
-from sapwood.runs.terminal import describe_score, number
+from sapwood.runs.terminal import describe_interval, describe_score, number, score_details
 from sapwood.utils.text import redact
 
 
@@ -56,10 +55,8 @@ def _compare(scores: Sequence[Metrics], start: int, end: int) -> Metrics:
         result[when] = score["mean"] if score else None
         result[f"{when}_interval"] = [score["low"], score["high"]] if score else None
     result["change"] = result["change_interval"] = None
-    if first and last and first["basis"] == last["basis"]:
-        pairs = zip(first["rewards"], last["rewards"], strict=True)
-        if gains := [after - before for before, after in pairs if before is not None and after is not None]:
-            result |= {"change": fmean(gains), "change_interval": list(student_interval(gains))}
+    if first and last and (change := paired_change(first, last)):
+        result |= {"change": change.mean, "change_interval": [change.low, change.high]}
     return result
 
 
@@ -109,11 +106,13 @@ def _stage_lines(stage: Mapping[str, Any], evals: Sequence[Metrics], start: int,
         if compared["change"] is not None:
             low, high = compared["change_interval"]
             noise = "; this could be noise" if low is None or low <= 0 <= high else ""
-            bounds = f"95% interval {number(low)} to {number(high)}{noise}"
-            yield f"{name} change: {compared['change']:+.3f} ({bounds})"
+            yield f"{name} change: {compared['change']:+.3f} ({describe_interval(low, high)}{noise})"
         elif len({by_step[step]["basis"] for step in (start, end) if step in by_step}) > 1:
-            yield f"{name} change: unknown, since its tasks or rewards were changed during the run"
-        first_parts, last_parts = (by_step.get(step, {}).get("parts", {}) for step in (start, end))
-        if name == MAIN_SET and len(last_parts) > 1:
-            for part, mean in last_parts.items():
+            yield f"{name} change: unknown, since its tasks, rewards or sampling were changed during the run"
+        first, last = by_step.get(start, {}), by_step.get(end, {})
+        # A part that the environment first paid later on was 0 at the start.
+        first_parts = dict.fromkeys(last.get("env_parts", ()), 0.0) | first["parts"] if first else {}
+        if name == MAIN_SET and len(last.get("parts", {})) > 1:
+            for part, mean in last["parts"].items():
                 yield f"  {part}: {number(first_parts.get(part))} before, {number(mean)} after"
+        yield from score_details(last, first if first.get("basis") == last.get("basis") else None)

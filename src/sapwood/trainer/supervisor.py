@@ -13,6 +13,7 @@ from sapwood.runs.journal import best_step, of_stage, why_unscored
 from sapwood.runs.records import episode_records, step_metrics
 from sapwood.trainer.callbacks import CallbackList
 from sapwood.trainer.evaluation import evaluate, worst_cost
+from sapwood.trainer.movement import MovementCheck
 from sapwood.trainer.position import early_stop
 from sapwood.trainer.runtime import StageRuntime
 from sapwood.trainer.state import RunState
@@ -38,6 +39,7 @@ class StageSupervisor:
         self._stage, self._start = run.position.stage, run.position.start
         self.stopped_by = "steps"
         self._charged_passes = 0
+        self._movement = MovementCheck(runtime, self._start)
         self._last_step_ended = time.perf_counter()
         # The budget keeps enough back for the last evaluation.
         self._ledger.kept = worst_cost(self._inputs, runtime.player.longest_episode)
@@ -98,6 +100,7 @@ class StageSupervisor:
         self._run.journal.write_step(line, batch, plan)
         self._run.step += 1
         self._run.can_save = True
+        self._run.journal.warn(self.step, self._movement.after_update(self.step, plan, metrics))
         self.callbacks.emit("step_end", self.step, metrics=line)
         self._fail_if_stuck(batch)
 
@@ -166,7 +169,7 @@ class StageSupervisor:
             if (self.step, name, self._inputs.basis(name)) not in done:
                 self._prepare_user_code()
                 groups, score = evaluate(self._runtime, name, self.check_stop)
-                line = journal.write_eval(self.step, name, groups, score)
+                line = journal.write_eval(self.step, name, groups, score, self._inputs.rows_by_value[name])
                 self.callbacks.emit("evaluation", self.step, metrics=line)
 
     def _fail_if_stuck(self, batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """Samples from a diffusion policy. Each pass fills some masked positions, which then never change."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,8 +96,13 @@ class DiffusionEngine:
             for completion in finished:
                 completion.finish()
             if self._config.likelihood == "one_pass":
-                sampled = [completion for completion in finished if completion.sequence.request.temperature]
-                self._record_one_pass_logprobs(sampled, version)
+                # An evaluation at another temperature may share the batch with training's rollouts.
+                by_temperature = defaultdict(list)
+                for completion in finished:
+                    if temperature := completion.sequence.request.temperature:
+                        by_temperature[temperature].append(completion)
+                for sampled in by_temperature.values():
+                    self._record_one_pass_logprobs(sampled, version)
         return [completion.sequence for completion in finished]
 
     def _denoise(self, completions: Sequence[_MaskedCompletion], version: int) -> None:
@@ -130,8 +135,6 @@ class DiffusionEngine:
 
         The importance ratio needs them, and by the time of the update the learner's weights may be newer.
         """
-        if not completions:
-            return
         network = self._network
         rows = Rows()
         for completion in completions:

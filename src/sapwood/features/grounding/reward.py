@@ -86,6 +86,7 @@ class Grounding(Reward):
     """
 
     config_class = GroundingConfig
+    value_range = (0.0, 1.0)
     uses_ledger = True
 
     @classmethod

@@ -89,6 +89,7 @@ class Recall(Reward):
     """
 
     config_class = RecallConfig
+    value_range = (0.0, 1.0)
     needs_env = "recall"
 
     def __init__(self, config: RecallConfig) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from sapwood.features.optimizer.controller import mean_outputs
 
 
-class ControlRequest(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ControlRequest:
     """Asks for one action. It brings its own noise, so batching does not affect the random draws."""
 
     features: np.ndarray
     noise: np.ndarray  # This is standard normal, or zeros to get the mean action.
+    temperature: float | None = None  # None is the sampler's own.
 
 
 class ControlAction(NamedTuple):
@@ -43,7 +46,8 @@ class ControlSampler:
         weights, versions = self._loaded
         features = np.array([request.features for request in requests])
         noise = np.array([request.noise for request in requests])
-        std = self._temperature * np.exp(weights["log_std"])
+        temperatures = [[request.temperature or self._temperature] for request in requests]
+        std = np.array(temperatures, np.float32) * np.exp(weights["log_std"])
         outputs = mean_outputs(weights, features) + std * noise
         logprobs = -(np.square(noise) / 2 + np.log(std * math.sqrt(2 * math.pi))).sum(1, keepdims=True)
         self.forward_passes += 1

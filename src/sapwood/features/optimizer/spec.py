@@ -23,6 +23,8 @@ _SHOWN_TURNS = 5
 
 
 class ControlSpec(PolicySpec):
+    has_request_temperature = True
+
     def __init__(self, recipe: "Recipe") -> None:
         lr = _LEARNING_RATE if recipe.optimizer.lr is None else recipe.optimizer.lr
         max_turns = recipe.rollout.max_turns or _MAX_TURNS

@@ -91,6 +91,7 @@ class Search(Reward):
     """
 
     config_class = SearchConfig
+    value_range = (0.0, (_CORRECT_TENTHS + _FORMAT_TENTHS) / 10)
     needs_env = "search"
     uses_ledger = True
 

@@ -59,6 +59,7 @@ class UnitTests(Reward):
 
     def __init__(self, config: UnitTestsConfig, sandbox: SandboxConfig) -> None:
         self._config = config
+        self.value_range = (0.0, config.format_weight + config.passed_weight + config.efficiency_weight)
         self._sandbox = Sandbox(**sandbox.model_dump())
         self._line_budgets: dict[Suite, int] = {}
 

@@ -54,6 +54,7 @@ class Judge(Reward):
     """Asks a model for a score up to `max_score`, and scales it to between 0 and 1. Verdicts are cached."""
 
     config_class = JudgeConfig
+    value_range = (0.0, 1.0)
     uses_ledger = True
 
     @classmethod

@@ -126,6 +126,7 @@ class Math(Reward):
     """Gives 1 if the final answer is mathematically equal to one of the row's answers, and otherwise 0."""
 
     config_class = MathConfig
+    value_range = (0.0, 1.0)
 
     def __init__(self, config: MathConfig) -> None:
         # The worker is run as a file, so that it imports nothing of Sapwood.
