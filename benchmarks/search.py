@@ -12,6 +12,7 @@ from pathlib import Path
 import sapwood
 from sapwood.recipes import search
 from sapwood.runs.records import student_interval
+from sapwood.runs.terminal import number
 
 SCORED = {"rewards": {"search": {"by": "type"}}}
 COLUMNS = ("f1", "f1/one_hop", "f1/two_hop", "exact", "searches", "good_queries", "recall")
@@ -38,7 +39,8 @@ def command(*words):
 def show(name, score, start, steps=()):
     gains = [after - before for before, after in zip(start["rewards"], score["rewards"], strict=True)]
     low, high = student_interval(gains)
-    cells = [f"{score['mean']:.2f}", f"{sum(gains) / len(gains):+.2f} ({low:.2f} to {high:.2f})"]
+    change = f"{sum(gains) / len(gains):+.2f} ({number(low, 2)} to {number(high, 2)})"
+    cells = [f"{score['mean']:.2f}", change]
     cells += [f"{score['parts'].get(f'search/{column}', 0):.2f}" for column in COLUMNS]
     cells += [f"{sum(line[key] for line in steps):,.0f}" for key in ("tokens_sampled", "seconds")]
     print("|", " | ".join([name, *cells]), "|", flush=True)

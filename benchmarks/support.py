@@ -43,7 +43,7 @@ def settle(row, reply_to):
                 messages.append({"role": "tool", "content": f"Error: {error}"})
         if closed or messages[-1]["role"] != "tool":
             break
-    return shop.outcome()[row["kind"]]
+    return shop.outcome()
 
 
 def main(folder):

@@ -146,7 +146,7 @@ class Terminal:
         """Yields a function to call often with the number of tasks done. It draws a bar, or logs a line."""
         started = last_shown = time.monotonic()
         pause = _REDRAW_SECONDS if self._console.is_terminal else _LOG_SECONDS
-        earlier_display = self._live and self._live.renderable
+        earlier_display = self._live and self._live.get_renderable()
 
         def show(done: int) -> None:
             nonlocal last_shown

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _EPISODES = 4
 _UPDATES = 3
 _SHORTEST_HORIZON = 100  # A short trial of a good recipe is judged as if it had this many steps.
-_LEAST_MOVEMENT = 0.1  # In nats, so a change of about 10% in the probability of a token.
+_LEAST_MOVEMENT = 0.3  # In nats, so a change of about a third in the probability of a token.
 
 
 class MovementCheck:
@@ -60,9 +60,10 @@ class MovementCheck:
                 advice += "; LoRA needs a far higher rate than training all the weights does"
             yield (
                 "lr_too_small",
-                f"The policy hardly moves: {_UPDATES} updates changed the probability of no sampled token by "
-                f"more than {100 * math.expm1(moved):.2g}%, which is {100 * math.expm1(projected):.2g}% in "
-                f"{horizon} steps. optimizer.lr = {recipe.optimizer.lr:g} is too small. {advice}.",
+                f"The policy hardly moves: in a few trained episodes, {_UPDATES} updates changed no token's "
+                f"probability by more than {100 * math.expm1(moved):.2g}%. At that pace, {horizon} steps "
+                f"would change it by {100 * math.expm1(projected):.2g}%, so optimizer.lr = "
+                f"{recipe.optimizer.lr:g} is too small. {advice}.",
             )
 
     def _logprobs(self) -> np.ndarray:
