@@ -78,7 +78,7 @@ def test_eval_keeps_its_episodes_for_the_viewer(here, capsys):
     assert [(file["step"], file["set"]) for file in overview["files"]] == [(4, "held_out"), (4, "more")]
     rewards = [episode["reward"] for episode in lines("kept", "episodes/eval-000004-more.jsonl")]
     assert len(rewards) == 4 and f"more: {sum(rewards) / 4:.3f} (" in out
-    assert f"  more 2: {sum(rewards[2:]) / 2:.3f} (1 task)" in out
+    assert f"  prompt = more 2: {sum(rewards[2:]) / 2:.3f} (1 task)" in out
     assert "Evaluating more: 2 tasks" in err and contents(here / "run") == before
 
     assert command("eval", "run", "--out", "kept") == 2 and "already exists" in capsys.readouterr().err

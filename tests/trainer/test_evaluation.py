@@ -43,7 +43,8 @@ def test_samples_are_scored_booked_shown_and_repeat_whatever_the_seed(settings_f
     said = capsys.readouterr().err
     assert f"  pass@3: {first['pass_at']['3']:.3f}\n" in said and "3 samples each at temperature 1" in said
     assert (
-        f"  b: {first['by']['b']['mean']:.3f} before, {last['by']['b']['mean']:.3f} after (2 tasks)" in said
+        f"  kind = b: {first['by']['b']['mean']:.3f} before, {last['by']['b']['mean']:.3f} after (2 tasks)"
+        in said
     )
     assert "reward, sampled" in (run / "model/README.md").read_text()
 

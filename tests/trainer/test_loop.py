@@ -141,8 +141,11 @@ def test_replies_that_are_cut_off_are_warned_of(settings_for, capsys, stop):
 
 @pytest.mark.parametrize("is_solved", [False, True])
 def test_entropy_collapse_is_warned_of_unless_the_task_is_solved(settings_for, capsys, is_solved):
-    # There are no tools, so with `tool_syntax` the model stays far below the best reward.
-    rewards = {"format": {"pattern": "^[a-zA-Z]"}} | ({} if is_solved else {"tool_syntax": 1})
+    def luck(completions, trainer_state, **_):
+        """Pays the first step alone, which shows that a far higher reward is possible."""
+        return [8 * (trainer_state.global_step == 0 and not is_solved)] * len(completions)
+
+    rewards = [letters, luck]
     rollout = {"max_tokens": 2, "group_size": 8}
     run = sapwood.train(**settings_for(steps=25, optimizer={"lr": 0.1}, rollout=rollout, rewards=rewards))
     assert lines(run.path)[-1]["entropy"] < 0.05

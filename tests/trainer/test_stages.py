@@ -209,8 +209,11 @@ class Recorder:
 def test_callbacks_hear_everything_in_order(settings_for):
     heard = Recorder()
     rollout = {"prompts": 1, "group_size": 2}
+    rewards = [lambda completion: sum(completion.encode()) / 1000]  # It differs, so the policy is updated.
     run = sapwood.train(
-        **settings_for(steps=1, callbacks=[heard], algorithm={"name": "ppo"}, rollout=rollout)
+        **settings_for(
+            steps=1, callbacks=[heard], algorithm={"name": "ppo"}, rollout=rollout, rewards=rewards
+        )
     )
     epoch = ["epoch_start", "policy_update", "critic_update", "epoch_end"]
     step = ["step_start", *["episode", "reward"] * 2, *epoch * 2, "step_end"]

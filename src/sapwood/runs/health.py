@@ -118,7 +118,9 @@ def eval_warnings(
     last, best = scores[-1], max(scores, key=lambda score: score["mean"])
     before, now = _mean(first, "reward"), _mean(recent, "reward")
     # A fall counts only if it is more than half the width of the latest score's confidence interval.
-    fell = last["high"] is not None and best["mean"] - last["mean"] > (last["high"] - last["low"]) / 2
+    # Several tasks that all score alike may have no interval.
+    noise = 0 if last["high"] is None else (last["high"] - last["low"]) / 2
+    fell = last["count"] > 1 and best["mean"] - last["mean"] > noise
     if before is not None and now is not None and now > before and fell:
         yield (
             "overfitting",

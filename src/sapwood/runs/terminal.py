@@ -73,9 +73,11 @@ def score_details(score: Metrics, before: Metrics | None = None) -> list[str]:
             lines.append(f"  pass@{k}: {shown(before.get('pass_at', {}).get(k), chance)}")
         if not score["pass_at"]:
             lines.append("  no pass@k: these rewards have no clear pass. Give eval.rewards one of 0 or 1.")
+    column = score.get("by_column")
+    earlier_by = before.get("by", {}) if before.get("by_column") == column else {}
     for value, entry in score.get("by", {}).items():
-        means = shown(before.get("by", {}).get(value, {}).get("mean"), entry["mean"])
-        lines.append(f"  {' '.join(value.split())}: {means} ({_tasks(entry['count'])})")
+        means = shown(earlier_by.get(value, {}).get("mean"), entry["mean"])
+        lines.append(f"  {column} = {' '.join(value.split())}: {means} ({_tasks(entry['count'])})")
     return lines
 
 

@@ -64,8 +64,8 @@ def evaluate(
     )
     if score["mean"] is None:
         raise RunFailed(f"no task of `{name}` could be scored. The first: {why_unscored(groups)}")
-    seconds = time.perf_counter() - started
-    return groups, score | {"temperature": temperature, "basis": inputs.basis(name), "seconds": seconds}
+    score |= {"temperature": temperature, "by_column": inputs.recipe.eval.by, "basis": inputs.basis(name)}
+    return groups, score | {"seconds": time.perf_counter() - started}
 
 
 def _score_by_likelihood(

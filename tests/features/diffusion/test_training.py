@@ -5,11 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sapwood
 from sapwood.config.reading import read_recipe
+from sapwood.engines.base import Request
+from sapwood.engines.decoding import SequenceState
 from sapwood.features.diffusion.actor import DiffusionConversation
+from sapwood.policies.base import make_spec
 from sapwood.recipes import diffusion
 from sapwood.trainer.task_sets import read_tasks
 from support import masked, runs, scoring
@@ -216,3 +220,18 @@ def test_the_example_that_takes_the_e2e_part_of_dart(tmp_path):
     command = [sys.executable, ROOT / "examples/dart_e2e.py", tmp_path / "dart.json"]
     row = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout)
     assert row == {"triples": [["a", "b", "c"]], "reference": "e2e"}
+
+
+def test_an_evaluation_in_the_same_batch_does_not_change_a_rollouts_estimate(settings_for):
+    spec = make_spec(read_recipe(None, **settings_for(diffusion={"likelihood": "one_pass"})))
+    engine = spec.sampler(spec.load(), overlap=False).engine
+
+    def last_estimate(*temperatures):
+        requests = [Request(np.array([5, 6]), spec.actors.max_turn_tokens, one, 0) for one in temperatures]
+        sequences = [SequenceState(request, str) for request in requests]
+        engine.waiting.extend(sequences)
+        while engine.busy:
+            engine.step(0)
+        return sequences[-1].payload["estimate"]
+
+    assert last_estimate(0.3, 1.0) == pytest.approx(last_estimate(1.0), abs=1e-4)
