@@ -550,5 +550,6 @@ def test_a_cluster_samples_an_evaluation_and_measures_the_policy_as_one_process_
     alone = sapwood.train(**settings_for(out=tmp_path / "alone", **changes)).path
     ours, theirs = (runs.lines(path, "episodes/eval-000000-held_out.jsonl") for path in (run, alone))
     assert [one["turns"][0]["decisions"] for one in ours] == [one["turns"][0]["decisions"] for one in theirs]
-    assert len(ours) == 6 and runs.lines(run, "ledger.jsonl")[0]["what"] == "evaluation"
+    reserved = next(line for line in runs.lines(run, "ledger.jsonl") if line["event"] == "reserve")
+    assert (len(ours), reserved["what"], reserved["cost"]) == (6, "evaluation", {"sampled_tokens": 36})
     assert "lr_too_small" in {line["kind"] for line in runs.lines(run, "warnings.jsonl")}
