@@ -33,7 +33,7 @@ from support.runs import command
 SUMS = [{"question": f"What is {n} + 1?", "answer": str(n + 1), "context": f"Of {n}."} for n in range(20)]
 FILES = {
     "train.jsonl": [row | {"answers": [row["answer"]]} for row in SUMS],
-    "tasks.jsonl": SUMS,
+    "tasks.jsonl": [row | {"kind": "sum"} for row in SUMS],
     "questions.jsonl": [row | {"gold_ids": ["0"]} for row in SUMS],
     "corpus.jsonl": [{"id": "0", "text": "One and one make two."}],
     "talks.jsonl": list(memory.quizzes(2, 3, 0, 20, "docs")),
@@ -53,7 +53,7 @@ SEARCH = {
 NEEDS_MORE = re.compile(r"http://|\bcluster\b|\bengine\b|\bwandb\b")
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 # The runs that a page's examples take for granted.
-EARLIER_RUNS = {"viewer.md": ("sums", "muon", "adamw")}
+EARLIER_RUNS = {"viewer.md": ("sums", "muon", "adamw"), "evaluation.md": ("recipe",)}
 
 
 def shrunk(table):
