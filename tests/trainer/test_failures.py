@@ -110,6 +110,7 @@ def test_a_lost_last_checkpoint_never_costs_the_model_in_silence(settings_for, t
     assert "has already finished" in capsys.readouterr().err
     with pytest.raises(sapwood.BadInput, match="has already done 4"):
         sapwood.train(**settings | {"steps": 3})
+    assert command("export", run, tmp_path / "export") == 0 and "is from step 4" in capsys.readouterr().err
     assert contents(run) == before
 
     sapwood.train(**settings | {"steps": 5})

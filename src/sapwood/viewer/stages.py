@@ -6,10 +6,9 @@ The records may be old, unfinished or damaged, so a missing or odd value is trea
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
-from sapwood.runs.records import student_interval
+from sapwood.runs.intervals import paired_change
 
 Line = Mapping[str, Any]
 
@@ -43,8 +42,13 @@ def _paired_change(before: Line, after: Line) -> dict[str, Any]:
     first, last = before.get("rewards"), after.get("rewards")
     if not isinstance(first, list) or not isinstance(last, list) or len(first) != len(last):
         return {"change": after["mean"] - before["mean"], "change_interval": None}
-    gains = [new - old for old, new in zip(first, last, strict=True) if _is_number(old) and _is_number(new)]
-    return {"change": fmean(gains) if gains else None, "change_interval": list(student_interval(gains))}
+    try:
+        change = paired_change(before, after)
+    except (KeyError, TypeError, ValueError, IndexError):  # The viewer must show damaged records too.
+        change = None
+    if change is None:
+        return {"change": None, "change_interval": None}
+    return {"change": change.mean, "change_interval": [change.low, change.high]}
 
 
 def _comparison(lines: Sequence[Line], summarised: Any) -> dict[str, Any]:
