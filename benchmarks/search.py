@@ -11,7 +11,7 @@ from pathlib import Path
 
 import sapwood
 from sapwood.recipes import search
-from sapwood.runs.records import student_interval
+from sapwood.runs.intervals import student_interval
 from sapwood.runs.terminal import number
 
 SCORED = {"rewards": {"search": {"by": "type"}}}

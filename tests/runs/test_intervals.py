@@ -5,8 +5,7 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 
-from sapwood.runs.intervals import interval, paired_change
-from sapwood.runs.records import student_interval
+from sapwood.runs.intervals import interval, paired_change, student_interval
 from sapwood.runs.scores import held_out_score, pass_at_k
 from sapwood.runs.terminal import describe_score
 from sapwood.trainer.summary import summarise

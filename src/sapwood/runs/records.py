@@ -8,7 +8,6 @@ from typing import Any
 from sapwood.episode import Episode, Group, Stop, Turn
 from sapwood.protocols import Batch, Metrics, Plan
 from sapwood.runs.intervals import Bounds, Repeats
-from sapwood.runs.intervals import student_interval as student_interval
 from sapwood.runs.scores import RowsByValue, held_out_score
 from sapwood.utils.text import shortened_messages
 

@@ -50,7 +50,7 @@ def find_checkpoint(run: Path, which: str, terminal: Terminal) -> int | None:
         latest, exported = checkpoints.latest(terminal.warn), read_manifest(run).get("export_step", 0)
         if latest is not None and latest < exported:
             terminal.warn(
-                f"This uses the latest checkpoint, of step {latest}, but {run / 'model'} is from step {exported}."
+                f"The latest checkpoint is from step {latest}, but {run / 'model'} is from step {exported}."
             )
         return latest
     step = int(which) if which.isdecimal() else None
