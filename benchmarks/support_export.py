@@ -1,6 +1,6 @@
 """Has the export of `sapwood train support` settle the held-out tickets with transformers alone.
 
-    python benchmarks/support.py runs/support/model
+    python benchmarks/support_export.py runs/support/model
 
 Only the tickets and the shop come from Sapwood. The prompt, the decoding and the reading of calls do not.
 """
@@ -43,7 +43,7 @@ def settle(row, reply_to):
                 messages.append({"role": "tool", "content": f"Error: {error}"})
         if closed or messages[-1]["role"] != "tool":
             break
-    return shop.outcome()[row["kind"]]
+    return shop.outcome()
 
 
 def main(folder):
