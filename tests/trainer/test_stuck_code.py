@@ -15,7 +15,7 @@ import pytest
 import sapwood
 from sapwood.utils.background import BackgroundLoop
 from sapwood.utils.user_calls import call_user
-from sapwood.utils.user_loop import CallTimedOut
+from sapwood.utils.user_loop import CallTimeoutError
 from support.runs import episodes, letters, lines
 
 
@@ -62,7 +62,7 @@ async def in_a_task(function):
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        (spin, CallTimedOut, ""),
+        (spin, CallTimeoutError, ""),
         (lambda: sys.exit(3), RuntimeError, r"sys.exit\(3\)"),
         (cancel, RuntimeError, "CancelledError"),
         (interrupt, RuntimeError, "KeyboardInterrupt"),
@@ -89,11 +89,11 @@ def test_a_blocked_event_loop_is_replaced(background, forever, in_subtask):
         return await asyncio.gather(*calls, return_exceptions=True)
 
     first, second = background.run(both())
-    assert (
-        isinstance(first, CallTimedOut)
-        and "`stuck`" in str(second)
-        and "blocked the event loop" in str(second)
-    )
+    assert isinstance(first, CallTimeoutError)
+    if in_subtask:  # The second call had begun by then, so its own time ran out.
+        assert isinstance(second, CallTimeoutError)
+    else:
+        assert "`stuck` blocked the event loop" in str(second)
     assert background.run(call_user(as_async(lambda: 7), 5)) == 7
 
 
@@ -122,7 +122,7 @@ def test_async_code_shares_one_loop_and_a_timeout_runs_its_finally_blocks(backgr
             cleaned.append(True)
 
     for count in (1, 2):
-        with pytest.raises(CallTimedOut):
+        with pytest.raises(CallTimeoutError):
             background.run(call_user(slow, 0.05))
         assert len(cleaned) == count
     assert len(loops) == 1

@@ -17,7 +17,7 @@ from sapwood.errors import BadInput, BudgetReached
 from sapwood.sandbox import SandboxError
 from sapwood.utils.background import DedicatedThread
 from sapwood.utils.user_calls import call_user, unwrap
-from sapwood.utils.user_loop import CallTimedOut
+from sapwood.utils.user_loop import CallTimeoutError
 
 _TRL_RESERVED_METHODS = ("reset", "get_reward", "close")
 _ERROR_PREFIX = "Error:"  # A tool result that begins with this counts as a failed call.
@@ -57,7 +57,7 @@ class ChatEnv:
             return await function()
         try:
             return await call_user(function, self._timeout, self._thread, on_event_loop)
-        except CallTimedOut:
+        except CallTimeoutError:
             self._thread.close()  # It may still be busy, and later calls must not queue behind it.
             self._thread = DedicatedThread()
             name = getattr(unwrap(function), "__name__", "the call")

@@ -19,7 +19,7 @@ from sapwood.errors import BudgetReached
 from sapwood.rewards.verdicts import FailedVerdict
 from sapwood.utils.background import in_main_thread
 from sapwood.utils.user_calls import call_user
-from sapwood.utils.user_loop import CallTimedOut
+from sapwood.utils.user_loop import CallTimeoutError
 
 # During a call, this list records uses of signals. An exception would not do, as the function may catch it.
 _signal_uses: ContextVar[list[str] | None] = ContextVar("signal_uses", default=None)
@@ -139,7 +139,7 @@ class FunctionCaller:
         token = _signal_uses.set(signal_uses)
         try:
             return await call_user(functools.partial(self._function, **arguments), self._timeout)
-        except CallTimedOut:
+        except CallTimeoutError:
             return self._timed_out
         except Exception as error:
             return self._verdict_for(error)

@@ -14,7 +14,7 @@ from typing import Any
 
 from sapwood.utils.background import DedicatedThread, current_background, in_thread
 from sapwood.utils.leftovers import Leftovers
-from sapwood.utils.user_loop import CallTimedOut, as_ordinary_error
+from sapwood.utils.user_loop import CallTimeoutError, as_ordinary_error
 
 # This is told the timeout of each call, before the call begins.
 announce_timeout: ContextVar[Callable[[float], None]] = ContextVar("announce_timeout", default=lambda _: None)
@@ -33,7 +33,7 @@ async def call_user(
     thread: DedicatedThread | None = None,
     on_event_loop: bool = False,
 ) -> Any:
-    """Returns the result of a sync or async function, or raises CallTimedOut after `timeout` seconds.
+    """Returns the result of a sync or async function, or raises CallTimeoutError after `timeout` seconds.
 
     A sync function runs on `thread`, or else on a new thread, unless `on_event_loop` is set.
     """
@@ -91,7 +91,7 @@ async def _call_on_thread(
 
     try:
         return await _await_here(dedicated.call(call) if dedicated else in_thread(call), timeout)
-    except CallTimedOut:
+    except CallTimeoutError:
         abandon()
         raise
     except asyncio.CancelledError:
@@ -107,7 +107,7 @@ async def _await_here(work: Awaitable[Any], timeout: float) -> Any:
             return await work
     except TimeoutError:
         if deadline.expired():
-            raise CallTimedOut from None
+            raise CallTimeoutError from None
         raise
     except SystemExit as error:
         raise as_ordinary_error(error) from None

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 1.0  # How long an interrupted or cancelled coroutine gets in which to end.
 
 
-class CallTimedOut(TimeoutError):
+class CallTimeoutError(TimeoutError):
     """A call of the user's code gave no result in time."""
 
 
@@ -27,15 +27,15 @@ def as_ordinary_error(error: BaseException) -> Exception:
     if isinstance(error, Exception) and not isinstance(error, StopIteration):  # No future can hold that.
         return error
     if isinstance(error, Interrupted):
-        return CallTimedOut()
+        return CallTimeoutError()
     if isinstance(error, SystemExit):
-        ordinary = RuntimeError(f"the function called sys.exit({error.code!r})")
+        ordinary = RuntimeError(f"SystemExit: the function called sys.exit({error.code!r})")
     else:
         ordinary = RuntimeError(f"the function raised {type(error).__name__}")
     return ordinary.with_traceback(error.__traceback__)
 
 
-class _Call:
+class _Coroutine:
     """One coroutine of the user's. Its futures may be read from any thread."""
 
     def __init__(self, name: str, start: Callable[[], Awaitable[Any]], timeout: float) -> None:
@@ -63,7 +63,7 @@ class _LoopThread:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        self.calls: set[_Call] = set()  # Those that have been submitted and have not ended.
+        self.calls: set[_Coroutine] = set()  # Those that have been submitted and have not ended.
         self.blocked_by: str | None = None  # This is set once the loop has been given up.
         self._is_closing = False
         self._ticks = 0
@@ -85,7 +85,7 @@ class _LoopThread:
                 self.loop.run_until_complete(asyncio.wait(tasks, timeout=_GRACE_SECONDS))
             self.loop.close()
 
-    def submit(self, call: _Call) -> None:
+    def submit(self, call: _Coroutine) -> None:
         def begin() -> None:
             if not self._is_closing:
                 call.task = self.loop.create_task(call.run())
@@ -94,7 +94,7 @@ class _LoopThread:
         self.calls.add(call)
         self.loop.call_soon_threadsafe(begin)
 
-    def cancel(self, call: _Call) -> None:
+    def cancel(self, call: _Coroutine) -> None:
         with contextlib.suppress(RuntimeError):  # The loop may be closed.
             self.loop.call_soon_threadsafe(lambda: call.task and call.task.cancel())
 
@@ -127,9 +127,9 @@ class UserLoop:
         self._current: _LoopThread | None = None
 
     async def run(self, name: str, start: Callable[[], Awaitable[Any]], timeout: float) -> Any:
-        """Returns the result of `await start()`, or raises CallTimedOut. Call it on Sapwood's own loop."""
+        """Returns the result of `await start()`, or raises CallTimeoutError. Call it on Sapwood's own loop."""
         self._current = worker = self._current or _LoopThread()
-        call = _Call(name, start, timeout)
+        call = _Coroutine(name, start, timeout)
         result = asyncio.wrap_future(call.result)
         result.add_done_callback(lambda done: done.exception())  # It may end after nobody waits for it.
         worker.submit(call)
@@ -144,7 +144,7 @@ class UserLoop:
                         f"{worker.blocked_by} blocked the event loop. Async code must await whatever takes "
                         "long; a function that cannot do so should be a plain `def`"
                     )
-            raise CallTimedOut
+            raise CallTimeoutError
         finally:
             if not call.result.done() and not worker.blocked_by:
                 worker.cancel(call)
