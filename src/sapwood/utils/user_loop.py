@@ -127,7 +127,7 @@ class UserLoop:
         self._current: _LoopThread | None = None
 
     async def run(self, name: str, start: Callable[[], Awaitable[Any]], timeout: float) -> Any:
-        """Returns the result of `await start()`, or raises CallTimeoutError. Call it on Sapwood's own loop."""
+        """Returns the result of `await start()`, or raises CallTimeoutError. Call it on Sapwood's loop."""
         self._current = worker = self._current or _LoopThread()
         call = _Coroutine(name, start, timeout)
         result = asyncio.wrap_future(call.result)
