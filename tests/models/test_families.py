@@ -119,7 +119,7 @@ def test_a_tree_that_raises_gives_way_to_plain_batches(models, tmp_path, monkeyp
             raise LookupError
         return usual(query, *rest)
 
-    monkeypatch.setattr(attention, "attend", attend)
+    monkeypatch.setattr(attention.layout, "attend", attend)
     run = sapwood.train(**quick_settings(models("gemma"), tmp_path, steps=1, precision="bfloat16")).path
     assert any("(LookupError). Plain batches" in line["message"] for line in lines(run, "warnings.jsonl"))
 
