@@ -74,7 +74,7 @@ def test_logprobs_and_gradients_equal_the_plain_models(
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 261 * 16)
     monkeypatch.setattr(logprobs, "KEPT_LOGITS", 261 * 32)
     policy = policy_for(models(architecture), pack_tokens=pack_tokens, temperature=0.7)
-    assert (policy.model.why_no_tree is not None) == (architecture in ("hybrid", "own_head", "alibi"))
+    assert (policy.model.why_no_tree is not None) == (architecture in ("own_head", "alibi"))
     plain = tiny.plain_model(models(architecture))
     episodes = [one for group in random_groups(prompts=2, system=system) for one in group.episodes]
     ours, theirs = scores_of(policy, episodes), torch.cat([plain_scores(plain, one, 0.7) for one in episodes])

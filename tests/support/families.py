@@ -110,7 +110,7 @@ IMAGE_AND_TEXT = {
         {},
     ),
 }
-PLAIN_BATCHES = {"gpt_oss", "lfm2", "qwen3_5", "llama4"}
+PLAIN_BATCHES = {"gpt_oss", "llama4"}
 PROCESSOR_FILES = {
     "preprocessor_config.json": {"size": {"height": 8, "width": 8}},
     "video_preprocessor_config.json": {"fps": 2},

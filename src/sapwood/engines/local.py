@@ -13,6 +13,7 @@ import torch
 
 from sapwood.engines.base import Generation, Request
 from sapwood.engines.decoding import SequenceState
+from sapwood.engines.hybrid_engine import HybridEngine
 from sapwood.engines.model_runner import ModelRunner
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.engines.tree_engine import TreeEngine
@@ -47,6 +48,8 @@ class Engine(Protocol):
 
 def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
     """Returns the engine that shares prefixes between sequences, or the plain one if the model cannot."""
+    if policy.model.is_recurrent:
+        return HybridEngine(runner, max_batch)
     if policy.model.why_no_tree:
         return PlainEngine(runner, max_batch)
     cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY

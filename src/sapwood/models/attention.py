@@ -105,6 +105,7 @@ class Layout:
     """
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
+        self.branches = branches
         self.store = store
         # These two record what the model did, so that a caller can check that tree attention took effect.
         self.layers_seen = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.errors import BadInput
-from sapwood.models import attention, rotary
+from sapwood.models import attention, recurrent, rotary
 from sapwood.models.attention import Layout
 from sapwood.models.tree import Branch, Tree
 from sapwood.utils.hardware import compute_in
 from sapwood.utils.pretrained import first_line
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
+_TOKENWISE_LAYERS = {"mlp", "moe", "dummy"}  # In a hybrid, a layer may have neither attention nor a state.
 
 
 def disagreement(ours: Tensor, theirs: Tensor) -> float:
@@ -68,6 +71,8 @@ class Network(nn.Module):
         self.why_no_tree: str | None = "it was not tried"  # Why padded batches are used, or None on the tree.
         self.rope_switch = rotary.find_switch(model)
         self.cache_width = 0  # How many numbers the KV cache holds for each token, measured on the probe.
+        self.is_recurrent = False  # Whether it runs on the tree with layers that carry a state.
+        self.resumes_state = False  # Whether those layers can read several tokens from a state.
 
     @property
     def device(self) -> torch.device:
@@ -178,16 +183,23 @@ class Network(nn.Module):
     def use_plain_batches(self, reason: str) -> None:
         """Turns tree attention off, and records the reason for the warning that the user sees."""
         self.why_no_tree = reason
+        self.is_recurrent = False
         self.model.config._attn_implementation = self._own_attention
 
     def _try_tree(self, expected: Tensor, dtype: torch.dtype) -> str | None:
         """Runs the probe on a prefix tree, and returns why the model cannot use one, or None if it can."""
         config = self.model.config.get_text_config()
-        if other_types := set(getattr(config, "layer_types", None) or ()) - _TREE_LAYERS:
+        layer_types = getattr(config, "layer_types", None) or ()
+        mixers = recurrent.find_mixers(self.model)
+        known_types = _TREE_LAYERS | _RECURRENT_LAYERS | _TOKENWISE_LAYERS if mixers else _TREE_LAYERS
+        if other_types := set(layer_types) - known_types:
             return f"it has layers of kind {', '.join(sorted(other_types))}"
         if not self._head_is_known:
             return "it changes its logits in a way of its own"
-        if getattr(self.model, "_is_stateful", False):
+        if mixers:
+            if reason := self._wrap_mixers(mixers, config):
+                return reason
+        elif getattr(self.model, "_is_stateful", False):
             return "it carries a recurrent state"
         if self._ignores_window(config, expected):
             for module in self.model.modules():
@@ -195,17 +207,29 @@ class Network(nn.Module):
         tree = Tree.grow(self.probe_paths())
         layout = Layout(tree.branches, self.device)
         logits = self.head(self.tree_body(tree.tokens, layout)[np.concatenate(tree.slots)])
-        if layout.layers_seen < getattr(config, "num_hidden_layers", 1):
+        tokenwise_layers = sum(kind in _TOKENWISE_LAYERS for kind in layer_types)
+        if layout.layers_seen < getattr(config, "num_hidden_layers", 1) - tokenwise_layers:
             return "its attention cannot be replaced"
         if layout.met_mask:
             return "it masks its attention in a way of its own"
         if disagreement(logits, expected) > 1e-4:
             return "it gives other logits on a tree"
-        if disagreement(self._decode_probe(), expected[: len(tree.slots[0])]) > 1e-4:
+        if disagreement(self.decode_probe(), expected[: len(tree.slots[0])]) > 1e-4:
             return "it gives other logits from a cache"
         if dtype != torch.float32:
             with compute_in(dtype, self.device):
                 self.tree_body(tree.tokens, Layout(tree.branches, self.device))
+        return None
+
+    def _wrap_mixers(self, mixers: list[nn.Module], config: Any) -> str | None:
+        """Makes the recurrent layers follow a tree, or returns why they cannot."""
+        if self.rope_switch is not None:
+            return "it has both recurrent layers and longrope"
+        try:
+            self.resumes_state = recurrent.wrap_mixers(mixers, config.hidden_size)
+        except Exception as error:  # Any failure in the model's code rules the tree out.
+            return f"its recurrent layers cannot be given a state ({type(error).__name__})"
+        self.is_recurrent = True
         return None
 
     def _ignores_window(self, config: Any, expected: Tensor) -> bool:
@@ -224,7 +248,7 @@ class Network(nn.Module):
         finally:
             config.sliding_window = window
 
-    def _decode_probe(self) -> Tensor:
+    def decode_probe(self) -> Tensor:
         """Returns the logits of the probe's first sequence, with its last token decoded from a KV cache.
 
         This is how a sampler calls the model. It also measures `cache_width`.
@@ -242,7 +266,14 @@ class Network(nn.Module):
             keys, values = cache.pop(0)
             return torch.cat([keys, key]), torch.cat([values, value])
 
-        prompt = self.tree_body(path[:last], Layout([Branch(slots[:last], 0)], self.device, fill))
+        reading = Layout([Branch(slots[:last], 0)], self.device, fill)
+        decoding = Layout([Branch(slots, last)], self.device, extend)
+        if self.is_recurrent:
+            states: dict[int, recurrent.State] = {last - 1: {}}
+            scan = recurrent.TreeScan(reading.branches, self.device, self.resumes_state, states, [last - 1])
+            recurrent.with_scan(reading, scan)
+            recurrent.with_scan(decoding, partial(recurrent.decode, states[last - 1]))
+        prompt = self.tree_body(path[:last], reading)
         self.cache_width = sum(key[0].numel() + value[0].numel() for key, value in cache)
-        decoded = self.tree_body(path[last:], Layout([Branch(slots, last)], self.device, extend))
+        decoded = self.tree_body(path[last:], decoding)
         return self.head(torch.cat([prompt, decoded]))
