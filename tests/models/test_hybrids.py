@@ -260,7 +260,7 @@ def test_samples_depend_on_neither_the_batch_nor_the_cache(
 )
 def test_a_failed_self_check_gives_way_to_plain_batches(saved, monkeypatch, broken, reason):
     if broken == "state":
-        monkeypatch.delattr(recurrent._StateCache, "get_recurrent_state")
+        monkeypatch.delattr(recurrent._StateCache, "update_conv_state")
     elif broken == "tree":
         monkeypatch.setattr(recurrent, "_stack", lambda *_: {})
     else:

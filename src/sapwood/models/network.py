@@ -209,7 +209,7 @@ class Network(nn.Module):
         logits = self.head(self.tree_body(tree.tokens, layout)[np.concatenate(tree.slots)])
         tokenwise_layers = sum(kind in _TOKENWISE_LAYERS for kind in layer_types)
         if layout.layers_seen < getattr(config, "num_hidden_layers", 1) - tokenwise_layers:
-            return "its attention cannot be replaced"
+            return "it carries a recurrent state" if mixers else "its attention cannot be replaced"
         if layout.met_mask:
             return "it masks its attention in a way of its own"
         if disagreement(logits, expected) > 1e-4:
@@ -221,7 +221,7 @@ class Network(nn.Module):
                 self.tree_body(tree.tokens, Layout(tree.branches, self.device))
         return None
 
-    def _wrap_mixers(self, mixers: list[nn.Module], config: Any) -> str | None:
+    def _wrap_mixers(self, mixers: dict[nn.Module, nn.Module], config: Any) -> str | None:
         """Makes the recurrent layers follow a tree, or returns why they cannot."""
         if self.rope_switch is not None:
             return "it has both recurrent layers and longrope"

@@ -7,9 +7,10 @@ state, so they run once, on the whole tree.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,8 +42,9 @@ class _StateCache:
     That cache overwrites its tensors. This one replaces them, so gradients flow through the state.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, layer: int) -> None:
         self.state = state
+        self._layer = layer
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
         """Returns nothing, which keeps the mixer from the convolution that works in place."""
@@ -69,10 +71,20 @@ class _StateCache:
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
 
+    def has_previous_state(self, layer_idx: int, state_idx: int = 0) -> bool:
+        return (layer_idx, "conv", state_idx) in self.state
+
+    @property
+    def layers(self) -> dict[int, SimpleNamespace]:
+        """The states as earlier releases of transformers read them."""
+        index = self._layer
+        states = [self.get_recurrent_state(index)]
+        return {index: SimpleNamespace(record_past=True, conv_states=[None], recurrent_states=states)}
+
 
 def _call(mixer: Any, rows: Tensor, state: State, **options: Any) -> Tensor:
     """Runs the mixer's own code on [rows, tokens, width], and moves `state` on to the end of the rows."""
-    return type(mixer).forward(mixer, rows, cache=_StateCache(state), **options)
+    return type(mixer).forward(mixer, rows, _StateCache(state, mixer.layer_idx), **options)
 
 
 def _stack(states: Sequence[State], layer: int) -> State:
@@ -209,10 +221,9 @@ def _fit_chunks(core: Any, rows: Tensor) -> dict[str, int]:
         return {}
     chunks = -(-rows.shape[1] // _CHUNK_TOKENS)
     size = -(-rows.shape[1] // chunks)
-    if not hasattr(core, "chunk_size"):
-        return {"chunk_size": size}
-    core.chunk_size = size
-    return {}
+    if hasattr(core, "chunk_size"):
+        core.chunk_size = size
+    return {"chunk_size": size} if type(core).__name__.endswith("GatedDeltaNet") else {}
 
 
 def decode(state: State, mixer: Any, hidden: Tensor) -> Tensor:
@@ -226,23 +237,33 @@ def with_scan(layout: Layout, scan: Scan) -> Layout:
     return layout
 
 
-def _forward(mixer: Any, resumes: bool, *args: Any, layout: Layout | None = None, **kwargs: Any) -> Any:
+def _block_forward(forward: Callable[..., Any], mixer: Any, resumes: bool, *args: Any, **kwargs: Any) -> Any:
+    """Runs a block, whose mixer follows the layout if the pass has one. Not every block hands it on."""
+    layout = kwargs.get("layout")
     if layout is None:
-        return type(mixer).forward(mixer, *args, **kwargs)
-    hidden = args[0] if args else kwargs["hidden_states"]
-    if layout not in _scans:
-        _scans[layout] = TreeScan(layout.branches, hidden.device, resumes)
-    layout.layers_seen += 1
-    return _scans[layout](mixer, hidden[0])[None]
+        return forward(*args, **kwargs)
+
+    def follow_layout(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        if layout not in _scans:
+            _scans[layout] = TreeScan(layout.branches, hidden_states.device, resumes)
+        layout.layers_seen += 1
+        return _scans[layout](mixer, hidden_states[0])[None]
+
+    mixer.forward = follow_layout
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        del mixer.forward
 
 
-def find_mixers(model: Any) -> list[nn.Module]:
-    """Returns the model's recurrent layers, which are known by their convolution over the sequence."""
-    return [
-        module
-        for module in language_model(model).modules()
+def find_mixers(model: Any) -> dict[nn.Module, nn.Module]:
+    """Maps each recurrent layer, which is known by its convolution over the sequence, to its block."""
+    return {
+        module: block
+        for block in language_model(model).modules()
+        for module in block.children()
         if hasattr(module, "layer_idx") and any(isinstance(child, nn.Conv1d) for child in module.children())
-    ]
+    }
 
 
 @torch.enable_grad()
@@ -262,13 +283,13 @@ def _resumes(mixer: Any, width: int) -> bool:
     return all(gradient is not None for gradient in gradients)
 
 
-def wrap_mixers(mixers: Sequence[nn.Module], width: int) -> bool:
+def wrap_mixers(mixers: Mapping[nn.Module, nn.Module], width: int) -> bool:
     """Makes the mixers follow the layout of a pass that has one, and returns whether they resume from a state.
 
     If they do not, each path is scanned from its root. The rest of the model still computes each token once.
     """
     one_of_each_type = {type(mixer): mixer for mixer in mixers}
     resumes = all(_resumes(mixer, width) for mixer in one_of_each_type.values())
-    for mixer in mixers:
-        mixer.forward = partial(_forward, mixer, resumes)
+    for mixer, block in mixers.items():
+        block.forward = partial(_block_forward, block.forward, mixer, resumes)
     return resumes
