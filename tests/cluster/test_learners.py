@@ -170,6 +170,7 @@ def test_the_gradient_is_the_mean_over_all_ranks_tokens(learners, models, state,
     ("architecture", "count", "settings"),
     [
         ("experts", 2, {"update": {"activation_checkpointing": True, "pack_tokens": 64}}),
+        ("hybrid", 2, {"update": {"activation_checkpointing": True, "pack_tokens": 64}}),
         ("gpt2", 3, {"lora": {"rank": 2}}),  # One rank holds no row of the adapter.
         ("own_head", 2, {"lora": {"rank": 2, "targets": ["q_proj"]}, "update": {"pack_tokens": 200}}),
     ],

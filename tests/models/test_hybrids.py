@@ -9,10 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sapwood.engines import hybrid_engine
+from sapwood.engines import delta_net, hybrid_engine
 from sapwood.engines.base import Request
 from sapwood.engines.decoding import SequenceState
 from sapwood.engines.hybrid_engine import HybridEngine
+from sapwood.engines.linear import Linear
 from sapwood.engines.local import LocalSampler
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.models import recurrent
@@ -51,7 +52,13 @@ FAMILIES = {
         "num_local_experts": 0,
         "shared_intermediate_size": 48,
     },
-    "falcon_h1": {**tiny.SHAPE, **MAMBA2, "mamba_d_ssm": 64, "ssm_in_multiplier": 0.5},
+    "falcon_h1": {
+        **tiny.SHAPE,
+        **MAMBA2,
+        "mamba_d_ssm": 64,
+        "ssm_in_multiplier": 0.5,
+        "lm_head_multiplier": 0.5,
+    },
     "jamba": {
         **tiny.SHAPE,
         "attn_layer_period": 2,
@@ -104,10 +111,10 @@ def unlike_prompts(count, replies=2, tokens=6):
 
 
 @torch.no_grad()
-def assert_sampled_by(plain, sequences):
+def assert_sampled_by(plain, sequences, tolerance=1e-4):
     for sequence in sequences:
         expected = tiny.plain_logprobs(plain, sequence.request.prompt, sequence.reply().tokens)
-        assert sequence.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert sequence.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def assert_same_gradient(policy, plain, episodes):
@@ -137,6 +144,9 @@ def test_the_update_and_the_sampler_equal_the_plain_model(saved, family):
     assert policy.why_no_tree is None and policy.model.is_recurrent
     assert policy.model.resumes_state == (family != "jamba")
     engine = LocalSampler(policy, 5).engine
+    layers = list(engine.runner.network.modules())
+    assert any(isinstance(layer, Linear) for layer in layers)
+    assert any(hasattr(layer, "decode_step") for layer in layers) == family.startswith("qwen")
     # One prompt is a single token, and one is the start of others.
     asked = [Request(np.arange(10, 10 + length), 1 + length, 1.0, 0) for length in (1, 5)]
     first, _ = run(engine, asked + unlike_prompts(3))
@@ -163,6 +173,27 @@ def test_lora_with_checkpointing_and_a_reference_equals_peft(saved, tmp_path):
     with plain.disable_adapter(), torch.no_grad():
         expected = torch.cat([plain_scores(plain, episodes[index]) for index in pack.members])
     torch.testing.assert_close(policy.score_reference(pack), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_bfloat16_stays_near_float32(saved, family):
+    policy, plain = policy_for(saved(family), precision="bfloat16"), tiny.plain_model(saved(family))
+    engine = LocalSampler(policy, 8).engine
+    assert any(isinstance(layer, Linear) for layer in engine.runner.network.modules())
+    sequences, _ = run(engine, unlike_prompts(2))
+    assert_sampled_by(plain, sequences, tolerance=0.1)
+    episodes = [episode(turn(one.request.prompt, one.reply().tokens)) for one in sequences]
+    (pack,) = policy.pack(episodes)
+    logprobs = policy.score(pack).logprobs
+    expected = torch.cat([plain_scores(plain, episodes[index]) for index in pack.members])
+    torch.testing.assert_close(logprobs, expected, atol=0.1, rtol=0)
+    logprobs.sum().backward()
+
+
+def test_a_faster_step_that_disagrees_is_not_used(saved, monkeypatch):
+    usual = delta_net._step
+    monkeypatch.setattr(delta_net, "_step", lambda *arguments: 1.1 * usual(*arguments))
+    assert_sampled_by(tiny.plain_model(saved()), run(engine_for(saved()), unlike_prompts(1))[0])
 
 
 PATHS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14).map(np.array), min_size=1, max_size=10)
@@ -223,6 +254,17 @@ def test_finished_rows_leave_and_waiting_ones_join_at_once(saved):
     assert (passes, engine.tokens_computed) == (10 + 2, 20 + 9 + 3 * 2)
 
 
+def test_a_full_cache_sends_the_newest_sequence_back_to_wait(saved):
+    runner = engine_for(saved()).runner
+    # Two layers have 4 heads of 8 by 6, and 3 inputs of 56 channels. A token has 2 * 2 heads of 8.
+    assert (runner.network.state_bytes, runner.network.cache_width) == (4 * 2 * (4 * 8 * 6 + 3 * 56), 32)
+    engine = HybridEngine(runner, 8, lambda: 3 * 23 + 10)  # So a state counts as 23 tokens.
+    sequences, _ = run(engine, [Request(np.arange(10, 14), 25, 1.0, seed) for seed in range(2)])
+    # Beside two states, 33 slots hold the prompt and 14 tokens of each. The second's are read again.
+    assert engine.tokens_computed == (4 + 2 * 24) + (4 + 14)
+    assert_sampled_by(tiny.plain_model(saved()), sequences)
+
+
 def test_a_later_turn_goes_on_from_the_state_of_the_turn_before(saved):
     engine = engine_for(saved(), max_batch=3)
     histories = [[10 + index] * 8 for index in range(3)]
@@ -234,7 +276,7 @@ def test_a_later_turn_goes_on_from_the_state_of_the_turn_before(saved):
 
 
 @pytest.mark.parametrize(
-    ("max_batch", "cache_tokens", "prefill"), [(1, 999, 99), (8, 24, 99), (8, 1, 99), (8, 999, 9)]
+    ("max_batch", "cache_tokens", "prefill"), [(1, 999, 99), (8, 300, 99), (8, 1, 99), (8, 9999, 9)]
 )
 def test_samples_depend_on_neither_the_batch_nor_the_cache(
     saved, monkeypatch, max_batch, cache_tokens, prefill
@@ -242,7 +284,7 @@ def test_samples_depend_on_neither_the_batch_nor_the_cache(
     roomy = engine_for(saved())
     expected, _ = run(roomy, unlike_prompts(4))
     monkeypatch.setattr(hybrid_engine, "_PREFILL_TOKENS", prefill)
-    engine = HybridEngine(roomy.runner, max_batch, cache_tokens)
+    engine = HybridEngine(roomy.runner, max_batch, lambda: cache_tokens)
     sequences, _ = run(engine, unlike_prompts(4))
     assert [one.tokens for one in sequences] == [one.tokens for one in expected]
     assert len(engine._pool._holders) <= max(cache_tokens, 9 + 5)  # A sequence on its own always runs.
@@ -264,7 +306,8 @@ def test_a_failed_self_check_gives_way_to_plain_batches(saved, monkeypatch, brok
     elif broken == "tree":
         monkeypatch.setattr(recurrent, "_stack", lambda *_: {})
     else:
-        monkeypatch.setattr(recurrent, "decode", lambda _, mixer, rows: mixer(rows[:, None])[:, 0])
+        usual = recurrent.decode
+        monkeypatch.setattr(recurrent, "decode", lambda _, mixer, rows: usual({}, mixer, rows))
     policy, plain = policy_for(saved()), tiny.plain_model(saved())
     assert (policy.why_no_tree, policy.model.is_recurrent) == (reason, False)
     engine = LocalSampler(policy, 8).engine

@@ -45,17 +45,7 @@ ARCHITECTURES = {
     ),
     "logit_scale": ("cohere", {**SHAPE, "logit_scale": 0.5}),
     "head_bias": ("phi", SHAPE),
-    "own_head": (
-        "falcon_h1",
-        {
-            **SHAPE,
-            "lm_head_multiplier": 0.5,
-            "mamba_d_ssm": 32,
-            "mamba_n_heads": 4,
-            "mamba_d_state": 8,
-            "mamba_chunk_size": 8,
-        },
-    ),
+    "own_head": ("hyperclovax", {**SHAPE, "logits_scaling": 0.5}),  # It multiplies where Granite divides.
     "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
 }
 

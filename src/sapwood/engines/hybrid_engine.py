@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -22,21 +23,21 @@ _PREFILL_TOKENS = 2048  # A forward pass reads about this many prompt tokens.
 class _KeyPool:
     """The keys and values of the attention layers. A slot is free once no path holds it."""
 
-    def __init__(self, capacity: float) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._holders = np.zeros(0, np.int64)
         self._free: list[int] = []
         self._layers: dict[tuple[int, int], Tensor] = {}
 
     @property
-    def room(self) -> float:
+    def room(self) -> int:
         return self.capacity - len(self._holders) + len(self._free)
 
     def take(self, wanted: int) -> np.ndarray:
         """Returns free slots, each held once."""
         size = len(self._holders)
         if wanted > len(self._free):
-            grown = int(max(size + wanted - len(self._free), min(self.capacity, 2 * (size + wanted))))
+            grown = max(size + wanted - len(self._free), min(self.capacity, (size + wanted) * 3 // 2))
             self._free[:0] = range(grown - 1, size - 1, -1)
             self._holders = np.pad(self._holders, (0, grown - size))
         slots = np.array([self._free.pop() for _ in range(wanted)], np.int64)
@@ -81,16 +82,22 @@ class HybridEngine:
 
     A forward pass either reads waiting prompts, as a prefix tree, or decodes one token of every sequence. The
     states at the ends of the latest prompts and completions are kept, for later rollouts and later turns.
+
+    `cache_tokens` gives the cache's size, when it begins to fill. A state counts as the tokens whose keys and
+    values would take as much memory.
     """
 
-    def __init__(self, runner: ModelRunner, max_batch: int, cache_tokens: float = math.inf) -> None:
+    def __init__(self, runner: ModelRunner, max_batch: int, cache_tokens: Callable[[], int]) -> None:
         self.runner = runner
         self.max_batch = max_batch
         self.waiting: deque[SequenceState] = deque()
         # Each running sequence maps to the slots of all its tokens but the last, in the order of the rows.
         self.running: dict[SequenceState, np.ndarray] = {}
         self.tokens_computed = 0
-        self._pool = _KeyPool(cache_tokens)
+        self._cache_tokens = cache_tokens
+        token_bytes = runner.network.cache_width * runner.dtype.itemsize
+        self._state_tokens = math.ceil(runner.network.state_bytes / token_bytes)
+        self._pool = _KeyPool(0)
         self._state: State = {}
         self._prefixes: dict[bytes, _Prefix] = {}  # By their tokens, oldest first.
 
@@ -102,12 +109,13 @@ class HybridEngine:
         """Frees all keys and states. Unfinished sequences keep their tokens, and go back to be read again."""
         self.waiting.extendleft(reversed(self.running))
         self.running.clear()
-        self._pool = _KeyPool(self._pool.capacity)
+        self._pool = _KeyPool(0)
         self._state = {}
         self._prefixes = {}
 
     def step(self, version: int) -> list[SequenceState]:
         """Runs one forward pass, which adds a token to some sequences, and returns those that finish."""
+        self._pool.capacity = self._pool.capacity or self._cache_tokens()
         with self.runner.computing():
             if admitted := self._admit():
                 sequences = list(admitted)
@@ -122,7 +130,7 @@ class HybridEngine:
             first_row = len(self.running) - len(sequences)
             for index, sequence in enumerate(sequences):
                 if sequence.done and self.runner.network.resumes_state:
-                    state = {key: rows[first_row + index, None].clone() for key, rows in self._state.items()}
+                    state = {key: part[first_row + index, None].clone() for key, part in self._state.items()}
                     prefix = _Prefix(self.running[sequence], state, hidden[index].clone())
                     self._keep(sort_key(np.array(sequence.tokens[:-1])), prefix)
             done = [sequence for sequence in sequences if sequence.done]
@@ -145,7 +153,9 @@ class HybridEngine:
                 new_tokens += added
             # There must be room to decode as well, or the sequence would be sent back at once.
             rows = len(self.running) + len(admitted)
-            if not self._make_room(new_tokens + rows + 1, set(origins.values())) and rows:
+            new_states = len(admitted) + 1 + len(origins)
+            wanted = new_tokens + rows + 1 + new_states * self._state_tokens
+            if not self._make_room(wanted, set(origins.values())) and rows:
                 break
             admitted[self.waiting.popleft()] = origins[name]
         return admitted
@@ -173,8 +183,7 @@ class HybridEngine:
             self.running[sequence] = prefixes[name].slots
             self._pool.hold(prefixes[name].slots)
             states.append(prefixes[name].state)
-        # One tensor at a time, so that the batch's state is never in memory twice.
-        for key in list(states[-1]):
+        for key in states[-1]:  # One tensor at a time, so that the batch's state is never in memory twice.
             self._state[key] = torch.cat([state[key] for state in states])
         for name, prefix in new.items():
             self._keep(name, prefix)
@@ -250,9 +259,13 @@ class HybridEngine:
 
     def _make_room(self, tokens: int, needed: set[bytes]) -> bool:
         """Drops the oldest prefixes that are not `needed` until the tokens fit, and returns whether they do."""
-        if tokens > self._pool.room:
+        if tokens > self._room:
             for name in [name for name in self._prefixes if name not in needed]:
                 self._pool.release(self._prefixes.pop(name).slots)
-                if tokens <= self._pool.room:
+                if tokens <= self._room:
                     break
-        return tokens <= self._pool.room
+        return tokens <= self._room
+
+    @property
+    def _room(self) -> int:
+        return self._pool.room - (len(self.running) + len(self._prefixes)) * self._state_tokens

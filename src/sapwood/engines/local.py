@@ -48,12 +48,12 @@ class Engine(Protocol):
 
 def _causal_engine(policy: CausalPolicy, runner: ModelRunner, max_batch: int) -> Engine:
     """Returns the engine that shares prefixes between sequences, or the plain one if the model cannot."""
-    if policy.model.is_recurrent:
-        return HybridEngine(runner, max_batch)
     if policy.model.why_no_tree:
         return PlainEngine(runner, max_batch)
     cache_bytes = total_memory(policy.device) * _CACHE_SHARE_OF_MEMORY
     cache_tokens = int(cache_bytes / (policy.model.cache_width * policy.dtype.itemsize))
+    if policy.model.is_recurrent:
+        return HybridEngine(runner, max_batch, lambda: cache_tokens)
     return TreeEngine(runner, max_batch, cache_tokens)
 
 

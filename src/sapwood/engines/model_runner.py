@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood.engines.delta_net import shorten_delta_nets
 from sapwood.engines.linear import Linear, Lora
 from sapwood.engines.llama import shorten_blocks
 from sapwood.models.attention import Layout
@@ -49,6 +50,7 @@ class ModelRunner:
         if fast:
             self._speed_up(self.network)
             shorten_blocks(self.network)
+            shorten_delta_nets(self.network)
         for parameter in self.network.parameters():
             self._setters[self._names[id(parameter)]].append(partial(setattr, parameter, "data"))
         if self._own_weights:
@@ -57,7 +59,8 @@ class ModelRunner:
     def _speed_up(self, parent: nn.Module) -> None:
         """Replaces the plain linear and LoRA layers below `parent` with their inference-only versions."""
         for key, child in list(parent.named_children()):
-            if child in self._towers:
+            # Mamba multiplies by the weight of `dt_proj` itself, and never calls the layer.
+            if child in self._towers or key == "dt_proj":
                 continue
             if isinstance(child, nn.Linear) and type(child) in PLAIN_LINEAR:
                 fast = Linear(child, self.dtype)
@@ -81,7 +84,8 @@ class ModelRunner:
 
         def logits(candidate: Network) -> Tensor:
             with torch.no_grad(), compute_in(self.dtype, self.device):
-                return candidate.head(candidate.tree_body(tree.tokens, Layout(tree.branches, self.device)))
+                on_tree = candidate.head(candidate.tree_body(tree.tokens, Layout(tree.branches, self.device)))
+                return torch.cat([on_tree, candidate.decode_probe()]) if candidate.is_recurrent else on_tree
 
         try:
             return disagreement(logits(self.network), logits(network)) < _TOLERANCE[self.dtype]

@@ -63,7 +63,7 @@ class Network(nn.Module):
         self.vocabulary = vocabulary  # A head may be wider than this. Its other tokens are never sampled.
         config = model.config.get_text_config()
         self._softcap = getattr(config, "final_logit_softcapping", None)
-        multiplier = getattr(config, "logit_scale", None) or 1
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
         divisor = getattr(config, "logits_scaling", None) or 1
         self._scale = multiplier / divisor
         self._own_attention = model.config._attn_implementation
@@ -72,6 +72,7 @@ class Network(nn.Module):
         self.rope_switch = rotary.find_switch(model)
         self.cache_width = 0  # How many numbers the KV cache holds for each token, measured on the probe.
         self.is_recurrent = False  # Whether it runs on the tree with layers that carry a state.
+        self.state_bytes = 0  # The size of one sequence's state in those layers, measured on the probe.
         self.resumes_state = False  # Whether those layers can read several tokens from a state.
 
     @property
@@ -251,7 +252,7 @@ class Network(nn.Module):
     def decode_probe(self) -> Tensor:
         """Returns the logits of the probe's first sequence, with its last token decoded from a KV cache.
 
-        This is how a sampler calls the model. It also measures `cache_width`.
+        This is how a sampler calls the model. It also measures `cache_width` and `state_bytes`.
         """
         path = self.probe_paths()[0]
         slots = np.arange(len(path))
@@ -268,12 +269,14 @@ class Network(nn.Module):
 
         reading = Layout([Branch(slots[:last], 0)], self.device, fill)
         decoding = Layout([Branch(slots, last)], self.device, extend)
+        state: recurrent.State = {}
         if self.is_recurrent:
-            states: dict[int, recurrent.State] = {last - 1: {}}
-            scan = recurrent.TreeScan(reading.branches, self.device, self.resumes_state, states, [last - 1])
+            ends = {last - 1: state}
+            scan = recurrent.TreeScan(reading.branches, self.device, self.resumes_state, ends, list(ends))
             recurrent.with_scan(reading, scan)
-            recurrent.with_scan(decoding, partial(recurrent.decode, states[last - 1]))
+            recurrent.with_scan(decoding, partial(recurrent.decode, state))
         prompt = self.tree_body(path[:last], reading)
-        self.cache_width = sum(key[0].numel() + value[0].numel() for key, value in cache)
+        self.cache_width = sum(key[0].numel() + value[0].numel() for key, value in cache) or 1
+        self.state_bytes = sum(tensor.nbytes for tensor in state.values())
         decoded = self.tree_body(path[last:], decoding)
         return self.head(torch.cat([prompt, decoded]))

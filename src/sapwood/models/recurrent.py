@@ -228,6 +228,8 @@ def _fit_chunks(core: Any, rows: Tensor) -> dict[str, int]:
 
 def decode(state: State, mixer: Any, hidden: Tensor) -> Tensor:
     """Reads one token for each row of `state`, and moves the state on. With `state` bound, it is a `Scan`."""
+    if hasattr(mixer, "decode_step"):  # The sampler's copy of a mixer may have a faster step.
+        return mixer.decode_step(hidden, state)
     return _call(mixer, hidden[:, None], state)[:, 0]
 
 
