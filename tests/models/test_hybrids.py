@@ -1,4 +1,4 @@
-"""Models with recurrent layers, on the prefix tree and in one decoding batch, against their own forward pass."""
+"""Models with recurrent layers, in the update and in sampling, against their own forward pass."""
 
 import functools
 

@@ -24,7 +24,7 @@ def shorten_delta_nets(model: nn.Module) -> None:
 
 
 def _projections(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the convolution's input, the output gate, and the logits of the write strength and the decay."""
+    """Returns the convolution's input, the output gate, and the raw write strength and decay."""
     if hasattr(mixer, "in_proj_qkv"):
         layers = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
         inputs, gate, strength, decay = (layer(hidden) for layer in layers)

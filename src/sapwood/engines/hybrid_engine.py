@@ -170,7 +170,7 @@ class HybridEngine:
         return self._prefixes[name].slots if name else np.zeros(0, np.int64)
 
     def _prefill(self, admitted: dict[SequenceState, bytes]) -> tuple[Tensor, list[int]]:
-        """Starts these sequences. Returns the distinct last hidden states, and each sequence's row in them."""
+        """Starts these sequences. Returns the distinct last hidden states, and the row of each sequence."""
         names = {sequence: sort_key(np.array(sequence.tokens)) for sequence in admitted}
         unread: dict[bytes, dict[bytes, np.ndarray]] = defaultdict(dict)
         for sequence, origin in admitted.items():
@@ -258,7 +258,7 @@ class HybridEngine:
             self._pool.release(self._prefixes.pop(next(iter(self._prefixes))).slots)
 
     def _make_room(self, tokens: int, needed: set[bytes]) -> bool:
-        """Drops the oldest prefixes that are not `needed` until the tokens fit, and returns whether they do."""
+        """Drops the oldest prefixes but `needed` until the tokens fit, and returns whether they do."""
         if tokens > self._room:
             for name in [name for name in self._prefixes if name not in needed]:
                 self._pool.release(self._prefixes.pop(name).slots)

@@ -102,7 +102,7 @@ class _Run:
 
 
 def _runs(branches: Sequence[Branch], ends: Collection[int], resumes: bool) -> list[_Run]:
-    """Cuts branches into runs, at the forks and at the slots `ends`. Unless `resumes`, all begin at a root."""
+    """Cuts branches into runs, at forks and at the slots `ends`. Unless `resumes`, all begin at a root."""
     parents = [int(branch.slots[branch.start - 1]) if branch.start else START for branch in branches]
     stops = {*parents, *ends}
     runs = []
@@ -286,7 +286,7 @@ def _resumes(mixer: Any, width: int) -> bool:
 
 
 def wrap_mixers(mixers: Mapping[nn.Module, nn.Module], width: int) -> bool:
-    """Makes the mixers follow the layout of a pass that has one, and returns whether they resume from a state.
+    """Makes the mixers follow the layout of each pass, and returns whether they resume from a state.
 
     If they do not, each path is scanned from its root. The rest of the model still computes each token once.
     """
