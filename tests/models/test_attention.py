@@ -59,7 +59,8 @@ def test_outputs_and_gradients_on_a_tree(paths, size, window, kind, tiled):
         patch.setattr(tiles, "_TILE_TOKENS", size)
         for name, value in (("_SHORT_RUN", size // 2), ("_MASKED_KEYS", 6), ("_PIECE_AREA", 4 * size)):
             patch.setattr(blocks, name, value)
-        ours = attention.attend(q, k, v, Layout(tree.branches, CPU), options)
+        by_columns = v.mT.contiguous().mT  # The sampler's linear layers may give this layout.
+        ours = attention.attend(q, k, by_columns, Layout(tree.branches, CPU), options)
         ancestors = [
             one.slots[: end + 1] for one in tree.branches for end in range(one.start, len(one.slots))
         ]

@@ -272,7 +272,7 @@ class CausalPolicy:
     def _can_carry_keys(self) -> bool:
         """Whether keys and values are all that later tokens need from a prefix."""
         critic_body = self.model.critic.body if self.model.critic else None
-        return not any(getattr(network, "is_recurrent", False) for network in (self.model, critic_body))
+        return not (self.model.is_recurrent or (critic_body is not None and critic_body.is_recurrent))
 
     def _micro_batch(
         self,

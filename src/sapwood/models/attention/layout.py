@@ -64,6 +64,8 @@ class Layout:
         return Tiles(self.branches, self._device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        # The fused kernel reads each head's numbers as neighbours, and does not check that they are.
+        query, key, value = (one if one.stride(-1) == 1 else one.contiguous() for one in (query, key, value))
         if self._pages and not self.branches:
             return self._pages.attend(query, key, value, options)
         uses_tiles = self._prefers_tiles and options.sinks is None and not options.softcap
