@@ -16,7 +16,8 @@ from sapwood.engines.cache import PrefixCache
 from sapwood.engines.decoding import SequenceState
 from sapwood.engines.local import cache_share
 from sapwood.engines.scheduler import Scheduler
-from sapwood.models.attention import Layout
+from sapwood.models.attention.blocks import Blocks
+from sapwood.models.attention.pages import Pages
 from sapwood.rollout.config import RolloutConfig
 
 DEVICE_BYTES, PARAMETERS = 85e9, 4.02e9
@@ -35,7 +36,10 @@ def count(cache_tokens, max_batch):
     started = time.perf_counter()
     while scheduler.waiting or scheduler.running:
         forward_pass = scheduler.schedule()
-        Layout(forward_pass.branches, torch.device("cpu"), decoding=forward_pass.page_table())
+        if table := forward_pass.page_table():
+            Pages(table, torch.device("cpu"))
+        if forward_pass.branches:
+            Blocks(forward_pass.branches, torch.device("cpu"))
         tokens = draw.integers(150_000, size=len(scheduler.running)).tolist()
         for sequence, token in zip(scheduler.running, tokens, strict=True):
             sequence.add(token, 0.0, 0)

@@ -12,7 +12,7 @@ import time
 import zlib
 
 import sapwood
-from sapwood.models.attention import blocks, pages
+from sapwood.models.attention import blocks, pages, tiles
 from sapwood.rollout.chat import Conversation
 
 attention_seconds = 0.0
@@ -31,10 +31,10 @@ class Counting:
 
 
 def timed(kernel):
-    def call(*arguments):
+    def call(*arguments, **options):
         global attention_seconds
         started = time.perf_counter()
-        result = kernel(*arguments)
+        result = kernel(*arguments, **options)
         attention_seconds += time.perf_counter() - started
         return result
 
@@ -59,6 +59,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
     Conversation.act = act_without_stopping
     blocks.partial_attention = pages.partial_attention = timed(blocks.partial_attention)
     blocks.partial_attention_backward = timed(blocks.partial_attention_backward)
+    tiles.nn.functional.scaled_dot_product_attention = timed(tiles.nn.functional.scaled_dot_product_attention)
     rest = {}
     for turns, steps in ((5, 2), (50, 1)):  # The first step of all is a warm-up.
         rollout, measure = {"prompts": 1, "group_size": 4, "max_tokens": 4, "max_turns": turns}, Measure()

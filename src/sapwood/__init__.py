@@ -53,8 +53,8 @@ _CORE_MODULES = {
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if "OMP_WAIT_POLICY" not in os.environ:
     # By default torch's threads spin for milliseconds after each operation. Beside another busy process, they
-    # then keep the core from the very thread that they are waiting for. This works only before `import torch`.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # then keep the core from the thread that they are waiting for. This works only before `import torch`.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
     # torch then puts large tensors on huge pages. Page faults took a third of an update's time without it.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

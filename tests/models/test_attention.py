@@ -13,7 +13,7 @@ from sapwood.engines import scheduler as scheduling
 from sapwood.engines.base import Request
 from sapwood.engines.decoding import SequenceState
 from sapwood.models import attention
-from sapwood.models.attention import AttentionOptions, Layout, blocks, layout, pages, tiles
+from sapwood.models.attention import AttentionOptions, Layout, blocks, kernel, layout, pages, tiles
 from sapwood.models.attention.kernel import NO_WINDOW
 from sapwood.models.tree import Tree
 
@@ -57,6 +57,8 @@ def test_outputs_and_gradients_on_a_tree(paths, size, window, kind, tiled):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(layout, "_TILED_DEVICES", ("cpu",) if tiled else ())
         patch.setattr(tiles, "_TILE_TOKENS", size)
+        patch.setattr(kernel, "_LONG_KEYS", size)
+        patch.setattr(torch, "get_num_threads", lambda: 3)
         for name, value in (("_SHORT_RUN", size // 2), ("_MASKED_KEYS", 6), ("_PIECE_AREA", 4 * size)):
             patch.setattr(blocks, name, value)
         by_columns = v.mT.contiguous().mT  # The sampler's linear layers may give this layout.
@@ -89,6 +91,7 @@ def test_the_scheduler_and_the_cache_give_each_token_its_ancestors(
             (cache, "PAGE_SIZE", 3),
             (scheduling, "PAGE_SIZE", 3),
             (scheduling, "_PREFILL_TOKENS", 9),
+            (layout, "_GATHERED_KEYS", 99 if gap == 2 else 0),
             (pages, "_LARGEST_GAP", gap),
             (pages, "_MOST_SPANS", 2),
             (blocks, "_SHORT_RUN", 3),

@@ -270,6 +270,7 @@ class Network(nn.Module):
         reading = Layout([Branch(slots[:last], 0)], self.device, fill)
         two_pages = PageTable(4, np.array([0, 1]), np.array([0, 4]), np.array([2]), np.array([last]))
         decoding = Layout([], self.device, extend, two_pages)
+        decoding.reads_in_place = True  # The probe is short, but it must test what long sequences use.
         state: recurrent.State = {}
         if self.is_recurrent:
             ends = {last - 1: state}

@@ -1,8 +1,8 @@
 """Tree attention, in which each token of a flattened prefix tree attends only to its ancestors.
 
 `layout` registers it with transformers, so it works in any model's attention layers, and chooses a plan for
-each forward pass: `blocks` for prompts and for the update, `pages` for decoding, and `tiles` for short passes
-on a GPU.
+each forward pass: `blocks` for prompts and for the update, `pages` for decoding, and `tiles` for the short
+passes in which a single call is quicker.
 """
 
 from sapwood.models.attention.kernel import AttentionOptions

@@ -22,8 +22,9 @@ from sapwood.models.attention.kernel import (
 )
 from sapwood.models.tree import Branch, shared_length
 
-_SHORT_RUN = 48  # Shorter runs of keys share a masked block, because a call of its own would cost more.
-_MASKED_KEYS = 128
+_SHORT_RUN = 24  # Shorter runs of keys share a masked block, because a call of its own would cost more.
+_MASKED_KEYS = 64
+_KEPT_MASK_AREA = 1 << 16
 _PIECE_AREA = 1 << 20  # The most pairs of a query and a key for which a mask or scores are held at once.
 
 
@@ -170,7 +171,7 @@ class Blocks:
         if window < self._longest:
             is_seen &= key_positions[keys] > query_positions[queries, None] - window
         mask = torch.where(is_seen, 0.0, HIDDEN).to(dtype)[None, None]
-        if mask.numel() <= 4 * _MASKED_KEYS**2:  # The next layer needs it too. Larger ones would add up.
+        if mask.numel() <= _KEPT_MASK_AREA:  # The next layer needs it too. Larger ones would add up.
             self._small_masks[name] = mask
         return mask
 

@@ -11,6 +11,7 @@ from torch import Tensor
 NO_WINDOW = 2**31 - 1
 # This is added to the score of a hidden key. It is finite, so that a row with no visible key gives no NaN.
 HIDDEN = -1e30
+_LONG_KEYS = 256
 
 
 class AttentionOptions(NamedTuple):
@@ -56,9 +57,17 @@ def partial_attention_backward(
     """Returns this part's share of the inputs' gradients. `output` and `total` are those of all parts."""
     query, key, value = inputs
     if is_fused(query, value, options):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+        key_heads, repeats = key.shape[1], query.shape[1] // key.shape[1]
+        # The kernel gives each thread whole key heads. If they divide unevenly, repeated ones do better.
+        is_repeated = repeats > 1 and key.shape[2] >= _LONG_KEYS and key_heads % torch.get_num_threads() > 0
+        if is_repeated:
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        grad_query, *others = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             grad, query, key, value, output, total, 0.0, causal, attn_mask=mask, scale=options.scaling
         )
+        if is_repeated:
+            others = [one.unflatten(1, (key_heads, repeats)).sum(2) for one in others]
+        return grad_query, others[0], others[1]
     scores, slope = _scores(query, key, mask, options)
     weights = (scores - total[..., None]).exp()
     grad_weights = _unfolded(_folded(grad, key) @ value.mT, query)

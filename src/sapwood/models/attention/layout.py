@@ -21,6 +21,7 @@ NAME = "sapwood_tree"
 
 _TILED_DEVICES = ("cuda", "mps")
 _TILED_AREA = 1 << 22  # Tiles serve a pass with at most this many pairs of a query and one of its ancestors.
+_GATHERED_KEYS = 3000  # They also serve decoding, up to this many tokens in all sequences together.
 
 # Adds one layer's new keys and values to a cache, and returns all that the cache holds for that layer.
 Store = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -47,13 +48,27 @@ class Layout:
         self.layers_seen = 0
         self.met_mask = False  # transformers makes no mask for this attention, so any is the model's own.
         self._stored = WeakIdKeyDictionary()
-        self._pages = Pages(decoding, device) if decoding else None
+        self._decoding = decoding
+        # Gathering a few keys is quicker than the several calls that read them in place.
+        self.reads_in_place = decoding is not None and decoding.positions.sum() > _GATHERED_KEYS
         self._decoded_count = len(decoding.positions) if decoding else 0
         positions = [decoding.positions] if decoding else []
         positions += [np.arange(branch.start, len(branch.slots)) for branch in branches]
         self.positions = torch.as_tensor(np.concatenate(positions), device=device)
         area = sum(int(some.sum()) for some in positions[bool(decoding) :])
-        self._prefers_tiles = device.type in _TILED_DEVICES and area <= _TILED_AREA
+        # Tiles suit branches of one token each, as an engine without pages decodes them, at any length.
+        is_decoding = store is not None and all(len(one.slots) == one.start + 1 for one in branches)
+        self._prefers_tiles = is_decoding or (device.type in _TILED_DEVICES and area <= _TILED_AREA)
+
+    @cached_property
+    def _pages(self) -> Pages:
+        assert self._decoding is not None
+        return Pages(self._decoding, self._device)
+
+    @cached_property
+    def _gathered_pages(self) -> Tiles:
+        assert self._decoding is not None
+        return Tiles(self._decoding.as_branches(), self._device)
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -66,16 +81,16 @@ class Layout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # The fused kernel reads each head's numbers as neighbours, and does not check that they are.
         query, key, value = (one if one.stride(-1) == 1 else one.contiguous() for one in (query, key, value))
-        if self._pages and not self.branches:
-            return self._pages.attend(query, key, value, options)
-        uses_tiles = self._prefers_tiles and options.sinks is None and not options.softcap
-        plan = self._tiles if uses_tiles else self._blocks
-        if not self._pages:
-            return plan.attend(query, key, value, options)
-        decoded, others = query.tensor_split([self._decoded_count])
-        return torch.cat(
-            [self._pages.attend(decoded, key, value, options), plan.attend(others, key, value, options)]
-        )
+        fits_tiles = options.sinks is None and not options.softcap
+        decoded = self._decoded_count
+        outputs = []
+        if decoded:
+            decoder = self._gathered_pages if fits_tiles and not self.reads_in_place else self._pages
+            outputs.append(decoder.attend(query[:decoded], key, value, options))
+        if self.branches:
+            plan = self._tiles if fits_tiles and self._prefers_tiles else self._blocks
+            outputs.append(plan.attend(query[decoded:] if decoded else query, key, value, options))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def with_cached(self, key: Tensor, value: Tensor, origin: Tensor | None) -> tuple[Tensor, Tensor]:
         """Stores a layer's new keys and values, and returns them together with the cached ones.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sapwood.models.attention.kernel import HIDDEN, AttentionOptions, partial_attention
+from sapwood.models.tree import Branch
 
 _LARGEST_GAP = 4  # A call runs over this many unwanted pages in a row, to save another call.
 _MOST_SPANS = 8  # Pages that lie in more spans than this are copied together instead.
@@ -27,6 +28,20 @@ class PageTable:
     starts: np.ndarray  # For each of those, the position of its first token in the sequence.
     page_counts: np.ndarray  # For each sequence, how many pages it has.
     positions: np.ndarray  # For each sequence, the position of the token that it decodes.
+
+    def as_branches(self) -> list[Branch]:
+        """Returns the same sequences with a slot for each token."""
+        slots = (self.pages[:, None] * self.page_size + np.arange(self.page_size))[
+            np.arange(self.page_size) < self.key_counts()[:, None]
+        ]
+        by_sequence = np.split(slots, np.cumsum(self.positions + 1)[:-1])
+        return [Branch(path, len(path) - 1) for path in by_sequence]
+
+    def key_counts(self) -> np.ndarray:
+        """Returns, for each entry of `pages`, how many of that page's keys its sequence uses."""
+        ends = np.append(self.starts[1:], 0)
+        ends[np.cumsum(self.page_counts) - 1] = self.positions + 1
+        return ends - self.starts
 
 
 class _Span(NamedTuple):
@@ -44,13 +59,11 @@ class Pages:
         self._size = table.page_size
         rows = np.repeat(np.arange(len(table.positions)), table.page_counts)
         last_entries = np.cumsum(table.page_counts) - 1
-        ends = np.append(table.starts[1:], 0)
-        ends[last_entries] = table.positions + 1
         seats, self._spans, seat_count = _take_seats(table.pages, device)
 
         # For each seat: its sequence, how many of the page's keys it sees, and how far back the page begins.
         by_seat = np.zeros((3, seat_count), np.int64)
-        by_seat[:, seats] = rows, ends - table.starts, table.positions[rows] - table.starts
+        by_seat[:, seats] = rows, table.key_counts(), table.positions[rows] - table.starts
         # For each sequence: its seats, padded with its last one, and which of them are real.
         columns = np.arange(table.page_counts.max())
         is_real = columns < table.page_counts[:, None]

@@ -1,4 +1,4 @@
-"""Tree attention for short passes on a GPU, through torch's own attention with a mask.
+"""Tree attention for short passes, through torch's own attention with a mask.
 
 Consecutive tokens form a tile, and a tile gathers only the keys that one of its tokens can see. The masks and
 the gathered keys are kept for the backward pass, so memory grows with the square of a sequence's length.
