@@ -43,7 +43,7 @@ def _paired_change(before: Line, after: Line) -> dict[str, Any]:
     if not isinstance(first, list) or not isinstance(last, list) or len(first) != len(last):
         return {"change": after["mean"] - before["mean"], "change_interval": None}
     try:
-        change = paired_change(before, after)
+        change = paired_change(dict(before), dict(after))
     except (KeyError, TypeError, ValueError, IndexError):  # The viewer must show damaged records too.
         change = None
     if change is None:
