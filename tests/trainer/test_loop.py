@@ -153,7 +153,9 @@ def test_a_sampler_that_falls_behind_is_warned_of(settings_for, monkeypatch, cap
         load(sampler, weights if version < 5 else {}, version)
 
     monkeypatch.setattr(LocalSampler, "load", deaf_after_five)
-    monkeypatch.setattr("sapwood.engines.local.LocalSampler", lambda *given: LocalSampler(*given[:2], True))
+    monkeypatch.setattr(
+        "sapwood.engines.local.LocalSampler", lambda *given, **_: LocalSampler(*given[:2], True)
+    )
     assert "logprob_gap" in warned(sapwood.train(**settings_for(steps=12)), capsys)
 
 

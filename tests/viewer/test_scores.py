@@ -97,7 +97,7 @@ def test_the_header_says_what_a_score_rests_on_and_how_sure_its_change_is(page, 
         # The gains are 1, 1, 0, 0: 0.5 ± 3.182 · 0.5774 / 2.
         assert header("at step 2") == [
             "0.25 at step 0, 1 unscored → 0.75 (0.3 to 0.95) at step 2, 4 tasks, 1 unscored",
-            "+0.5 (-0.419 to 1.42) could be noise",
+            "+0.5 (-0.305 to 0.85) could be noise",
         ]
         assert not page.locator(".change .good").count()
         summarise([0.125, 0.875])

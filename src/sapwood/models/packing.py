@@ -55,7 +55,7 @@ class _Packer:
         prompts = self._prompts
         common = shared_length(prompts[members[0]], prompts[members[-1]])  # They are sorted.
         if common:
-            batches = self.cut(members, common, max(self._budget - common, self._budget // 4), 1)
+            batches = self.cut(members, common, max(self._budget - common, self._budget // 4, 1), 1)
             is_carried = self._can_carry and len(batches) > 1
             choices.append(_Choice([Packing(common if is_carried else 0, batches)], []))
         # The cut is made only at forks after which some prompts share enough to matter.

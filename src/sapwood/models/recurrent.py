@@ -93,7 +93,7 @@ def _stack(states: Sequence[State], layer: int) -> State:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Stretch:
     """Tokens that a mixer reads one after another."""
 
     origin: int  # The slot whose state it starts from.
@@ -101,7 +101,7 @@ class _Run:
     end: int | None  # The slot of its last token, or None if nothing needs the state there.
 
 
-def _runs(branches: Sequence[Branch], ends: Collection[int], resumes: bool) -> list[_Run]:
+def _runs(branches: Sequence[Branch], ends: Collection[int], resumes: bool) -> list[_Stretch]:
     """Cuts branches into runs, at forks and at the slots `ends`. Unless `resumes`, all begin at a root."""
     parents = [int(branch.slots[branch.start - 1]) if branch.start else START for branch in branches]
     stops = {*parents, *ends}
@@ -117,16 +117,16 @@ def _runs(branches: Sequence[Branch], ends: Collection[int], resumes: bool) -> l
             if slot not in stops:
                 continue
             if slot in ends or (resumes and len(tokens) >= _SHORTEST_RUN):
-                runs.append(_Run(origin, np.array(tokens), slot))
+                runs.append(_Stretch(origin, np.array(tokens), slot))
                 if resumes:
                     origin, tokens = slot, []
             unread[slot] = origin, list(tokens)
         if int(branch.slots[-1]) not in stops:
-            runs.append(_Run(origin, np.array(tokens), None))
+            runs.append(_Stretch(origin, np.array(tokens), None))
     return runs
 
 
-def _batches(runs: Sequence[_Run]) -> list[list[_Run]]:
+def _batches(runs: Sequence[_Stretch]) -> list[list[_Stretch]]:
     """Groups runs into calls of the mixer, each after the calls whose states it starts from.
 
     Padding would leak into a state, so only runs whose state is not needed are batched with longer ones.

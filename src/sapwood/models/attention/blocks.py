@@ -29,7 +29,7 @@ _PIECE_AREA = 1 << 20  # The most pairs of a query and a key for which a mask or
 
 
 @dataclass
-class _Run:
+class _KeyRun:
     """Consecutive keys with no fork among them, and the queries that see them."""
 
     key: int  # The index of its first key.
@@ -39,7 +39,7 @@ class _Run:
     is_new: bool  # Its tokens are queries too, so each of its keys is first seen one query later.
     end_query: int = 0  # The first query after those that see it.
 
-    def cut_off(self, position: int) -> "_Run":
+    def cut_off(self, position: int) -> "_KeyRun":
         """Shortens the run to end before that position, and returns the rest."""
         kept = position - self.position
         first_query = self.first_query + kept * self.is_new
@@ -57,10 +57,10 @@ class _Block(NamedTuple):
     needs_mask: bool
 
 
-def _find_runs(branches: Sequence[Branch]) -> tuple[list[_Run], np.ndarray]:
+def _find_runs(branches: Sequence[Branch]) -> tuple[list[_KeyRun], np.ndarray]:
     """Returns the runs in the order of their keys, and each key's slot. Neighbours share common ancestors."""
-    finished: list[_Run] = []
-    path: list[_Run] = []  # The runs of the previous branch.
+    finished: list[_KeyRun] = []
+    path: list[_KeyRun] = []  # The runs of the previous branch.
     slots = []
     key_count = query_count = 0
     previous = np.zeros(0, np.int64)
@@ -79,7 +79,7 @@ def _find_runs(branches: Sequence[Branch]) -> tuple[list[_Run], np.ndarray]:
             if is_new and last and last.is_new and last.key + last.length == key_count:
                 last.length += end - begin  # A later turn continues the turn before.
             elif end > begin:
-                path.append(_Run(key_count, begin, end - begin, query_count, is_new))
+                path.append(_KeyRun(key_count, begin, end - begin, query_count, is_new))
             key_count += end - begin
         slots.append(branch.slots[shared:])
         query_count += len(branch.slots) - branch.start
@@ -88,7 +88,7 @@ def _find_runs(branches: Sequence[Branch]) -> tuple[list[_Run], np.ndarray]:
     return sorted(finished, key=lambda run: run.key), np.concatenate(slots)
 
 
-def _join_runs(runs: Sequence[_Run]) -> list[_Block]:
+def _join_runs(runs: Sequence[_KeyRun]) -> list[_Block]:
     blocks: list[_Block] = []
     is_open = False  # The last block holds short runs, and may take more.
     for run in runs:

@@ -44,7 +44,7 @@ class PageTable:
         return ends - self.starts
 
 
-class _Span(NamedTuple):
+class _PageSpan(NamedTuple):
     """Pages that have the same number of readers, and that one call covers."""
 
     pages: slice | Tensor
@@ -112,7 +112,7 @@ class Pages:
         return self._masks[window, repeats, dtype]
 
 
-def _take_seats(pages: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[_Span], int]:
+def _take_seats(pages: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[_PageSpan], int]:
     """Returns the seat of each entry of a page table, the spans, and the number of seats."""
     order = np.argsort(pages, kind="stable")
     distinct, first_entries, reader_counts = np.unique(pages[order], return_index=True, return_counts=True)
@@ -131,7 +131,7 @@ def _take_seats(pages: np.ndarray, device: torch.device) -> tuple[np.ndarray, li
                 if is_scattered
                 else slice(numbers[0], numbers[-1] + 1)
             )
-            spans.append(_Span(wanted, int(places[-1]) + 1, readers))
+            spans.append(_PageSpan(wanted, int(places[-1]) + 1, readers))
             first_seats[group] = seat_count + places * readers
             seat_count += spans[-1].page_count * readers
     seats = np.empty(len(pages), np.int64)
