@@ -114,6 +114,13 @@ def test_equal_data_hashes_alike_and_other_data_does_not():
     assert len(set(map(reading, different))) == len(different)
 
 
+def test_a_dense_graph_is_read_once():
+    nodes = [[] for _ in range(30)]
+    for node in nodes:
+        node += nodes
+    assert set(read_data(lambda: nodes)) == {"code", "nodes"}
+
+
 def test_an_attribute_with_the_name_of_a_global_is_not_read():
     assert set(read_data(lambda completion: completion.SCRIPT + letters(completion))) == {
         "code",

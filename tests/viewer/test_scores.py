@@ -94,7 +94,7 @@ def test_the_header_says_what_a_score_rests_on_and_how_sure_its_change_is(page, 
     write_eval(run, 2, [1, 1, 1, 0, None], low=0.3, high=0.95)
     with serving(run) as url:
         page.goto(url + "#tab=recipe")
-        # The gains are 1, 1, 0, 0: 0.5 ± 3.182 · 0.5774 / 2.
+        # The gains are 1, 1, 0, 0. tests/runs/test_intervals.py checks how their interval is computed.
         assert header("at step 2") == [
             "0.25 at step 0, 1 unscored → 0.75 (0.3 to 0.95) at step 2, 4 tasks, 1 unscored",
             "+0.5 (-0.305 to 0.85) could be noise",

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-_MAX_DEPTH = 8  # How far helpers, objects and containers are followed into each other.
+_MAX_DEPTH = 8  # How far helpers and objects are followed into each other.
 _LIBRARY_FOLDERS = (
     *{sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")},
     str(Path(__file__).parents[1]),
@@ -34,7 +34,9 @@ def read_data(function: Any) -> dict[str, str]:
 def _visit(name: str, value: Any, found: dict[str, str], seen: set[int], depth: int) -> None:
     if _is_data(value):
         try:
-            text = _canonical(value, _MAX_DEPTH)
+            text = _canonical(value, {})
+        except RecursionError:
+            text = "too deep to read"
         except RuntimeError:  # Another thread is changing it, so it is state. It must differ from any hash.
             text = os.urandom(8).hex()
         found[name] = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
@@ -114,18 +116,27 @@ def _is_data(value: Any) -> bool:
     return value is None or isinstance(value, plain | list | tuple | set | frozenset | dict)
 
 
-def _canonical(value: Any, depth: int) -> str:
-    """Returns a text that is the same for equal data in every process."""
-    if not _is_data(value) or not depth:  # The `repr` of any other object may hold its address.
+def _canonical(value: Any, containers: dict[int, tuple[Any, str]]) -> str:
+    """Returns a text that is the same for equal data in every process.
+
+    `containers` has those that were met already, so that each is read once, even in a graph with cycles.
+    """
+    if not _is_data(value):  # The `repr` of any other object may hold its address.
         return getattr(value, "__name__", type(value).__name__) if callable(value) else type(value).__name__
-    if isinstance(value, np.ndarray):
-        if value.dtype.hasobject:
-            return _canonical(value.tolist(), depth - 1)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
-    if isinstance(value, Mapping):
-        return f"{{{','.join(sorted(_canonical(pair, depth) for pair in value.items()))}}}"
-    if isinstance(value, Set):
-        return f"{{{','.join(sorted(_canonical(member, depth - 1) for member in value))}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(_canonical(member, depth - 1) for member in value)}]"
-    return repr((value.pattern, value.flags) if isinstance(value, re.Pattern) else value)
+    if not isinstance(value, list | tuple | Set | Mapping | np.ndarray):
+        return repr((value.pattern, value.flags) if isinstance(value, re.Pattern) else value)
+    if id(value) not in containers:
+        containers[id(value)] = value, "a cycle"  # Holding the value keeps its id from being reused.
+        if isinstance(value, Mapping):
+            texts = sorted(
+                f"{_canonical(key, containers)}: {_canonical(one, containers)}" for key, one in value.items()
+            )
+        elif isinstance(value, Set):
+            texts = sorted(_canonical(member, containers) for member in value)
+        else:
+            members = value.ravel() if isinstance(value, np.ndarray) else value
+            texts = [_canonical(member, containers) for member in members]
+        containers[id(value)] = value, f"[{hashlib.sha256(repr(texts).encode()).hexdigest()}]"
+    return containers[id(value)][1]

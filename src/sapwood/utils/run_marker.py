@@ -10,9 +10,11 @@ RUN_MARKER = "SAPWOOD_RUN_MARKER"
 @contextlib.contextmanager
 def unmarked() -> Iterator[None]:
     """Lets a process that is started within the block outlive the run."""
-    marker = os.environ.pop(RUN_MARKER, None)
+    marker = os.environ.get(RUN_MARKER)
+    if marker:
+        os.environ[RUN_MARKER] = ""  # Removing it could fail a thread that is copying the environment.
     try:
         yield
     finally:
-        if marker is not None:
+        if marker:
             os.environ[RUN_MARKER] = marker
