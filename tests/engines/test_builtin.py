@@ -59,7 +59,7 @@ def test_logprobs_are_the_plain_models(models, architecture, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("processor", ["intel", "amd", "amd with avx512"])
+@pytest.mark.parametrize("processor", ["intel", "amd"])
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
@@ -74,7 +74,6 @@ def test_the_short_block_is_used_and_equals_the_models_own(
 ):
     monkeypatch.setattr(linear, "_SMALLEST_FOR_ONEDNN", 1024)
     monkeypatch.setattr(linear, "_IS_INTEL", processor == "intel")
-    monkeypatch.setattr(linear, "_HAS_AVX512", "avx512" in processor)
     monkeypatch.setitem(tiny.ARCHITECTURES, kind, (kind, tiny.SHAPE))
     policy = policy_for(tiny.save_model(tmp_path / "base", kind, **changes), precision=precision)
     nudge(policy)  # so that the norms have weights other than 1

@@ -10,7 +10,6 @@ _SMALLEST_FOR_ONEDNN = 1 << 16
 _FEW_ROWS = range(3, 65)  # Outside this range, the usual product is as fast.
 _MOST_ROWS_FOR_MKL = 24
 _IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")  # MKL is tuned only for Intel.
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # Without it, oneDNN gains nothing on MKL.
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
@@ -59,9 +58,7 @@ class Linear(nn.Module):
             return _onednn(rows.to(self.dtype), self.matrix, self.offset)
         if self._swaps_operands and (count := rows.shape[0]) in _FEW_ROWS:
             # The libraries repack their second operand on every call, so the small one goes second.
-            if not _HAS_AVX512 and not _IS_INTEL:
-                result = torch.mm(self.matrix, rows.T).T
-            elif _IS_INTEL and count <= _MOST_ROWS_FOR_MKL:
+            if _IS_INTEL and count <= _MOST_ROWS_FOR_MKL:
                 result = torch.mm(self.matrix, rows.T.contiguous()).T
             else:
                 result = _onednn(self.matrix, rows).T
