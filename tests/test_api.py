@@ -77,11 +77,12 @@ COMMANDS = {
     "verify": "RUN [KEY=VALUE]...",
     "view": "RUN... --port --out",
     "serve": "ENV [KEY=VALUE]... --port",
+    "chat": "RUN|MODEL [KEY=VALUE]... --port",
     "init": "[NAME]",
 }
 RECIPE_KEYS = {
     "": "policy model out steps seed device precision accept_changes tools env env_options rewards "
-    "freeze callbacks stages epochs",
+    "agent freeze callbacks stages epochs",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
     "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch cache_tokens max_envs timeout",
@@ -135,9 +136,8 @@ def test_hooks_and_stage_keys():
     )
     hooks += "evaluation stage_end train_end"
     assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
-    keys = (
-        "name steps epochs rewards env env_options tools freeze callbacks data rollout algorithm optimizer "
-    )
+    keys = "name steps epochs rewards env env_options tools agent freeze callbacks data rollout algorithm "
+    keys += "optimizer "
     assert set(Recipe.stage_keys()) == set(
         f"{keys}critic eval update sandbox teacher memory diffusion".split()
     )

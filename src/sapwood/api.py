@@ -15,7 +15,7 @@ def train(recipe: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
     `recipe` is a TOML file or the name of a bundled recipe to start from. Each setting is a key of the
     recipe, and a section is a dict. `data` may be the rows themselves, `rewards` a list of functions and
-    built-in names, `tools` a list of functions, and `env` a class.
+    built-in names, `tools` a list of functions, `env` a class, and `agent` a function of (task, model).
 
     Example:
         run = sapwood.train(

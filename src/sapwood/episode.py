@@ -61,6 +61,14 @@ def _empty() -> np.ndarray:
     return np.zeros(0)
 
 
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A turn's place in the episode of an outside agent, whose turns form a tree."""
+
+    continues: int | None  # The index of the turn whose sampled tokens it follows. None if it began afresh.
+    cause: str | None = None  # Why it does not simply add to an earlier conversation.
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Turn:
     """One observation, and the policy's action in response.
@@ -83,6 +91,7 @@ class Turn:
     padding: int = 0  # How many of the last decisions come after the end of the reply.
     trace: Mapping[str, Any] | None = None  # Fields that the policy adds to the turn's record.
     repeated: np.ndarray | None = None  # In a branch, the original's tokens here. Only it trains them.
+    link: Link | None = None  # Without one, the turn continues the turn before it.
 
     @property
     def said(self) -> np.ndarray:
@@ -121,6 +130,24 @@ class FailedCall:
     malformed: bool  # True if the call could not be read or did not fit the tools. False if the tool raised.
 
 
+@dataclass(frozen=True, slots=True)
+class AgentResult:
+    """What rewards read in place of the turns, if an outside agent played the episode."""
+
+    messages: list[Message]  # The conversation that ends with the model's last reply.
+    prompt_length: int  # How many of those come before the model's first reply.
+    answer: str | None  # The text that the agent returned, if it returned one.
+
+    @property
+    def completion(self) -> list[Message]:
+        """The messages after the prompt, with the agent's answer as the last reply."""
+        messages = self.messages[self.prompt_length :]
+        if self.answer is None:
+            return messages
+        kept = messages if messages[-1].get("tool_calls") else messages[:-1]
+        return [*kept, {"role": "assistant", "content": self.answer}]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Episode:
     """One rollout: everything that happened when the policy played a task once."""
@@ -140,6 +167,7 @@ class Episode:
     failed_calls: Sequence[FailedCall] = ()
     missing_rewards: Sequence[str] = ()  # The rewards that were asked and gave no number.
     env_parts: Sequence[str] = ()  # Those of `parts` that the environment or a tool paid, once it is scored.
+    agent: AgentResult | None = None
 
     @property
     def tool_call_count(self) -> int:
@@ -177,19 +205,31 @@ class Episode:
     @property
     def reply(self) -> str:
         """The text of the policy's last message. It is never the prompt, and never a tool's output."""
+        if self.agent and self.agent.answer is not None:
+            return self.agent.answer
         return self.turns[-1].action["content"] if self.turns else ""
 
     @property
     def answer(self) -> str:
         """The last reply without its reasoning and tool calls, which is what the built-in rewards grade."""
+        if self.agent and self.agent.answer is not None:
+            return answer_of({"content": self.agent.answer})
         return answer_of(self.turns[-1].action) if self.turns else ""
 
     @property
     def completion(self) -> list[Message]:
         """Every message after the prompt."""
+        if self.agent:
+            return self.agent.completion
         messages = [message for turn in self.turns for message in (*turn.observation, turn.action)]
         prompt_length = len(self.turns[0].observation) if self.turns else 0
         return messages[prompt_length:] + list(self.last_observation or ())
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation. An outside agent may have written its own prompt."""
+        prompt = self.agent.messages[: self.agent.prompt_length] if self.agent else self.task.messages
+        return [*prompt, *self.completion]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

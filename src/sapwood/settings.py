@@ -28,6 +28,7 @@ class Mark(Enum):
     FOLDER = auto()
     MODEL = auto()  # A folder, or a name on the Hugging Face Hub.
     CODE = auto()  # `file.py:name`, or a list of them.
+    AGENT = auto()  # CODE, or a table whose command runs in the recipe's folder.
     ROWS = auto()  # A file, a list of files, `file.py:function`, or rows given from Python.
     NAMED_ROWS = auto()  # A table from names to ROWS.
     REWARDS = auto()  # A table from rewards to their options.

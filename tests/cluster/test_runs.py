@@ -28,6 +28,7 @@ from sapwood.runs.ledger import Account
 from support import masked, remembering, runs, searching
 from support.inference_server import KEY, KEY_ENV, Vllm
 from support.judge_server import JudgeServer
+from support.scripts import AGENT
 
 GAME = """
 import os, signal
@@ -486,6 +487,16 @@ def test_a_loss_and_an_advantage_given_as_functions_give_the_run_of_one_process(
     settings = settings_on({"learners": 2}, steps=2, algorithm=algorithm, rollout={"group_size": 8})
     assert sapwood.train(**settings).status == "finished"
     assert_same_run(settings["out"], in_one_process(settings, tmp_path / "alone"))
+
+
+@on_warm_workers
+def test_an_outside_agent_on_two_learners_gives_the_run_of_one_process(settings_on, tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    settings = settings_on({"learners": 2}, steps=2, agent=f"{tmp_path}/agent.py:run")
+    run, alone = sapwood.train(**settings).path, in_one_process(settings, tmp_path / "alone")
+    assert played(run) == played(alone) and runs.lines(run)[0]["turns"] == 2
+    assert first_gradient_norm(run) == pytest.approx(first_gradient_norm(alone), rel=1e-3)
+    assert_same_model(run, alone)
 
 
 @on_warm_workers

@@ -5,6 +5,7 @@ cut to a few rows and one small step. A recipe that needs a server or a cluster 
 first line is a comment with a file name is saved under that name, for the page's later commands to use.
 """
 
+import io
 import json
 import re
 import shlex
@@ -19,6 +20,7 @@ import tomli_w
 import torch
 
 import sapwood
+from sapwood.cli import chat
 from sapwood.config import reading
 from sapwood.data import tasks
 from sapwood.data.files import read_rows
@@ -130,6 +132,11 @@ def run_command(line, monkeypatch, capsys):
         with monkeypatch.context() as patch:
             patch.setattr(Server, "run", lambda server, run=Server.run: server.stop() or run(server))
             assert command(name, *words, "--port", 0) == 130, line
+    elif name == "chat":
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.stdin", io.StringIO("Hello\n"))
+            patch.setattr(chat, "_serve_until_interrupted", lambda background: None)
+            assert command(name, *(word.replace("8000", "0") for word in words)) == 0, line
     elif name == "check":
         run_check(words, capsys)
     else:

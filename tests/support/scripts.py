@@ -24,6 +24,21 @@ WITH_TOOLS = (
     "%}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+# An outside agent whose second call has another system message, so that its episodes have two branches.
+AGENT = """
+import httpx
+
+def run(task, model):
+    def say(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        body = {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts)]}
+        url, key = model.base_url + "/chat/completions", {"x-api-key": model.api_key}
+        (choice,) = httpx.post(url, json=body, headers=key, verify=False).json()["choices"]
+        return choice["message"]["content"]
+
+    first = say("Be kind.", task.prompt * 20)
+    return say("Be kind, now.", task.prompt * 20, first, "Again.")
+"""
 
 
 class ScriptedSampler:

@@ -93,7 +93,7 @@ class Dpo(Algorithm):
         return EpisodeOrigin.PAIRS if any(map(is_pair, tasks)) else EpisodeOrigin.ROLLOUTS
 
     def check_rollouts(self, recipe: "Recipe") -> None:
-        if not recipe.rewards and recipe.env is None:
+        if not recipe.rewards and not recipe.can_pay_itself:
             raise BadInput(
                 "DPO needs rows with `chosen` and `rejected`, or [rewards] to rank its own rollouts"
             )

@@ -4,6 +4,7 @@ New messages are appended to the sampled token ids, so that nothing is tokenized
 rendered afresh only when the chat template drops part of the history, as many do with earlier reasoning.
 """
 
+import copy
 from collections.abc import Sequence
 
 from sapwood.chat.calls import Schemas, make_call
@@ -30,6 +31,13 @@ class History:
 
     def __len__(self) -> int:
         return len(self._messages)
+
+    def copy(self) -> "History":
+        """Returns a history that can go on in another way."""
+        other = copy.copy(self)
+        other.ids, other._messages = list(self.ids), list(self._messages)
+        other._reply_indices, other._sampled_indices = set(self._reply_indices), set(self._sampled_indices)
+        return other
 
     def begin(self, prompt: list[Message], ids: list[int]) -> None:
         """Starts the conversation with a prompt and its token ids."""

@@ -213,6 +213,20 @@ def serve(
 
 
 @app.command()
+def chat(
+    source: Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A run folder, or any model.")],
+    overrides: Overrides = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Serve it on loopback instead; 0 picks a free port.")
+    ] = None,
+) -> None:
+    """Talk to a model, or serve it to OpenAI's and Anthropic's SDKs."""
+    from sapwood.cli.chat import run_chat
+
+    run_chat(source, overrides or (), port, show)
+
+
+@app.command()
 def init(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
     """List the bundled recipes, or copy one here to edit."""
     from sapwood.recipes import bundled

@@ -25,8 +25,10 @@ from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput, RunFailed
 from sapwood.rewards.functions import FunctionReward, TrainerState
 from sapwood.rewards.scorer import Scorer, Verdicts
+from sapwood.rollout.agent import Agent
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.env_agent import EnvAgent
+from sapwood.rollout.outside.opening import open_program, start_agent
 from sapwood.rollout.player import EvalPlay, Player, Timers
 from sapwood.runs.ledger import Ledger
 from sapwood.utils.background import BackgroundLoop
@@ -157,11 +159,13 @@ class RolloutWorker:
 
         ledger = Ledger()  # It is never read. The launcher enters these rollouts' cost in its own ledger.
         self._scorers = [self._open_scorer(table, config, ledger, stack) for table in config.reward_tables]
-        stack.callback(self._background.cancel_all)
 
         tools = find_tools(recipe.tools, recipe.sandbox)
         new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
-        agent = EnvAgent(new_env, recipe.max_turns)
+        agent: Agent = EnvAgent(new_env, recipe.max_turns)
+        if recipe.agent is not None:
+            agent = start_agent(open_program(recipe, stack), chat, recipe, self._background, stack)
+        stack.callback(self._background.cancel_all)
         self._warnings: list[str] = []
         self._player = Player(recipe.rollout, agent, chat, self._sampler, ledger, self._warnings.append)
 

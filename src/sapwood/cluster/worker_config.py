@@ -53,6 +53,7 @@ class WorkerConfig:
         yield "policy", recipe.policy
         yield "env", recipe.env
         yield "env_options", recipe.env_options
+        yield "agent", recipe.agent
 
     def user_modules(self) -> list[str]:
         """Returns the names of the modules in which the values of `user_code` are defined."""
@@ -108,6 +109,8 @@ def make_rollout_config(
     rollout_settings = {
         "env": as_module_reference(recipe.env),
         "env_options": recipe.env_options,
+        "agent": as_module_reference(recipe.agent),
+        "data": learner_config.recipe.data.model_copy(update={"answer": recipe.data.answer}),
         "tools": [as_module_reference(tool) for tool in recipe.tools],
         "rollout": recipe.rollout.model_copy(update={"max_envs": max_envs}),
     }

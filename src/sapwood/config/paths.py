@@ -66,6 +66,7 @@ class _Paths:
             Mark.FOLDER: self._path,
             Mark.MODEL: self._model,
             Mark.CODE: self._code,
+            Mark.AGENT: self._agent,
             Mark.ROWS: self._rows,
             Mark.NAMED_ROWS: self._named_rows,
             Mark.REWARDS: self._rewards,
@@ -83,6 +84,15 @@ class _Paths:
         if isinstance(value, list | tuple):
             return [self._code(member) for member in value]
         return self._path(value) if isinstance(value, str) and split_reference(value) else value
+
+    def _agent(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            command = value.get("command")
+            if isinstance(command, list | tuple):
+                words = [os.fspath(word) if isinstance(word, os.PathLike) else word for word in command]
+                value = value | {"command": words}
+            return value | {"folder": self._path(value.get("folder", "."))}
+        return self._code(value)
 
     def _model(self, value: Any) -> Any:
         """A name is a folder if it begins like one or exists. Otherwise it is a name on the Hub."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -26,6 +27,7 @@ from sapwood.learner.optim.config import OptimizerConfig
 from sapwood.models.config import CriticConfig, LoraConfig
 from sapwood.policies.base import find_policy
 from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.outside.config import read_agent
 from sapwood.runs.checkpoints import CheckpointConfig
 from sapwood.runs.ledger import BudgetConfig
 from sapwood.runs.sinks import LogConfig
@@ -59,6 +61,7 @@ class Recipe(Config):
     tools: Annotated[list[Any], CommaList, HASHED, LAUNCHER_ONLY, Mark.CODE] = Field([])
     env: Annotated[Any, HASHED, LAUNCHER_ONLY, Mark.CODE] = None
     env_options: Annotated[dict[str, Any], HASHED, LAUNCHER_ONLY] = Field({})
+    agent: Annotated[Any, AfterValidator(read_agent), HASHED, LAUNCHER_ONLY, Mark.AGENT] = None
     freeze: Annotated[list[str], CommaList] = Field([])
     callbacks: Annotated[list[Any], CommaList, FREE_ON_RESUME, LAUNCHER_ONLY, Mark.CODE] = Field([])
     stages: Annotated[list[dict[str, Any]], WHOLE_RUN, LAUNCHER_ONLY] = Field([], repr=False)
@@ -122,7 +125,12 @@ class Recipe(Config):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools) or self.env is not None
+        return bool(self.tools) or self.env is not None or self.agent is not None
+
+    @property
+    def can_pay_itself(self) -> bool:
+        """Whether what plays the episodes may reward them, so that `[rewards]` may be empty."""
+        return self.env is not None or (self.agent is not None and not isinstance(self.agent, Mapping))
 
     @property
     def max_turns(self) -> int:
@@ -229,4 +237,9 @@ class Recipe(Config):
         if self.env_options and self.env is None:
             raise ValueError("`env_options` needs an `env`")
         if self.max_turns > 1 and not self.has_turns:
-            raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`")
+            raise ValueError("rollout.max_turns above 1 needs `tools` or an `env`, or an `agent`")
+        if self.agent is not None and (self.tools or self.env is not None):
+            other = "tools" if self.tools else "env"
+            raise ValueError(
+                f'an `agent` brings its own tools and turns; remove `{other}`, or set it to "none"'
+            )

@@ -60,6 +60,11 @@ def _split_path(path: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^.\[\]'\"]+", path))
 
 
+def top_level_name(path: str) -> str:
+    """Returns the column in which a path such as `a.b[0]` begins."""
+    return next(iter(_split_path(path)), path)
+
+
 def _member(container: Any, name: str) -> Any:
     """Returns a mapping's value under any spelling of `name`, a list's item at that index, or MISSING."""
     if isinstance(container, dict | Mapping):

@@ -137,7 +137,8 @@ class CausalSpec(PolicySpec):
         self.demonstrations(data).check(data.written_tasks)
         chat.check_prompts([(task, data.tools_of(task)) for task in data.played_tasks])
         warnings = list(chat.warnings)
-        if chat.format.has_unread_calls and (self.recipe.env or any(map(data.tools_of, data.tasks.train))):
+        has_tools = self.recipe.env or self.recipe.agent or any(map(data.tools_of, data.tasks.train))
+        if chat.format.has_unread_calls and has_tools:
             warnings.append(
                 "Sapwood cannot read the tool calls that this chat template writes, so tools are explained "
                 "in tags instead. To train the model's own form, give its tokenizer a `response_template`."
@@ -148,15 +149,20 @@ class CausalSpec(PolicySpec):
         """Decodes the ids that the learner sees, and not the messages, which could hide a fault."""
         decode = self.actors.template.decode
         pieces = []
-        shown: list[int] = []
+        shown: list[list[int]] = []  # For each turn, its context and its reply.
         for turn in (turn for turn in episode.turns if turn.payload):
             context = turn.payload["context"].tolist()
-            if context[: len(shown)] != shown:
-                pieces.append(("\n[the template rewrote the history, so the context starts again]\n", False))
-                shown = []
-            pieces.append((decode(context[len(shown) :], True), False))
+            parent = turn.link.continues if turn.link else len(shown) - 1
+            known = shown[parent] if shown and parent is not None else []
+            if shown and (not known or context[: len(known)] != known):
+                cause = (turn.link and turn.link.cause) or "the template rewrote the history"
+                pieces.append((f"\n[{cause}, so the context starts again]\n", False))
+                known = []
+            elif parent is not None and parent < len(shown) - 1:
+                pieces.append((f"\n[this branch continues from reply {parent + 1}]\n", False))
+            pieces.append((decode(context[len(known) :], True), False))
             pieces.append((decode(turn.decisions.tolist(), True), True))
-            shown = context + turn.said.tolist()
+            shown.append(context + turn.said.tolist())
         return pieces
 
     def complete_export(self, folder: Path, tools: Sequence[Any]) -> list[str]:
@@ -171,3 +177,11 @@ def as_language_model(spec: PolicySpec, needed_for: str) -> CausalSpec:
     if not isinstance(spec, CausalSpec):
         raise BadInput(f'{needed_for} needs a language model, and policy = "{spec.recipe.policy}" is not one')
     return spec
+
+
+def served_chat(spec: PolicySpec, needed_for: str) -> ChatSetup:
+    """Returns the spec's chat setup, or raises BadInput if its replies cannot be served over HTTP."""
+    chat = as_language_model(spec, needed_for).actors
+    if type(chat) is not ChatSetup:
+        raise BadInput(f'{needed_for} needs a plain causal model, and not policy = "{spec.recipe.policy}"')
+    return chat

@@ -108,7 +108,7 @@ _VERL_BATCH: Getters = {f"{name}s": getter for name, getter in _VERL.items()}
 _PLAIN: Getters = {
     "completion": lambda episode: episode.reply,
     "reply": lambda episode: episode.reply,
-    "messages": lambda episode: copy.deepcopy([*episode.task.messages, *episode.completion]),
+    "messages": lambda episode: copy.deepcopy(episode.messages),
     "env": lambda episode: episode.env,
     "completion_ids": _completion_ids,
     "prompt": _TRL["prompts"],

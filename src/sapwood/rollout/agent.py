@@ -6,8 +6,8 @@ that were sampled, so an agent cannot get wrong what is trained.
 
 import math
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,12 +42,28 @@ class ModelReply(NamedTuple):
     stop: Stop | None  # Set if a limit was reached, after which the conversation cannot continue.
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """One episode's way to the sampler, for an agent whose episode is more than one conversation."""
+
+    ask: Callable[[Sequence[Any]], Awaitable[list[Any]]]  # Samples several requests in one batch.
+    # If episodes advance together, it waits until every other one waits for the model too, and returns True.
+    wait_for_others: Callable[[], Awaitable[bool]]
+    seed: int
+    temperature: float
+
+
 class EpisodeModel:
     """The policy as one episode sees it. It records the turns and the rewards, and builds the `Episode`."""
 
     def __init__(
-        self, task: Task, new_actor: Callable[[ConversationOptions], Actor], tool_timer: Stopwatch
+        self,
+        task: Task,
+        new_actor: Callable[[ConversationOptions], Actor],
+        tool_timer: Stopwatch,
+        sampling: Sampling | None = None,
     ) -> None:
+        self.sampling = sampling
         self._task, self._new_actor = task, new_actor
         self._actor: Actor
         self.tool_timer = tool_timer  # The agent runs it while it waits for a tool or an environment.
@@ -66,10 +82,13 @@ class EpisodeModel:
             if not self.turns:
                 raise Unscorable("the first observation leaves no room in the context for a reply")
             return ModelReply(None, stop)
+        self.record(turn)
+        return ModelReply(turn.action, stop)
+
+    def record(self, turn: Turn) -> None:
         self.turns.append(turn)
         if not np.isfinite(turn.logprobs).all():
             raise Unscorable(NOT_FINITE_SAMPLE)
-        return ModelReply(turn.action, stop)
 
     def pay(self, reward: Any) -> None:
         """Adds a number, or a table of named numbers, to the reward of the last turn."""

@@ -1,7 +1,7 @@
 """Makes the sampler's batches independent of how fast each tool answers, so that a run repeats exactly."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sapwood.engines.base import Sampler
@@ -10,9 +10,9 @@ from sapwood.utils.stopwatch import Stopwatch
 PATIENCE_SECONDS = 30.0  # How long to wait for the next request, with the sampler idle, before giving up.
 
 
-class _PendingRequest(NamedTuple):
-    request: Any
-    submitted: asyncio.Future[asyncio.Future[Any]]  # Once submitted, it gives the sampler's future.
+class _PendingRequests(NamedTuple):
+    requests: Sequence[Any]
+    submitted: asyncio.Future[list[asyncio.Future[Any]]]  # Once submitted, it gives the sampler's futures.
 
 
 class RequestBatcher:
@@ -32,26 +32,32 @@ class RequestBatcher:
         self._worker_count = worker_count
         self._lockstep = lockstep
         self._on_give_up = on_give_up
-        self._pending: dict[int, _PendingRequest] = {}
+        self._pending: dict[int, _PendingRequests] = {}
         self._fresh = lockstep  # The first batch must not depend on what the sampler has cached.
         self._timer: asyncio.TimerHandle | None = None
-        self._in_flight = 0  # The number of requests that the sampler is working on.
+        self._in_flight = 0  # The number of workers whose requests the sampler is working on.
 
-    async def ask(self, order: int, request: Any, sampling: Stopwatch) -> Any:
-        """Returns the sampler's result. `order` is the request's sort key within its batch.
+    async def ask(self, order: int, requests: Sequence[Any], sampling: Stopwatch) -> list[Any]:
+        """Returns the sampler's results for one worker's requests. `order` is their sort key in the batch.
 
-        The stopwatch `sampling` runs only once the request has been submitted.
+        The stopwatch `sampling` runs only once the requests have been submitted.
         """
         submitted = asyncio.get_running_loop().create_future()
-        self._pending[order] = _PendingRequest(request, submitted)
+        self._pending[order] = _PendingRequests(requests, submitted)
         self._submit_if_ready()
-        result = await submitted
+        results = await submitted
         try:
             with sampling:
-                return await result
+                return await asyncio.gather(*results)
         finally:
             self._in_flight -= 1
             self._submit_if_ready()
+
+    async def wait_for_others(self, order: int) -> bool:
+        """In lockstep, waits until every worker has a request or is waiting here. Returns whether it did."""
+        if self._lockstep:
+            await self.ask(order, (), Stopwatch())
+        return self._lockstep
 
     def leave(self) -> None:
         """Says that a worker will make no more requests, so that batches no longer wait for it."""
@@ -71,11 +77,12 @@ class RequestBatcher:
     def _submit_pending(self) -> None:
         ordered = [self._pending[order] for order in sorted(self._pending)]
         batch = [pending for pending in ordered if not pending.submitted.done()]  # The rest were cancelled.
-        results = self._sampler.submit([pending.request for pending in batch], self._fresh)
-        for pending, result in zip(batch, results, strict=True):
-            pending.submitted.set_result(result)
+        requests = [request for pending in batch for request in pending.requests]
+        results = iter(self._sampler.submit(requests, self._fresh) if requests else ())
+        for pending in batch:
+            pending.submitted.set_result([next(results) for _ in pending.requests])
         self._pending = {}
-        self._fresh = False
+        self._fresh &= not requests
         self._in_flight += len(batch)
 
     def _give_up(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from sapwood.engines.base import Sampler
 from sapwood.episode import Episode, Group, Task
 from sapwood.rewards.scorer import Scorer
-from sapwood.rollout.actor import ActorFactory, Ask
-from sapwood.rollout.agent import Agent, EpisodeModel
+from sapwood.rollout.actor import ActorFactory
+from sapwood.rollout.agent import Agent, EpisodeModel, Sampling
 from sapwood.rollout.batching import RequestBatcher
 from sapwood.rollout.config import RolloutConfig
 from sapwood.runs.ledger import Ledger
@@ -100,9 +100,14 @@ class Player:
         async def play_until_none_left() -> None:
             for number in unplayed:
                 index, member = divmod(number, group_size)
-                ask = partial(batcher.ask, number, sampling=timers.sampling)
+                sampling = Sampling(
+                    ask=partial(batcher.ask, number, sampling=timers.sampling),
+                    wait_for_others=partial(batcher.wait_for_others, number),
+                    seed=keyed_seed(tasks[index].seed, member),
+                    temperature=evaluation.temperature if evaluation else self._config.temperature,
+                )
                 group = played[index]
-                group[member] = await self._play_one(tasks[index], member, ask, evaluation, timers)
+                group[member] = await self._play_one(tasks[index], sampling, timers)
                 if len(group) == group_size:  # It is scored at once, while other groups still play.
                     scoring[index] = jobs.create_task(score([group[key] for key in sorted(group)]))
             batcher.leave()
@@ -122,26 +127,23 @@ class Player:
                 held.cost = {"sampled_tokens": sum(episode.sampled for episode in finished) + unfinished}
         return [Group(tuple(scoring[index].result())) for index in range(len(tasks))]
 
-    async def _play_one(
-        self, task: Task, member: int, ask: Ask, evaluation: EvalPlay | None, timers: Timers
-    ) -> Episode:
-        temperature = evaluation.temperature if evaluation else self._config.temperature
-        greedy = temperature == 0
-        if not greedy and temperature != self._config.temperature:
-            ask = partial(_ask_at_temperature, ask, temperature)
-        new_actor = partial(
-            self._actors.new, task, ask=ask, seed=keyed_seed(task.seed, member), greedy=greedy
-        )
+    async def _play_one(self, task: Task, sampling: Sampling, timers: Timers) -> Episode:
+        greedy = sampling.temperature == 0
+
+        async def ask(request: Any) -> Any:
+            if not greedy and sampling.temperature != self._config.temperature:
+                request = replace(request, temperature=sampling.temperature)
+            (result,) = await sampling.ask([request])
+            return result
+
+        new_actor = partial(self._actors.new, task, ask=ask, seed=sampling.seed, greedy=greedy)
         async with self._slots:
-            return await self._agent.play(task, EpisodeModel(task, new_actor, timers.tools))
+            return await self._agent.play(task, EpisodeModel(task, new_actor, timers.tools, sampling))
 
     def _give_up_lockstep(self) -> None:
         self._can_lockstep = False
         self._warn(
-            "Some environments are very slow or wait for each other, so episodes no longer advance together, "
-            "and the run may not repeat bit for bit. If they share a pool, set rollout.max_envs to its size."
+            "Some environments or agents are very slow or wait for each other, so episodes no longer advance "
+            "together, and the run may not repeat bit for bit. If they share a pool, set rollout.max_envs to "
+            "its size."
         )
-
-
-async def _ask_at_temperature(ask: Ask, temperature: float, request: Any) -> Any:
-    return await ask(replace(request, temperature=temperature))

@@ -9,7 +9,7 @@ from sapwood.episode import Episode, Group, Stop, Turn
 from sapwood.protocols import Batch, Metrics, Plan
 from sapwood.runs.intervals import Bounds, Repeats
 from sapwood.runs.scores import RowsByValue, held_out_score
-from sapwood.utils.text import shortened_messages
+from sapwood.utils.text import shortened, shortened_messages
 
 _MAX_UNSEEN_CHARACTERS = 20_000
 
@@ -96,6 +96,10 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
         record["given"] = True
     if turn.verdict:
         record["verdict"] = turn.verdict
+    if turn.link:
+        record["continues"] = turn.link.continues
+    if turn.link and turn.link.cause:
+        record["branched_because"] = turn.link.cause
     record.update(turn.trace or {})
     return record
 
@@ -103,6 +107,11 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
 def _unseen(episode: Episode) -> Any:
     """The model never read the last observation, so nothing has limited its length."""
     return shortened_messages(episode.last_observation, _MAX_UNSEEN_CHARACTERS)
+
+
+def _agent_answer(episode: Episode) -> dict[str, str]:
+    answer = episode.agent.answer if episode.agent else None
+    return {} if answer is None else {"agent_answer": shortened(answer, _MAX_UNSEEN_CHARACTERS)}
 
 
 def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None) -> Iterator[dict[str, Any]]:
@@ -127,5 +136,6 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 # An episode of numeric actions can have thousands of turns. Its trace holds them compactly.
                 "turns": [_turn_record(turn) for turn in episode.turns] if episode.is_text else [],
                 "last_observation": _unseen(episode) if episode.is_text else None,
+                **_agent_answer(episode),
                 **({"trace": episode.trace} if episode.trace else {}),
             }

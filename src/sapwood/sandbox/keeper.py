@@ -1,4 +1,6 @@
-"""Runs one command for the back ends that have no process namespace, and leaves nothing of it behind.
+"""Runs one command with no process namespace, and leaves nothing of it behind.
+
+It serves the sandbox's back ends that have none, and the user's own agent, which is not confined at all.
 
 This file is run as a script, outside the sandbox, and must not import sapwood. It kills the command when the
 lifeline, a pipe from its parent, is written to or closed. The kernel closes it however the parent dies.
@@ -21,6 +23,11 @@ _DENIED = """
     setpriority sched_setscheduler sched_setaffinity
 """
 _DENIED_ON_X86 = " chmod chown lchown utime utimes futimesat"
+
+
+def unconfined(lifeline: int, command: list[str]) -> list[str]:
+    """Returns the command line that runs a trusted command under this script, in the working folder."""
+    return [sys.executable, "-ISB", __file__, str(lifeline), "none", "", "0", "", "", *command]
 
 
 def run_landlocked(command: list[str], folder: str, readable: list[str], processes: int) -> int:
@@ -80,15 +87,17 @@ def shell_status(code: int) -> int:
 
 
 def main() -> None:
-    """Runs the command in a new folder, cleans up after it, and exits with its status."""
+    """Runs the command, in a new folder if a parent is given, cleans up, and exits with its status."""
     lifeline, backend, parent_folder, processes, readable, packages, *command = sys.argv[1:]
-    sys.path += packages.split(os.pathsep)
+    sys.path += filter(None, packages.split(os.pathsep))
     linux = sys.platform == "linux"
     if linux and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("could not become a subreaper")
-    folder = f"{parent_folder}/sapwood-{os.urandom(8).hex()}"
-    os.mkdir(folder, 0o700)
-    os.environ.update(HOME=folder, TMPDIR=folder)
+    folder = os.curdir
+    if parent_folder:
+        folder = f"{parent_folder}/sapwood-{os.urandom(8).hex()}"
+        os.mkdir(folder, 0o700)
+        os.environ.update(HOME=folder, TMPDIR=folder)
     # The runner holds the write end of this pipe, so the read end becomes ready when the runner exits.
     runner_ended, runner_alive = os.pipe()
     runner = os.fork()
@@ -103,15 +112,18 @@ def main() -> None:
         os._exit(shell_status(code))
     os.close(runner_alive)
     os.close(0)
-    ready, _, _ = select.select([int(lifeline), runner_ended], [], [])
-    if runner_ended not in ready:
+    poll = select.poll()  # `select` refuses the high descriptors of a parent with hundreds of episodes.
+    for descriptor in (int(lifeline), runner_ended):
+        poll.register(descriptor, select.POLLIN)
+    if runner_ended not in dict(poll.poll()):
         os.kill(runner, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
     if linux:
         kill_descendants()
     else:
         os.spawnlp(os.P_WAIT, "sh", "sh", "-c", f"kill -s KILL -- -{runner} 2>/dev/null")
-    remove_folder(folder)
+    if parent_folder:
+        remove_folder(folder)
     os._exit(shell_status(code))
 
 

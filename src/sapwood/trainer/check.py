@@ -14,6 +14,7 @@ from sapwood.errors import BudgetReached, RunFailed
 from sapwood.policies.causal import as_language_model
 from sapwood.protocols import Target
 from sapwood.rollout.order import TaskOrder
+from sapwood.rollout.outside.branches import NEW_CONVERSATION, branch_count, token_counts
 from sapwood.rollout.player import Timers
 from sapwood.runs.health import tool_warnings
 from sapwood.runs.journal import why_unscored
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _TRIAL_GROUPS = 8
 _FEW_HELD_OUT = 30
+_WASTEFUL_RATIO = 1.5
 
 
 def check_recipe(recipe: Recipe) -> Iterator[Finding]:
@@ -113,6 +115,7 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
         text = f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}"
         yield Finding("warning" if scored else "problem", text)
     yield from _tool_findings(runtime, played)
+    yield from _branch_findings([episode for episode in scored if episode.agent])
     for name, count in Counter(name for episode in played for name in episode.missing_rewards).items():
         yield Finding("warning", f"Reward `{name}` gave no number for {count} of {len(played)} episodes.")
     if not scored:
@@ -147,6 +150,29 @@ def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterat
     elif any(episode.tools for episode in played):
         yield Finding("warning", "No episode called a tool. Ask for it in the prompt, or add an example.")
     yield from (Finding("warning", text) for _, text in tool_warnings(played))
+
+
+def _branch_findings(episodes: Sequence[Episode]) -> Iterator[Finding]:
+    """Says how an outside agent's calls branch, and whether it rewrites what could have been shared."""
+    if not episodes:
+        return
+    distinct, longest = (fmean(counts) for counts in zip(*map(token_counts, episodes), strict=True))
+    causes = Counter(turn.link.cause for episode in episodes for turn in episode.turns if turn.link)
+    del causes[None]
+    reasons = "".join(f" In {count} calls, {cause}." for cause, count in causes.most_common())
+    yield Finding(
+        "ok",
+        f"Agent: on average an episode has {fmean(len(episode.turns) for episode in episodes):.1f} calls in "
+        f"{fmean(map(branch_count, episodes)):.1f} branches, with {distinct:,.0f} distinct tokens.{reasons}",
+    )
+    del causes[NEW_CONVERSATION]
+    if causes and distinct > _WASTEFUL_RATIO * longest:
+        yield Finding(
+            "warning",
+            f"The agent rewrites its history, which defeats sharing: {causes.most_common(1)[0][0]}, and all "
+            f"after that is computed again. An episode costs {distinct / longest:.1f} times the tokens of "
+            "its longest call. Training is still right, but an agent that only appends messages is faster.",
+        )
 
 
 def _signal_findings(

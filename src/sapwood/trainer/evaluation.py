@@ -56,7 +56,7 @@ def evaluate(
     episodes = [episode for group in groups for episode in group.episodes]
     # Without data, the rows are blank and the environment makes each problem from its seed.
     has_rows = inputs.recipe.data.train is not None
-    repeats = repeated_rows(tasks, groups, has_env=inputs.recipe.env is not None) if has_rows else []
+    repeats = repeated_rows(tasks, groups, has_env=inputs.recipe.can_pay_itself) if has_rows else []
     score = eval_metrics(
         episodes,
         samples=len(groups[0].episodes),

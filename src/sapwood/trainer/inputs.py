@@ -17,6 +17,8 @@ from sapwood.policies.base import find_policy
 from sapwood.rewards.catalog import built_in_reward
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.collector import Brancher
+from sapwood.rollout.config import RolloutConfig
+from sapwood.rollout.outside.opening import open_program
 from sapwood.rollout.stage_data import StageData
 from sapwood.runs.hashes import hash_value
 from sapwood.runs.ledger import Ledger
@@ -96,7 +98,7 @@ class StageInputs(StageRewards):
             tasks=self.tasks,
             config=recipe.data,
             origin=origin,
-            by_likelihood=origin.is_offline and not self.eval_scorer.rewards and recipe.env is None,
+            by_likelihood=origin.is_offline and not self.eval_scorer.rewards and not recipe.can_pay_itself,
             built_in_env=built_in_env,
             tool_schemas=[tool.schema for tool in self.tools],
             prompts_per_step=recipe.rollout.prompts,
@@ -109,12 +111,17 @@ class StageInputs(StageRewards):
             recipe.rollout.timeout,
             chat=is_language_model,
         )
+        self.program = None if recipe.agent is None else open_program(recipe, stack)
         if built_in_env:
             built_in_env.check(self.data.all_tasks)
         self.brancher: Brancher | None = self._open_brancher(previous)
         self.env_hashes = env_identity(recipe.without_branches())
         self.recipe = self._with_task_defaults(recipe)
         self.warnings = list(self.tasks.warnings)
+        if self.program and recipe.rollout.max_tool_tokens != RolloutConfig().max_tool_tokens:
+            self.warnings.append(
+                "rollout.max_tool_tokens has no effect on an `agent`, which runs its own tools."
+            )
         self.rows_by_value = rows_by_value(self.tasks.held_out, recipe.eval.by)
 
     def _check_rows(self) -> None:
@@ -174,9 +181,9 @@ def _check_rewards(recipe: Recipe, is_offline: bool) -> None:
     """Checks that the episodes which are played can be scored."""
     if not is_offline:
         recipe.algorithm.check_rollouts(recipe)
-        if not recipe.rewards and recipe.env is None:
+        if not recipe.rewards and not recipe.can_pay_itself:
             raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
-        if recipe.eval.rewards == {} and recipe.env is None:
+        if recipe.eval.rewards == {} and not recipe.can_pay_itself:
             raise BadInput(
                 "eval.rewards is empty: name a reward, or leave it out to use the training rewards"
             )

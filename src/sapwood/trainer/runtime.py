@@ -18,13 +18,15 @@ from sapwood.errors import BadInput
 from sapwood.learner import parameters
 from sapwood.models.base import TrainablePolicy, episode_logprobs
 from sapwood.policies.base import make_spec
-from sapwood.policies.causal import as_language_model
+from sapwood.policies.causal import as_language_model, served_chat
 from sapwood.policies.learners import build_learner, load_policy
 from sapwood.protocols import Learner, LearningRates, Source
+from sapwood.rollout.agent import Agent
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.demonstrations import DemonstrationEncoder, DemonstrationSource
 from sapwood.rollout.env_agent import EnvAgent
 from sapwood.rollout.order import TaskOrder
+from sapwood.rollout.outside.opening import start_agent
 from sapwood.rollout.player import GroupPlayer, Player
 from sapwood.rollout.source import RolloutSource
 from sapwood.runs.terminal import Terminal
@@ -55,6 +57,8 @@ class StageRuntime:
         }
         for use in (use for use, is_used in needs_language_model.items() if is_used):
             as_language_model(self.spec, use)
+        if inputs.program:
+            served_chat(self.spec, "`agent`")
         inputs.warnings += self.spec.check_tasks(inputs.data)
         self._check_eval_sampling()
         assert recipe.rollout.max_turns
@@ -219,9 +223,12 @@ class StageRuntime:
     def _play_with(self, sampler: Sampler) -> None:
         inputs = self.inputs
         self._stack.callback(sampler.close)
+        agent: Agent = EnvAgent(inputs.new_env, self._max_turns)
+        if inputs.program:
+            chat = served_chat(self.spec, "`agent`")
+            agent = start_agent(inputs.program, chat, self.recipe, inputs.background, self._stack)
         self._stack.callback(inputs.background.cancel_all)
         self.sampler = sampler
-        agent = EnvAgent(inputs.new_env, self._max_turns)
         self.player = Player(
             self.recipe.rollout, agent, self.spec.actors, sampler, inputs.ledger, self.terminal.warn
         )

@@ -34,14 +34,15 @@ from sapwood.utils.text import redact
 
 
 @dataclass(frozen=True)
-class _Subject:
-    """The model that `sapwood eval` is asked about, with the recipe of one stage."""
+class Subject:
+    """The model that `sapwood eval` or `sapwood chat` is asked about, with the recipe of one stage."""
 
     recipe: Recipe
     manifest: Manifest | None = None  # None if it belongs to no run.
     step: int | None = None  # None evaluates the recipe's `model` as it is.
     stage_start: int = 0
     split: Mapping[str, Any] | None = None  # The settings by which the run held out part of data.train.
+    stage: int = 0
 
 
 def evaluate_saved(
@@ -56,9 +57,10 @@ def evaluate_saved(
             raise BadInput(f"--checkpoint needs a run folder, and {source} is a checkpoint already")
         run, checkpoint = saved
     if (run / "manifest.json").exists() or (run.is_dir() and source not in bundled()):
-        subject = _subject_in_run(run, overrides, checkpoint, terminal)
+        subject = subject_in_run(run, overrides, checkpoint, terminal)
+        _check_nothing_is_missing(run, subject.recipe)
     elif checkpoint == "latest":
-        subject = _Subject(read_last_stage(source, overrides))
+        subject = Subject(read_last_stage(source, overrides))
     else:
         raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
 
@@ -97,7 +99,7 @@ def _with_evaluation_on(overrides: Sequence[str]) -> list[str]:
     return [*overrides, "data.eval_fraction=none"] if replaces else list(overrides)
 
 
-def _subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, terminal: Terminal) -> _Subject:
+def subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, terminal: Terminal) -> Subject:
     manifest, recipe_file = read_manifest(run), run / "recipe.toml"
     step = find_checkpoint(run, checkpoint, terminal)
     stage_ends = RunFolder(run).lines("stages.jsonl")
@@ -109,7 +111,6 @@ def _subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, termin
             f"{run} and model={recipe.model} both name trained weights. To score the second on the tasks of "
             f"the first: sapwood eval {recipe_file} model={recipe.model}"
         )
-    _check_nothing_is_missing(run, recipe)
     if step is not None:
         check_base_model(run, whole_recipe)
     elif (run / "model").is_dir():  # The checkpoints have been deleted, and only the export is left.
@@ -119,10 +120,11 @@ def _subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, termin
     data = read_recipe(recipe_file).each_stage()[position.stage].data
     was_split = data.eval is None and data.eval_fraction > 0
     split = data.model_dump(include={"eval_fraction", "eval_limit", "split_by"}) if was_split else None
-    return _Subject(recipe, for_one_stage(manifest, position.stage), step, position.start, split)
+    stage = position.stage
+    return Subject(recipe, for_one_stage(manifest, stage), step, position.start, split, stage)
 
 
-def _compare_with_run(subject: _Subject, manifest: Manifest, inputs: StageInputs, terminal: Terminal) -> None:
+def _compare_with_run(subject: Subject, manifest: Manifest, inputs: StageInputs, terminal: Terminal) -> None:
     """Warns of data and rewards that are not the run's."""
     tasks, data = inputs.tasks, subject.recipe.data
     hashes = tasks.fingerprint
@@ -139,7 +141,7 @@ def _compare_with_run(subject: _Subject, manifest: Manifest, inputs: StageInputs
 
 
 def _write_folder(
-    out: Path, source: str, subject: _Subject, results: Mapping[str, tuple[list[Group], Metrics]]
+    out: Path, source: str, subject: Subject, results: Mapping[str, tuple[list[Group], Metrics]]
 ) -> None:
     """Writes the scores and the episodes as a run folder has them, so that the viewer can open it."""
     out.mkdir(parents=True, exist_ok=True)
@@ -157,7 +159,7 @@ def _write_folder(
 def _check_nothing_is_missing(run: Path, recipe: Recipe) -> None:
     """A run's recipe.toml holds neither Python objects nor secrets, and evaluation may need them."""
     table = to_table(recipe)
-    keys = ("data", "rewards", "tools", "env", "env_options", "eval")
+    keys = ("data", "rewards", "tools", "env", "env_options", "agent", "eval")
     if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
         raise BadInput(
             f"{run}: took its {' and '.join(lost)} from Python objects, which the folder does not hold. Name "

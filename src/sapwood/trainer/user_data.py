@@ -1,4 +1,4 @@
-"""Applies one rule to the rewards, tools and environment that the user wrote.
+"""Applies one rule to the rewards, tools, environment and agent that the user wrote.
 
 A resume compares their code and the data that they read. A variable that changed while the run was training,
 such as a counter or a cache, is state and is not compared.
@@ -109,7 +109,8 @@ def _functions_of(inputs: StageInputs) -> Iterator[tuple[str, str, UserFunction]
                 )
 
     recipe = inputs.recipe
-    code = {f"tool {number}": entry for number, entry in enumerate(recipe.tools, 1)} | {"class": recipe.env}
+    code = {f"tool {number}": entry for number, entry in enumerate(recipe.tools, 1)}
+    code |= {"class": recipe.env, "agent": recipe.agent}
     for name, entry in code.items():
         is_named = isinstance(entry, str) and split_reference(entry) is not None
         if is_named or callable(entry):

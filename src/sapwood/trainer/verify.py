@@ -113,7 +113,7 @@ class _Checks:
         return self._changed({"rewards": by_stage(fingerprints)})
 
     def env(self) -> list[str] | None:
-        if self._came_from_python("env", "env_options", "tools", *registry.names("section")):
+        if self._came_from_python("env", "env_options", "tools", "agent", *registry.names("section")):
             return None
         return self._changed({"env": by_stage([env_identity(stage) for stage in self.stages])})
 

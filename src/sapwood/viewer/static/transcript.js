@@ -128,6 +128,33 @@ function outcome(group, episode) {
   ];
 }
 
+// An outside agent's turns form a tree. A branch is a run of turns, each of which continues the one before.
+function branchesOf(turns) {
+  const branches = [];
+  turns.forEach((turn, index) => {
+    const parent = "continues" in turn ? turn.continues : index - 1;
+    const branch = !turn.branched_because && branches.find((indices) => indices.at(-1) === parent);
+    if (branch) branch.push(index);
+    else branches.push([index]);
+  });
+  return branches;
+}
+
+function branchHeading(turns, indices, number) {
+  const { continues, branched_because: cause } = turns[indices[0]];
+  const origin = isNumber(continues) ? `continues from call ${continues + 1}` : indices[0] > 0 && "starts afresh";
+  const calls = `${indices.length > 1 ? "calls" : "call"} ${indices.map((index) => index + 1).join(", ")}`;
+  return h("div.branch-heading", h("b", `Branch ${number}`), isolated(["", calls, origin, cause].filter((part, at) => part || !at).join(" · ")));
+}
+
+function turnBlocks(episode, promptIsShared) {
+  const turns = episode.turns ?? [];
+  const blocksOf = (index) => [(index > 0 || !promptIsShared) && observationBlocks(turns[index].observation), actionBlock(episode, turns[index])];
+  const branches = branchesOf(turns);
+  if (branches.length < 2) return turns.map((_, index) => blocksOf(index));
+  return branches.map((indices, at) => h("section.branch", branchHeading(turns, indices, at + 1), indices.map(blocksOf)));
+}
+
 function episodeCard(group, episode, { promptIsShared, dim }) {
   const findPart = (part) => () => showEpisodes(group.run, { set: group.file.set ?? "", part });
   const parts = Object.entries(episode.parts ?? {}).map(([name, value]) =>
@@ -138,12 +165,10 @@ function episodeCard(group, episode, { promptIsShared, dim }) {
     h("span.muted", `#${episode.attempt}${"branch_of" in episode ? `, a branch of #${episode.branch_of}` : ""}`), outcome(group, episode), labelPin(pin));
   const stop = h(episode.stop === "stop" ? "span.chip.muted" : "span.chip.warn", { title: "Why it ended" }, spaced(episode.stop));
   const errors = toolErrors(episode) > 0 && h("span.chip.bad", count(toolErrors(episode), "tool error"));
-  const turns = (episode.turns ?? []).map((turn, index) => [
-    (index > 0 || !promptIsShared) && observationBlocks(turn.observation),
-    actionBlock(episode, turn),
-  ]);
+  const turns = turnBlocks(episode, promptIsShared);
+  const answer = "agent_answer" in episode && block("context", "the agent's answer", asText(episode.agent_answer));
   const notes = Object.entries(episode.notes ?? {}).map(([name, note]) => block("note", `note · ${name}`, asText(note)));
-  const body = h("div.body", turns.length || !episode.trace?.loss ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), notes);
+  const body = h("div.body", turns.length || !episode.trace?.loss ? turns : traceTable(episode.trace), observationBlocks(episode.last_observation), answer, notes);
   return h(`article.attempt${dim ? ".dim" : ""}`, head, h("div.chips", parts, stop, errors), body);
 }
 
