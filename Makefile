@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,hub,openenv,ray,tensorboard,wandb,bench
+EXTRAS := dev,hub,openenv,qlora,ray,tensorboard,wandb,bench
 
 .PHONY: install quickstart test lint
 

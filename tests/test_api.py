@@ -73,7 +73,7 @@ COMMANDS = {
     "check": "RECIPE [KEY=VALUE]...",
     "score": "RECIPE FILE [KEY=VALUE]...",
     "eval": "RUN|RECIPE [KEY=VALUE]... --json --checkpoint --out",
-    "export": "RUN DIR [KEY=VALUE]... --checkpoint --adapter",
+    "export": "RUN DIR [KEY=VALUE]... --checkpoint --adapter --bfloat16",
     "verify": "RUN [KEY=VALUE]...",
     "view": "RUN... --port --out",
     "serve": "ENV [KEY=VALUE]... --port",
@@ -92,7 +92,7 @@ RECIPE_KEYS = {
     "teacher": "function branches model url key_env max_tokens max_tokens_field temperature concurrency "
     "timeout retries input_price output_price extra_body",
     "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
-    "lora": "rank alpha targets adapter",
+    "lora": "rank alpha targets adapter quantize",
     "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
     "diffusion": "steps block order likelihood scored_steps trust_remote_code",
     "update": "pack_tokens activation_checkpointing",

@@ -143,7 +143,9 @@ class Learner(Protocol):
 
     def load(self, folder: Path) -> None: ...
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None: ...
+    def export(
+        self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False
+    ) -> None: ...
 
     def memory(self) -> tuple[int, int]:
         """Returns the most bytes that have been in use on a learner's device, and the device's size."""

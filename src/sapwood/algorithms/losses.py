@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from sapwood.utils.transfer import to_device
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -34,7 +36,7 @@ def sequence_mean(values: "Tensor", lengths: Sequence[int]) -> "Tensor":
     """Replaces each token's value with the mean over its episode. `lengths` are those of the episodes."""
     import torch
 
-    sizes = torch.tensor(lengths, device=values.device)
+    sizes = to_device(lengths, values.device)
     episode_index = torch.repeat_interleave(sizes, output_size=len(values))
     return (values.new_zeros(len(sizes)).index_add(0, episode_index, values) / sizes)[episode_index]
 

@@ -11,6 +11,7 @@ from sapwood.algorithms import custom, losses
 from sapwood.algorithms.base import Algorithm, StageFacts
 from sapwood.protocols import Target
 from sapwood.settings import Mark
+from sapwood.utils.transfer import tensor_like
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -130,7 +131,7 @@ class PolicyGradient(Algorithm):
             np.concatenate(was_sampled),
         ]
         # Stacked, so that there is one copy to the device.
-        advantages, weights, old_logprobs, sampled = scores.logprobs.new_tensor(np.stack(columns))
+        advantages, weights, old_logprobs, sampled = tensor_like(scores.logprobs, np.stack(columns))
         if scores.old is not None:
             old_logprobs = scores.old
         log_ratio = (scores.logprobs - old_logprobs) * sampled
@@ -159,6 +160,6 @@ class PolicyGradient(Algorithm):
             # A token that was not sampled or not scored gets a ratio of 1, so that it cannot overflow.
             old_logprobs=tokens.old_logprobs.where(tokens.metric_weight > 0, logprobs.detach()),
             advantages=tokens.advantages,
-            episode_index=logprobs.new_tensor(episode_index).long(),
+            episode_index=tensor_like(logprobs, episode_index).long(),
             reference_logprobs=tokens.scores.reference,
         )

@@ -13,6 +13,7 @@ from sapwood.algorithms.policy_gradient import PolicyGradient
 from sapwood.episode import Episode, Group
 from sapwood.protocols import Metrics, Plan, Target
 from sapwood.utils.ties import differ
+from sapwood.utils.transfer import tensor_like
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,7 +114,7 @@ class Ppo(PolicyGradient):
             for target in targets
             if isinstance(target, ValuedTarget)
         ]
-        old_values, returns, weights = scores.values.new_tensor(np.concatenate(columns)).T
+        old_values, returns, weights = tensor_like(scores.values, np.concatenate(columns)).T
         value_loss = (losses.value_loss(scores.values, old_values, returns, self.value_clip) * weights).sum()
         return policy_loss + value_loss, {**sums, "mean:value_loss": value_loss.detach()}
 

@@ -157,12 +157,14 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter, not the merged model.")
     ] = False,
+    bfloat16: Annotated[
+        bool, typer.Option("--bfloat16", help="Round to half the size, and measure the effect.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as an ordinary model."""
     from sapwood.trainer.exporting import export_saved
 
-    step = export_saved(run, folder, overrides or (), checkpoint, adapter)
-    show(f"Wrote step {step} to {folder}. Loaded again, it gives the policy's logits.")
+    show(export_saved(run, folder, overrides or (), checkpoint, adapter, bfloat16))
 
 
 @app.command()

@@ -64,8 +64,8 @@ class ClusterLearner(BaseLearner):
     def load(self, folder: Path) -> None:
         self._call_ranks("loading a checkpoint", "load", folder.absolute())
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
-        self._call_ranks("exporting the model", "export", folder.absolute(), adapter, prove)
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
+        self._call_ranks("exporting the model", "export", folder.absolute(), adapter, prove, bfloat16)
 
     def memory(self) -> tuple[int, int]:
         """Returns the peak and the total memory of the rank that used the largest share of its own."""

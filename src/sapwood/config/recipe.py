@@ -234,6 +234,9 @@ class Recipe(Config):
             raise ValueError("eval.min_gain needs eval.patience")
         if self.rollout.cache_tokens and self.engine:
             raise ValueError("rollout.cache_tokens has no effect with [engine]; the server has its own cache")
+        if self.lora and self.lora.quantize and (self.engine or (self.cluster and self.cluster.learners > 1)):
+            other = "[engine], whose server would run" if self.engine else "several learners, which shard"
+            raise ValueError(f"lora.quantize does not work with {other} the weights unquantized")
         if self.env_options and self.env is None:
             raise ValueError("`env_options` needs an `env`")
         if self.max_turns > 1 and not self.has_turns:

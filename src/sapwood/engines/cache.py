@@ -13,9 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.models.attention import Store
-
-PAGE_SIZE = 64
+from sapwood.models.attention import PAGE_SIZE, Store
 
 
 class _Page:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sapwood.chat.reasoning import has_stop_string
 from sapwood.engines.base import Generation, Request
+from sapwood.utils.transfer import to_device
 
 Decode = Callable[[list[int]], str]
 
@@ -73,7 +74,7 @@ def sample_tokens(logits: Tensor, settings: Sequence[tuple[float, float]]) -> li
 
     `settings` holds each row's temperature and a uniform random number in [0, 1).
     """
-    temperature, uniform = torch.tensor(settings, dtype=torch.float32, device=logits.device).split(1, 1)
+    temperature, uniform = to_device(settings, logits.device, torch.float32).split(1, 1)
     if any(row_temperature not in (0, 1) for row_temperature, _ in settings):
         logits = logits / torch.where(temperature > 0, temperature, 1)
     logprobs = torch.log_softmax(logits, -1)

@@ -16,6 +16,7 @@ from sapwood.engines.model_runner import ModelRunner
 from sapwood.models.attention import Layout, Store
 from sapwood.models.recurrent import Scan, State, TreeScan, decode, with_scan
 from sapwood.models.tree import Branch, Tree, sort_key
+from sapwood.utils.transfer import to_device
 
 _PREFILL_TOKENS = 2048  # A forward pass reads about this many prompt tokens.
 
@@ -232,7 +233,7 @@ class HybridEngine:
 
     def _forward(self, tokens: np.ndarray, slots: np.ndarray, branches: list[Branch], scan: Scan) -> Tensor:
         device = self.runner.device
-        layout = Layout(branches, device, self._pool.writer(torch.as_tensor(slots, device=device)))
+        layout = Layout(branches, device, self._pool.writer(to_device(slots, device)))
         self.tokens_computed += len(tokens)
         return self.runner.network.tree_body(tokens, with_scan(layout, scan))
 

@@ -71,6 +71,19 @@ class Linear(nn.Module):
         return self.product(x.reshape(-1, x.shape[-1])).contiguous().view(*x.shape[:-1], -1)
 
 
+class Quantized(nn.Module):
+    """A 4-bit layer with the interface of `Linear`. It keeps no converted copy, which would undo the saving."""
+
+    def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layer, self.dtype, self.weight = layer, dtype, layer.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)
+
+    product = forward
+
+
 class Lora(nn.Module):
     """An inference-only LoRA layer, without peft's overhead on each call.
 

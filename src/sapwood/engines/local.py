@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
-import psutil
 import torch
 
 from sapwood.engines.base import Generation, Request
@@ -17,20 +16,15 @@ from sapwood.engines.hybrid_engine import HybridEngine
 from sapwood.engines.model_runner import ModelRunner
 from sapwood.engines.plain_engine import PlainEngine
 from sapwood.engines.tree_engine import TreeEngine
+from sapwood.errors import RunFailed
 from sapwood.models.policy import CausalPolicy
 from sapwood.utils.background import in_main_thread
+from sapwood.utils.hardware import free_memory, is_out_of_memory
 
 # The cache may take this share of the memory that is free when it begins to fill. A CPU's memory also serves
 # other programs, and with `overlap` the learner needs its share at the same time.
 _SHARE_ON_GPU, _SHARE_ON_CPU, _SHARE_WITH_OVERLAP = 0.8, 0.5, 0.25
-
-
-def free_memory(device: torch.device) -> int:
-    """Returns the bytes that are free on the GPU or, for any other device, on the machine."""
-    if device.type == "cuda":
-        unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused_by_torch
-    return psutil.virtual_memory().available
+_OUT_OF_MEMORY = "sampling ran out of memory. Lower rollout.cache_tokens or rollout.max_batch, or use [lora]"
 
 
 def cache_share(device: torch.device, overlap: bool) -> float:
@@ -148,9 +142,10 @@ class LocalSampler:
                     if (future := self._futures.get(sequence)) and not future.done():
                         future.set_result(sequence.reply())
         except Exception as error:
+            failure = RunFailed(_OUT_OF_MEMORY) if is_out_of_memory(error) else error
             for future in self._futures.values():
                 if not future.done():
-                    future.set_exception(error)
+                    future.set_exception(failure)
 
     def _step(self, new_sequences: list[SequenceState], fresh: bool) -> list[SequenceState]:
         """Hands the new sequences to the engine, runs one forward pass, and returns those that finished."""

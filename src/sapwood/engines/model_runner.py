@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.engines.delta_net import shorten_delta_nets
-from sapwood.engines.linear import Linear, Lora
+from sapwood.engines.linear import Linear, Lora, Quantized
 from sapwood.engines.llama import shorten_blocks
 from sapwood.models.attention import Layout
 from sapwood.models.loading import copy_with
 from sapwood.models.lora import PLAIN_LINEAR, is_plain_lora
 from sapwood.models.multimodal import towers
 from sapwood.models.network import Network, disagreement
+from sapwood.models.quantized import Nf4Linear
 from sapwood.models.tree import Tree
 from sapwood.utils.hardware import compute_in
 
@@ -62,7 +63,9 @@ class ModelRunner:
             # Mamba multiplies by the weight of `dt_proj` itself, and never calls the layer.
             if child in self._towers or key == "dt_proj":
                 continue
-            if isinstance(child, nn.Linear) and type(child) in PLAIN_LINEAR:
+            if isinstance(child, Nf4Linear):
+                setattr(parent, key, Quantized(child, self.dtype))
+            elif isinstance(child, nn.Linear) and type(child) in PLAIN_LINEAR:
                 fast = Linear(child, self.dtype)
                 self._setters[self._names[id(child.weight)]].append(fast.set_weight)
                 self._layers[self._names[id(child.weight)]].append(fast)

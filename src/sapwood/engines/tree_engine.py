@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from sapwood.engines.cache import PrefixCache
 from sapwood.engines.decoding import SequenceState, extend
 from sapwood.engines.model_runner import ModelRunner
 from sapwood.engines.scheduler import Scheduler
 from sapwood.models.attention import Layout
+from sapwood.utils.transfer import all_to_device, to_device
 
 
 class TreeEngine:
@@ -37,10 +37,12 @@ class TreeEngine:
         """Adds one token to each running sequence in one forward pass, and returns those that finish."""
         forward_pass = self.scheduler.schedule()
         device, network = self.runner.device, self.runner.network
-        store = self.cache.writer(torch.as_tensor(list(forward_pass.rows), device=device))
+        store = self.cache.writer(to_device(list(forward_pass.rows), device))
         layout = Layout(forward_pass.branches, device, store, forward_pass.page_table())
         # Sequences that end at the same slot, as a group's do after its prompt, share one row of logits.
-        distinct_rows, logits_row_of = np.unique(forward_pass.last_rows, return_inverse=True)
+        distinct_rows, logits_row_of = all_to_device(
+            np.unique(forward_pass.last_rows, return_inverse=True), device
+        )
         with self.runner.computing():
             logits = network.head(network.tree_body(np.array(forward_pass.tokens), layout)[distinct_rows])
         extend(list(self.scheduler.running), logits[logits_row_of], version)

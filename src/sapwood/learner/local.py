@@ -1,12 +1,13 @@
 """The learner, which turns an objective's loss into optimizer steps. Nothing else in a run calls backward."""
 
+import gc
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,12 +17,17 @@ from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner import parameters, state
 from sapwood.learner.epochs import BaseLearner
+from sapwood.learner.memory import WEIGHT_ADVICE, MemoryPlan
 from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs, in_float32
 from sapwood.models.prefix import sharing_prefixes
 from sapwood.protocols import NOT_FINITE, LearningRates, Metrics, Objective, Target
+from sapwood.utils.hardware import is_out_of_memory
 from sapwood.utils.stopwatch import Stopwatch
+from sapwood.utils.transfer import tensor_like
+
+T = TypeVar("T")
 
 # The `skipped` metric gives one of these, or NOT_FINITE, as the reason why no optimizer step was taken.
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
@@ -34,9 +40,12 @@ class _PreparedUpdate:
 
     objective: Objective
     targets: Sequence[Target]
-    assigned: Sequence[AssignedBatch]  # This rank's micro-batches.
-    references: Sequence[Tensor | None]  # The reference log-probabilities of each, if the loss needs them.
-    passes: int  # The number of micro-batches in one epoch, over all ranks.
+    assigned: Sequence[AssignedBatch] = ()  # This rank's micro-batches.
+    references: Sequence[
+        Tensor | None
+    ] = ()  # Each one's reference log-probabilities, if the loss needs them.
+    passes: int = 0  # The number of micro-batches in one epoch, over all ranks.
+    tokens: int = 0  # The distinct tokens in all of those.
 
 
 def _logprob_gap(targets: Sequence[Target], scores: Scores) -> Tensor:
@@ -47,7 +56,7 @@ def _logprob_gap(targets: Sequence[Target], scores: Scores) -> Tensor:
     turns = [turn for target in targets for turn in target.episode.turns]
     was_sampled = np.repeat([not turn.given for turn in turns], [len(turn.logprobs) for turn in turns])
     sampler_logprobs = np.concatenate([turn.logprobs for turn in turns])
-    old_logprobs, mask = scores.logprobs.new_tensor(np.stack([sampler_logprobs, was_sampled]))
+    old_logprobs, mask = tensor_like(scores.logprobs, np.stack([sampler_logprobs, was_sampled]))
     if scores.old is not None:
         old_logprobs = scores.old
     difference = scores.weighted(scores.logprobs.detach() - old_logprobs)
@@ -57,6 +66,7 @@ def _logprob_gap(targets: Sequence[Target], scores: Scores) -> Tensor:
 class LocalLearner(BaseLearner):
     """Trains a policy in this process, with gradients accumulated over micro-batches."""
 
+    memory_plan: MemoryPlan | None = None  # Without one, running out of memory ends the run.
     _prepared: _PreparedUpdate
     _is_estimate: bool  # The scores only estimate the sampler's log-probabilities, so no gap is reported.
     _paused: list[Tensor]  # These parameters have a learning rate of 0 in this step, and keep their state.
@@ -95,20 +105,54 @@ class LocalLearner(BaseLearner):
         }
         if not targets:
             return metrics
-        micro_batches = self.policy.pack([target.episode for target in targets], self.ranks.size)
-        metrics["tokens_trained"] = sum(micro_batch.size for micro_batch in micro_batches)
-        assigned = self.ranks.share(micro_batches)
-        references: Sequence[Tensor | None] = [None] * len(assigned)
-        if objective.needs_reference:
-            references = self._references([batch.micro_batch for batch in assigned])
-            metrics["update_passes"] += len(micro_batches)
+        self._prepared = _PreparedUpdate(objective, targets)
+        self._fitting_in_memory(lambda: self._prepare(objective, targets), repacks=False)
+        prepared = self._prepared
+        metrics["update_passes"] += prepared.passes * (objective.needs_reference + objective.needs_critic)
         if objective.needs_critic:
-            targets, critic_metrics = objective.use_values(targets, self._values(targets, assigned))
+            values = self._fitting_in_memory(lambda: self._values(targets, self._prepared.assigned))
+            targets, critic_metrics = objective.use_values(targets, values)
             metrics |= critic_metrics
             metrics["advantages"] = [target.advantage for target in targets]
-            metrics["update_passes"] += len(micro_batches)
-        self._prepared = _PreparedUpdate(objective, targets, assigned, references, len(micro_batches))
+            self._prepared = replace(self._prepared, targets=targets)
         return metrics
+
+    def _prepare(self, objective: Objective, targets: Sequence[Target]) -> None:
+        """Packs the episodes into micro-batches, and scores them with the reference policy if need be."""
+        micro_batches = self.policy.pack([target.episode for target in targets], self.ranks.size)
+        assigned = self.ranks.share(micro_batches)
+        tokens = sum(micro_batch.size for micro_batch in micro_batches)
+        unscored = [None] * len(assigned)
+        self._prepared = _PreparedUpdate(objective, targets, assigned, unscored, len(micro_batches), tokens)
+        if self.memory_plan:
+            self.memory_plan.prepare_for(max(micro_batch.size for micro_batch in micro_batches))
+        if objective.needs_reference:
+            references = self._references([batch.micro_batch for batch in assigned])
+            self._prepared = replace(self._prepared, references=references)
+
+    def _fitting_in_memory(self, work: Callable[[], T], repacks: bool = True) -> T:
+        """Does the work. Whenever memory runs out, it makes room, packs the episodes anew and starts again."""
+        is_retry = False
+        while True:
+            try:
+                if is_retry and repacks:
+                    self._prepare(self._prepared.objective, self._prepared.targets)
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # This is outside the handler, whose traceback holds the activations.
+            self.optimizer.zero_grad()
+            gc.collect()
+            if self.memory_plan is None:  # Several ranks could not agree to start again.
+                raise RunFailed(
+                    "the update ran out of memory. Lower update.pack_tokens, or set "
+                    "update.activation_checkpointing = true"
+                )
+            batches = [batch.micro_batch for batch in self._prepared.assigned]
+            divisible = [batch.size for batch in batches if len(batch.members) > 1]
+            self.memory_plan.make_room(max(divisible, default=0), can_be_cut=bool(divisible))
+            is_retry = True
 
     def _set_learning_rates(self, rates: LearningRates) -> None:
         """Sets each parameter group's learning rate for this step, and notes the groups that are paused."""
@@ -140,9 +184,10 @@ class LocalLearner(BaseLearner):
         return np.split(self.ranks.add_up(all_values).cpu().numpy(), ends[:-1])
 
     def epoch(self, number: int) -> tuple[Metrics, list[str]]:
-        prepared = self._prepared
         self.optimizer.zero_grad()
-        metrics: Metrics = self._backward(prepared) | {"update_passes": prepared.passes}
+        metrics: Metrics = self._fitting_in_memory(lambda: self._backward(self._prepared))
+        prepared = self._prepared
+        metrics |= {"update_passes": prepared.passes, "tokens_trained": prepared.tokens}
         gap = metrics.pop("logprob_gap")
         # After the first epoch the weights have moved, so the gap no longer tests the sampler.
         if number == 0 and any(target.episode.sampled for target in prepared.targets):
@@ -232,11 +277,21 @@ class LocalLearner(BaseLearner):
                 torch._foreach_mul_(gradients, self.max_grad_norm / norm)
         changed_groups = [group for group, norm in norms.items() if norm != 0]
         if changed_groups:
-            self.optimizer.step()
+            self._take_optimizer_step()
             self._has_stepped = True
         else:
             metrics["skipped"] = ZERO_GRADIENT
         return changed_groups
+
+    def _take_optimizer_step(self) -> None:
+        try:
+            self.optimizer.step()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailed(
+                f"the optimizer's state does not fit in memory. To need less, {WEIGHT_ADVICE}"
+            ) from None
 
     def weights(self) -> Mapping[str, Tensor]:
         """Returns the policy's trainable weights by name, for the sampler."""
@@ -256,8 +311,8 @@ class LocalLearner(BaseLearner):
         state.load_weights(folder, self._checkpointed, self.ranks)
         state.load_optimizer(folder, self._checkpointed, self.optimizer, self.ranks)
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
-        self.policy.export(folder, adapter, prove)
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
+        self.policy.export(folder, adapter, prove, **({"bfloat16": True} if bfloat16 else {}))
 
     @property
     def _device(self) -> torch.device:

@@ -80,13 +80,13 @@ class ShardedLearner(LocalLearner):
         """Returns the policy's trainable weights. Each is gathered from the ranks when it is looked up."""
         return OneByOne(list(self.parameters), lambda name: self.ranks.whole(self.parameters[name]))
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Collects the weights in rank 0's host memory and writes them there, so no device holds them all."""
         live_logprobs = _probe(self.policy) if prove else None
         with self._collected() as whole_policy:
             if self.ranks.rank != 0:
                 return
-            whole_policy.export(folder, adapter, prove)
+            whole_policy.export(folder, adapter, prove, bfloat16)
             if live_logprobs is None:
                 return
             gap = disagreement(_probe(whole_policy), live_logprobs)

@@ -73,7 +73,7 @@ class Policy(Protocol):
         the last turn's payload holds as `after`.
         """
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Writes the policy to the folder. With `prove`, it loads the files again and compares outputs."""
 
 

@@ -27,6 +27,8 @@ def settle_dtypes(model: Any) -> None:
         # Mamba multiplies by this layer's weight itself, and never calls the layer.
         is_linear = type(module) is nn.Linear and "dt_proj" not in name.split(".")
         for key, parameter in module.named_parameters(recurse=False):
+            if not parameter.is_floating_point():
+                continue
             is_frozen_bfloat16 = not parameter.requires_grad and parameter.dtype == torch.bfloat16
             if is_linear and key == "weight" and is_frozen_bfloat16 and parameter is not embeddings:
                 module.__class__ = CompactLinear

@@ -1,6 +1,6 @@
 """The recipe's `[lora]` and `[critic]` sections."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,7 @@ class LoraConfig(Config):
     alpha: PositiveFloat | None = None  # The default is twice the rank.
     targets: list[str] | None = None  # The default is every linear layer but the head.
     adapter: Annotated[str | None, HASHED, Mark.MODEL] = None  # An existing adapter to train further.
+    quantize: Literal["nf4"] | None = None  # Keeps the frozen linear layers in 4 bits.
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:

@@ -16,6 +16,7 @@ from sapwood.models.compact import settle_dtypes
 from sapwood.models.config import LoraConfig
 from sapwood.models.lora import add_lora
 from sapwood.models.multimodal import is_multimodal, language_model, towers
+from sapwood.models.quantized import quantize
 from sapwood.utils.pretrained import model_folder
 
 M = TypeVar("M", bound=nn.Module)
@@ -58,13 +59,18 @@ def load_plain(folder: Any, dtype: torch.dtype | str, model_class: Any, **option
 
 
 def load_model(
-    name: str, lora: LoraConfig | None, dtype: torch.dtype, seed: int, load: Callable[..., Any] = load_causal
+    name: str,
+    lora: LoraConfig | None,
+    dtype: torch.dtype,
+    seed: int,
+    load: Callable[..., Any] = load_causal,
+    device: torch.device | None = None,
 ) -> tuple[Any, Any]:
     """Loads a model for training, and returns it with peft's wrapper around it, or None without LoRA.
 
-    Every trainable weight is float32.
+    Every trainable weight is float32. Layers that are quantized go straight to `device`.
     """
-    compact = lora is not None and dtype == torch.bfloat16
+    compact = lora is not None and (dtype == torch.bfloat16 or lora.quantize)
     model = load(model_folder(name, "model", weights=True), "auto" if compact else torch.float32)
     _widen_buffers(model, model)
     wrapper = None
@@ -74,6 +80,11 @@ def load_model(
             wrapper = add_lora(model, lora)
     for tower in towers(model).values():
         tower.requires_grad_(False)
+    if lora is not None and lora.quantize:
+        whole = [model.get_output_embeddings(), *towers(model).values()]
+        left_out = {layer for part in whole for layer in part.modules()}
+        if not quantize(model, left_out, device or torch.device("cpu")):
+            raise BadInput(f"lora.quantize: {type(model).__name__} has no plain linear layer to quantize")
     settle_dtypes(model)
     # The model is never in training mode: dropout would make the learner disagree with the sampler.
     return model.eval(), wrapper

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sapwood.utils.transfer import to_device
+
 # The logits in one chunk on a CPU, few enough for malloc to reuse. A GPU takes `KEPT_LOGITS` at once.
 CHUNK_LOGITS = 8_000_000
 # The logits that are kept for the backward pass, which computes any others again.
@@ -67,7 +69,7 @@ def chosen_logprobs(
         return _ChosenLogprobs.apply(logits, rows, tokens, with_entropy)
 
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=hidden.device)
+        return to_device(array, hidden.device)
 
     # The tokens are sorted by their row of logits, so that those of each chunk lie together.
     distinct_slots, rows = np.unique(slots, return_inverse=True)

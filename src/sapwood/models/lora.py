@@ -14,9 +14,10 @@ from sapwood.errors import BadInput
 from sapwood.models.compact import CompactLinear
 from sapwood.models.config import LoraConfig
 from sapwood.models.multimodal import text_only_name, towers
+from sapwood.models.quantized import Nf4Linear, bitsandbytes, has_bitsandbytes
 from sapwood.utils.pretrained import model_folder
 
-PLAIN_LINEAR = (nn.Linear, CompactLinear)
+PLAIN_LINEAR = (nn.Linear, CompactLinear, Nf4Linear)
 _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
@@ -42,6 +43,8 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 def add_lora(model: Any, lora: LoraConfig) -> Any:
     """Adds the adapter to the model in place, and returns peft's wrapper around the model."""
+    if lora.quantize or has_bitsandbytes():
+        bitsandbytes()  # Otherwise peft would import it, and it would download a program.
     try:
         if lora.adapter:
             wrapper = _load_adapter(model, model_folder(lora.adapter, "lora.adapter", weights=True))

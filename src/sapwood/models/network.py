@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from sapwood.errors import BadInput
 from sapwood.models import attention, recurrent, rotary
-from sapwood.models.attention import Layout, PageTable
+from sapwood.models.attention import Layout, PageTable, fused
 from sapwood.models.tree import Branch, Tree
 from sapwood.utils.hardware import compute_in
 from sapwood.utils.pretrained import first_line
+from sapwood.utils.transfer import to_device
 
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid"}
@@ -106,7 +107,7 @@ class Network(nn.Module):
 
     def tree_body(self, tokens: np.ndarray, layout: Layout) -> Tensor:
         """Returns the hidden state of each token of a flattened prefix tree."""
-        ids = torch.as_tensor(tokens, device=self.device)[None]
+        ids = to_device(tokens, self.device)[None]
         return self.body(ids, position_ids=layout.positions[None], layout=layout)[0]
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -137,7 +138,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def own_logits(self) -> Tensor:
         """Returns the logits that the unaltered model gives on the probe, with one row for each token."""
-        ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
+        ids = to_device(np.stack(self.probe_paths()), self.device)
         with self.own_attention():
             return self._logits(ids).flatten(0, 1)[:, : self.vocabulary].float()
 
@@ -165,7 +166,7 @@ class Network(nn.Module):
         except Exception as error:  # The model's code may raise anything.
             name = type(self.model).__name__
             raise BadInput(f"model: {name} fails on a short text: {first_line(error)}") from error
-        ids = torch.as_tensor(np.stack(self.probe_paths()), device=self.device)
+        ids = to_device(np.stack(self.probe_paths()), self.device)
         hidden = self.body(ids).flatten(0, 1)
         self._head_is_known = disagreement(self.head(hidden), expected) < 1e-4
         changed = ids.clone()
@@ -218,9 +219,18 @@ class Network(nn.Module):
         if disagreement(self.decode_probe(), expected[: len(tree.slots[0])]) > 1e-4:
             return "it gives other logits from a cache"
         if dtype != torch.float32:
-            with compute_in(dtype, self.device):
-                self.tree_body(tree.tokens, Layout(tree.branches, self.device))
+            self._try_precision(tree, dtype)
         return None
+
+    def _try_precision(self, tree: Tree, dtype: torch.dtype) -> None:
+        """Runs the probe in the run's precision. On a GPU, that also tests each use of the fused kernel."""
+        with compute_in(dtype, self.device):
+            self.tree_body(tree.tokens, Layout(tree.branches, self.device))
+        if self.device.type not in fused.FUSED_DEVICES:
+            return
+        with compute_in(dtype, self.device), torch.enable_grad():
+            self.tree_body(tree.tokens, Layout(tree.branches, self.device))
+        fused.try_decoding()
 
     def _wrap_mixers(self, mixers: dict[nn.Module, nn.Module], config: Any) -> str | None:
         """Makes the recurrent layers follow a tree, or returns why they cannot."""

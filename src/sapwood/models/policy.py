@@ -15,16 +15,18 @@ from sapwood.models.attention import Layout
 from sapwood.models.base import MicroBatch, Scores
 from sapwood.models.config import LoraConfig
 from sapwood.models.critic import Critic, load_body
-from sapwood.models.export import export_model, prove_export
+from sapwood.models.export import export_model, prove_export, rounding_effect, with_original_weights
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import load_model, recompute_activations, snapshot
 from sapwood.models.logprobs import chosen_logprobs
 from sapwood.models.network import Network
 from sapwood.models.packing import Packing, pack_episodes
 from sapwood.models.prefix import SharedPrefix
+from sapwood.models.quantized import is_quantized
 from sapwood.models.rotary import LONG, mark, readings
 from sapwood.models.tree import Branch, Tree, shared_length
 from sapwood.utils.hardware import Precision, choose_dtype, compute_in, keep_freed_memory, return_free_memory
+from sapwood.utils.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _hidden_states(network: Network, inputs: PackedInputs, layout: Layout | None
     if layout is not None:
         return network.tree_body(inputs.tokens, layout)
     # Padding is on the right, where no causal layer can see it.
-    return network.body(torch.as_tensor(inputs.tokens, device=network.device)).flatten(0, 1)
+    return network.body(to_device(inputs.tokens, network.device)).flatten(0, 1)
 
 
 class ScoringNetwork(Network):
@@ -146,7 +148,7 @@ class ScoringNetwork(Network):
             if hidden is None:
                 hidden = self.hidden(inputs, layout)
             states = hidden.detach()  # The critic's errors must never move the policy.
-        indices = torch.as_tensor(slots, device=self.device)
+        indices = to_device(slots, self.device)
         return torch.where(indices >= 0, self.critic(states[indices]), 0)
 
 
@@ -179,7 +181,7 @@ class CausalPolicy:
         if device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, and the shapes of tiles seldom repeat.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        model, self._wrapper = load_model(files.name, lora, self.dtype, seed, files.load)
+        model, self._wrapper = load_model(files.name, lora, self.dtype, seed, files.load, device)
         tokenizer_size = max(files.tokenizer.get_vocab().values()) + 1
         vocabulary = min(tokenizer_size, len(model.get_input_embeddings().weight))
         self.model = self.network(model, vocabulary).to(device)
@@ -357,11 +359,22 @@ class CausalPolicy:
         with compute_in(self.dtype, self.device):
             return network(micro_batch.inputs, temperature, entropy, prefix)
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         return_free_memory()
-        export_model(self.model, self._wrapper, self.files, folder, adapter)
+        network, wrapper = self.model, self._wrapper
+        if is_quantized(network.model) and (prove or not adapter):
+            network, wrapper = with_original_weights(network, wrapper, self.files)
+        export_model(network, wrapper, self.files, folder, adapter, bfloat16)
         if prove:
-            prove_export(self.model, self.files, folder, adapter)
+            return_free_memory()
+            prove_export(network, self.files, folder, adapter)
+
+    def rounding_effect(self, folder: Path) -> tuple[float, float]:
+        """Returns how much rounding has moved the logits of the export in `folder`, and how much training has."""
+        network = self.model
+        if is_quantized(network.model):
+            network, _ = with_original_weights(network, self._wrapper, self.files)
+        return rounding_effect(network, self.files, folder)
 
 
 def _leaves(tree: Tree) -> list[np.ndarray]:

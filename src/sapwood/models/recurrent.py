@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from sapwood.models.attention import Layout
 from sapwood.models.multimodal import language_model
 from sapwood.models.tree import Branch
+from sapwood.utils.transfer import to_device
 
 START = -1  # The slot before a sequence's first token, at which there is no state.
 
@@ -174,8 +175,8 @@ class TreeScan:
                 padded.append(np.pad(run.tokens, (0, length - len(run.tokens)), "edge"))
                 sources[run.tokens] = offset + np.arange(len(run.tokens))
                 offset += length
-        self._padded = torch.as_tensor(np.concatenate(padded), device=device)
-        self._sources = torch.as_tensor(sources, device=device)
+        self._padded = to_device(np.concatenate(padded), device)
+        self._sources = to_device(sources, device)
 
     def _as_rows(self, tensor: Tensor) -> list[Tensor]:
         """Turns [tokens, width] into one [runs, length, width] for each batch."""

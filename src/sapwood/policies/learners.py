@@ -9,6 +9,7 @@ import torch
 from sapwood.errors import BadInput
 from sapwood.learner import parameters, state
 from sapwood.learner.local import LocalLearner
+from sapwood.learner.memory import MemoryPlan
 from sapwood.learner.ranks import Ranks
 from sapwood.models.base import TrainablePolicy
 from sapwood.models.config import CriticConfig
@@ -38,7 +39,10 @@ def build_learner(spec: PolicySpec, policy: TrainablePolicy, start: Path | None 
     _add_critic(recipe, policy, start)
     if recipe.update.activation_checkpointing:
         policy.recompute_activations()
-    return LocalLearner(policy, _build_optimizer(spec, policy.model), recipe.optimizer.max_grad_norm)
+    learner = LocalLearner(policy, _build_optimizer(spec, policy.model), recipe.optimizer.max_grad_norm)
+    if isinstance(policy, CausalPolicy):
+        learner.memory_plan = MemoryPlan(policy, recipe.update.activation_checkpointing)
+    return learner
 
 
 def build_sharded_learner(
@@ -56,7 +60,7 @@ def build_sharded_learner(
         recipe.optimizer.max_grad_norm,
         FsdpRanks(device),
         reference=recipe.algorithm.needs_reference,
-        recompute=recipe.update.activation_checkpointing,
+        recompute=bool(recipe.update.activation_checkpointing),
     )
 
 

@@ -12,7 +12,7 @@ from sapwood.config.recipe import Recipe
 from sapwood.episode import Episode, Group, Stop, Task
 from sapwood.errors import BudgetReached, RunFailed
 from sapwood.policies.causal import as_language_model
-from sapwood.protocols import Target
+from sapwood.protocols import Metrics, Objective, Target
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.outside.branches import NEW_CONVERSATION, branch_count, token_counts
 from sapwood.rollout.player import Timers
@@ -32,7 +32,7 @@ from sapwood.utils.ties import differ, reaches
 if TYPE_CHECKING:
     from sapwood.trainer.runtime import StageRuntime
 
-_TRIAL_GROUPS = 8
+_TRIAL_GROUPS, _MOST_TRIAL_GROUPS = 8, 32
 _FEW_HELD_OUT = 30
 _WASTEFUL_RATIO = 1.5
 
@@ -69,8 +69,10 @@ def _check_stage(runtime: "StageRuntime") -> Iterator[Finding]:
             f"With under {_FEW_HELD_OUT} held-out tasks, few gains can be told from noise. "
             "Give more as data.eval.",
         )
+    # A larger step may fill its micro-batches further, and so take more memory.
+    trial_groups = max(_TRIAL_GROUPS, min(inputs.recipe.rollout.prompts, _MOST_TRIAL_GROUPS))
     order = TaskOrder(inputs.tasks.train, inputs.recipe.seed)
-    tasks = [order.task(draw) for draw in range(_TRIAL_GROUPS)]
+    tasks = [order.task(draw) for draw in range(trial_groups)]
     is_offline = inputs.data.origin.is_offline
     try:
         # With an environment, a reward may need the one that was played, so it cannot be probed.
@@ -83,7 +85,7 @@ def _check_stage(runtime: "StageRuntime") -> Iterator[Finding]:
         yield from (Finding("warning", notice) for notice in runtime.notices)
         yield from _offline_trial(runtime, tasks) if is_offline else _rollout_trial(runtime, tasks)
     except BudgetReached as cap:
-        yield Finding("problem", f"Even a trial of {_TRIAL_GROUPS} groups does not fit {cap}. Raise the cap.")
+        yield Finding("problem", f"Even a trial of {trial_groups} groups does not fit {cap}. Raise the cap.")
     except RunFailed as error:
         yield Finding("problem", f"The run would fail: {error}")
 
@@ -93,9 +95,8 @@ def _offline_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
     groups = list(map(runtime.demonstrations.group, tasks))
     shown = runtime.spec.show_episode(groups[0].episodes[0])
     yield Finding("ok", "A demonstration. Only what is «marked» is trained:", shown)
-    started = time.perf_counter()
-    runtime.learner.update(runtime.algorithm, runtime.algorithm.plan(groups).targets, 1.0)
-    seconds = (time.perf_counter() - started) / len(tasks)
+    _, seconds = _update_twice(runtime, runtime.algorithm, runtime.algorithm.plan(groups).targets)
+    seconds /= len(tasks)
     times = TrialTimes(len(tasks), step=seconds * runtime.recipe.rollout.prompts, group=seconds)
     yield from estimate_costs(runtime, times, episode_tokens=0)
 
@@ -125,20 +126,32 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
     yield Finding("ok", heading, runtime.spec.show_episode(best))
     yield from _signal_findings(runtime, groups, scored)
 
-    # The update is timed as if every group had signal. Its step is thrown away.
+    # The update is timed as if every group had signal. Its steps are thrown away.
     one_step = [episode for group in groups[:prompts] for episode in group.episodes if episode in scored]
     timed = one_step or scored
     targets = [
         Target(episode, (-1.0) ** index, 1 / episode.length / len(timed))
         for index, episode in enumerate(timed)
     ]
-    started = time.perf_counter()
-    metrics = runtime.learner.update(runtime.algorithm.for_timing(), targets, 1.0)
-    update_seconds = (time.perf_counter() - started) / len(timed) * len(played) / len(groups)
+    metrics, seconds = _update_twice(runtime, runtime.algorithm.for_timing(), targets)
+    update_seconds = seconds / len(timed) * len(played) / len(groups)
     if (gap := metrics["logprob_gap"]) is not None:
         yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
     times = TrialTimes(len(tasks), step=(sampling_seconds + update_seconds) * prompts, group=sampling_seconds)
     yield from estimate_costs(runtime, times, fmean(episode.sampled for episode in scored))
+
+
+def _update_twice(
+    runtime: "StageRuntime", objective: Objective, targets: Sequence[Target]
+) -> tuple[Metrics, float]:
+    """Returns the first update's metrics and the second's seconds.
+
+    The optimizer's state is made at the end of the first, so only the second holds it beside the activations.
+    """
+    metrics = runtime.learner.update(objective, targets, 1.0)
+    started = time.perf_counter()
+    runtime.learner.update(objective, targets, 1.0)
+    return metrics, time.perf_counter() - started
 
 
 def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:

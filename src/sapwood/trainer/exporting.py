@@ -17,14 +17,18 @@ from sapwood.trainer.model_card import add_card_and_deployment_files
 from sapwood.trainer.position import StagePosition
 
 
-def export_saved(run: Path, target: Path, overrides: Sequence[str], checkpoint: str, adapter: bool) -> int:
-    """Exports a run's checkpoint into the new folder `target`, and returns its step."""
+def export_saved(
+    run: Path, target: Path, overrides: Sequence[str], checkpoint: str, adapter: bool, bfloat16: bool = False
+) -> str:
+    """Exports a run's checkpoint into the new folder `target`, and returns what to tell the user."""
     read_manifest(run)  # This refuses a folder that holds no run.
     recipe = read_recipe(run / "recipe.toml", overrides)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{target}: already exists; name a new or empty folder")
     if adapter and recipe.lora is None:
         raise BadInput(f"{run}: trained all the weights, so it has no adapter to export")
+    if bfloat16 and (adapter or recipe.policy != "causal"):
+        raise BadInput('--bfloat16 is for a whole model of policy = "causal", and not for an adapter')
     step = find_checkpoint(run, checkpoint, Terminal())
     if step is None:
         raise BadInput(f"{run}: has no checkpoint yet")
@@ -38,9 +42,26 @@ def export_saved(run: Path, target: Path, overrides: Sequence[str], checkpoint: 
     spec = make_spec(recipe.each_stage()[stage].model_copy(update=on_cpu))
     policy = load_policy(spec, Checkpoints(run).path(step))
     with whole_folder(target.absolute()) as export:
-        policy.export(export, adapter)
+        if bfloat16:
+            policy.export(export, prove=False, bfloat16=True)
+            proof = _describe_rounding(*policy.rounding_effect(export))
+        else:
+            policy.export(export, adapter)
+            unquantized = " with the original layers" if recipe.lora and recipe.lora.quantize else ""
+            proof = f"Loaded again, it gives the policy's logits{unquantized}."
         add_card_and_deployment_files(export, spec, recipe, folder, stage, step, adapter)
-    return step
+        if bfloat16:
+            with (export / "README.md").open("a", encoding="utf-8") as card:
+                card.write(f"\n## Precision\n\n{proof}\n")
+    return f"Wrote step {step} to {target}. {proof}"
+
+
+def _describe_rounding(rounding: float, training: float) -> str:
+    text = (
+        f"Rounding to bfloat16 moved the logits by {rounding:.2g} on average, and training by {training:.2g}."
+    )
+    is_large = rounding > training / 4
+    return text + (" Much of the training may be lost, so evaluate this export." if is_large else "")
 
 
 def find_checkpoint(run: Path, which: str, terminal: Terminal) -> int | None:

@@ -19,6 +19,11 @@ _LIKELIHOOD_MEASURES = {
     ("logprob",): "log-probability of a token",
     ("chosen", "rejected"): "log-probability of chosen, less rejected",
 }
+_QUANTIZED = [
+    "It was trained and scored with the base model's layers in 4 bits (NF4). This export has the original",
+    "layers in their place, so its own scores may differ.",
+    "",
+]
 
 
 def add_card_and_deployment_files(
@@ -36,6 +41,7 @@ def add_card_and_deployment_files(
     text = spec.card_text(manifest["model"]["name"], adapter)
     lines = [
         *_heading(manifest, text, algorithms, step),
+        *(_QUANTIZED if recipe.lora and recipe.lora.quantize else []),
         *_prompt(spec.recipe.data),
         *spec.complete_export(export, recorded_tools(run, stage)),
         *_scores(algorithms, run.lines("evals.jsonl"), step),

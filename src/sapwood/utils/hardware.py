@@ -4,6 +4,7 @@ import ctypes
 import platform
 from typing import Literal
 
+import psutil
 import torch
 
 from sapwood.errors import BadInput
@@ -52,6 +53,22 @@ def fast_dtype(device: torch.device, width: int) -> torch.dtype:
 def choose_dtype(precision: Precision, device: torch.device, width: int) -> torch.dtype:
     """Returns the dtype that the recipe's `precision` names, or the fastest one for "auto"."""
     return fast_dtype(device, width) if precision == "auto" else getattr(torch, precision)
+
+
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that are free on the GPU or, for any other device, on the machine."""
+    if device.type == "cuda":
+        unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused_by_torch
+    return psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for this. The CPU's and Apple's allocators raise a plain RuntimeError."""
+    is_plain = isinstance(error, RuntimeError) and any(
+        text in str(error) for text in ("can't allocate memory", "out of memory")
+    )
+    return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def keep_freed_memory() -> None:

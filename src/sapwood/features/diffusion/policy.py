@@ -148,8 +148,8 @@ class DiffusionPolicy(CausalPolicy):
             micro_batch.inputs, super().score_reference(micro_batch), micro_batch.inputs.unscored
         )
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Writes the model or adapter, and beside it the settings that `DiffusionModel` generates with."""
-        super().export(folder, adapter, prove)
+        super().export(folder, adapter, prove, bfloat16)
         sampling = self.config.model_dump(include={"steps", "block", "order"})
         write_settings(folder / SETTINGS, {"diffusion": sampling, **self._chat})

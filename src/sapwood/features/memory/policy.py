@@ -176,9 +176,9 @@ class MemoryPolicy(CausalPolicy):
         )
         return MicroBatch(members, tokens.size + replay.size, inputs)
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Writes the model or adapter, and the memory's writer and readers beside it."""
-        super().export(folder, adapter, prove)
+        super().export(folder, adapter, prove, bfloat16)
         live = self.model.memory
         save_memory_weights(live, folder, self._chat)
         if prove:

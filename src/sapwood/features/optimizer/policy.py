@@ -150,7 +150,7 @@ class ControlPolicy:
             pieces += [values, final_value]
         return torch.cat(pieces)
 
-    def export(self, folder: Path, adapter: bool = False, prove: bool = True) -> None:
+    def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Writes the controller, and checks that the numpy version read from the file gives its outputs."""
         safetensors.torch.save_file(self.model.model.state_dict(), folder / FILE)
         features = torch.randn(64, WIDTHS[0], generator=torch.Generator().manual_seed(0))

@@ -21,6 +21,7 @@ from sapwood.models.attention.kernel import (
     partial_attention_backward,
 )
 from sapwood.models.tree import Branch, shared_length
+from sapwood.utils.transfer import all_to_device, to_device
 
 _SHORT_RUN = 24  # Shorter runs of keys share a masked block, because a call of its own would cost more.
 _MASKED_KEYS = 64
@@ -104,31 +105,45 @@ def _join_runs(runs: Sequence[_KeyRun]) -> list[_Block]:
     return blocks
 
 
+@dataclass(frozen=True)
+class Visibility:
+    """Which queries see each key of a pass. A key that distant branches share may be listed twice."""
+
+    runs: list[_KeyRun]
+    slots: np.ndarray  # For each key, its slot.
+    key_positions: np.ndarray
+    first_query: np.ndarray  # For each key, the first query that sees it.
+    end_query: np.ndarray  # For each key, the first query after those that see it.
+    query_positions: np.ndarray
+
+    @property
+    def is_in_order(self) -> bool:
+        return np.array_equal(self.slots, np.arange(len(self.slots)))
+
+
+def visibility(branches: Sequence[Branch]) -> Visibility:
+    runs, slots = _find_runs(branches)
+    by_run = np.array([(run.key, run.position, run.first_query, run.is_new, run.end_query) for run in runs])
+    key, position, first_query, is_new, end_query = np.repeat(by_run, [run.length for run in runs], 0).T
+    within = np.arange(len(slots)) - key
+    query_positions = np.concatenate([np.arange(one.start, len(one.slots)) for one in branches])
+    return Visibility(
+        runs, slots, position + within, first_query + within * is_new, end_query, query_positions
+    )
+
+
 class Blocks:
     """The blocks of one forward pass."""
 
     def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
-        runs, slots = _find_runs(branches)
-        self._blocks = _join_runs(runs)
-        is_in_order = np.array_equal(slots, np.arange(len(slots)))
-        self._slots = slice(len(slots)) if is_in_order else torch.as_tensor(slots, device=device)
-
-        # For each key: its position, the first query that sees it, and the first after those that do.
-        lengths = [run.length for run in runs]
-        by_run = np.array(
-            [(run.key, run.position, run.first_query, run.is_new, run.end_query) for run in runs]
-        )
-        key, position, first_query, is_new, end_query = np.repeat(by_run, lengths, 0).T
-        within = np.arange(len(slots)) - key
-        self._key_positions = position + within
-        self._first_query = first_query + within * is_new
-        self._query_positions = np.concatenate([np.arange(one.start, len(one.slots)) for one in branches])
+        seen = visibility(branches)
+        self._blocks = _join_runs(seen.runs)
+        self._slots = slice(len(seen.slots)) if seen.is_in_order else to_device(seen.slots, device)
+        self._key_positions, self._first_query = seen.key_positions, seen.first_query
+        self._query_positions = seen.query_positions
         self._longest = int(self._query_positions.max()) + 1
-        columns = [self._key_positions, self._first_query, end_query, self._query_positions]
-        # They move in one transfer, since each transfer makes the host wait for a GPU.
-        self._on_device = torch.as_tensor(np.concatenate(columns), device=device).split(
-            list(map(len, columns))
-        )
+        columns = [seen.key_positions, seen.first_query, seen.end_query, seen.query_positions]
+        self._on_device = all_to_device(columns, device)
         self._small_masks: dict[Any, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -12,10 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 
 from sapwood.models.attention.blocks import Blocks
+from sapwood.models.attention.flex import FlexPages, FlexTree
+from sapwood.models.attention.fused import has_fused_path, try_fused
 from sapwood.models.attention.kernel import NO_WINDOW, AttentionOptions
-from sapwood.models.attention.pages import Pages, PageTable
+from sapwood.models.attention.pages import PAGE_SIZE, Pages, PageTable
 from sapwood.models.attention.tiles import Tiles
 from sapwood.models.tree import Branch
+from sapwood.utils.transfer import to_device
 
 NAME = "sapwood_tree"
 
@@ -54,11 +57,15 @@ class Layout:
         self._decoded_count = len(decoding.positions) if decoding else 0
         positions = [decoding.positions] if decoding else []
         positions += [np.arange(branch.start, len(branch.slots)) for branch in branches]
-        self.positions = torch.as_tensor(np.concatenate(positions), device=device)
+        self.positions = to_device(np.concatenate(positions), device)
         area = sum(int(some.sum()) for some in positions[bool(decoding) :])
         # Tiles suit branches of one token each, as an engine without pages decodes them, at any length.
-        is_decoding = store is not None and all(len(one.slots) == one.start + 1 for one in branches)
-        self._prefers_tiles = is_decoding or (device.type in _TILED_DEVICES and area <= _TILED_AREA)
+        self._decodes_branches = store is not None and all(
+            len(one.slots) == one.start + 1 for one in branches
+        )
+        self._prefers_tiles = self._decodes_branches or (
+            device.type in _TILED_DEVICES and area <= _TILED_AREA
+        )
 
     @cached_property
     def _pages(self) -> Pages:
@@ -78,19 +85,42 @@ class Layout:
     def _tiles(self) -> Tiles:
         return Tiles(self.branches, self._device)
 
+    @cached_property
+    def _flex_pages(self) -> FlexPages:
+        assert self._decoding is not None
+        return FlexPages(self._decoding, self._device)
+
+    @cached_property
+    def _flex_tree(self) -> FlexTree:
+        return FlexTree(self.branches, self._device)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         # The fused kernel reads each head's numbers as neighbours, and does not check that they are.
         query, key, value = (one if one.stride(-1) == 1 else one.contiguous() for one in (query, key, value))
-        fits_tiles = options.sinks is None and not options.softcap
         decoded = self._decoded_count
         outputs = []
         if decoded:
-            decoder = self._gathered_pages if fits_tiles and not self.reads_in_place else self._pages
-            outputs.append(decoder.attend(query[:decoded], key, value, options))
+            outputs.append(self._attend_to_pages((query[:decoded], key, value), options))
         if self.branches:
-            plan = self._tiles if fits_tiles and self._prefers_tiles else self._blocks
-            outputs.append(plan.attend(query[decoded:] if decoded else query, key, value, options))
+            outputs.append(self._attend_on_tree((query[decoded:] if decoded else query, key, value), options))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _attend_to_pages(self, states: tuple[Tensor, Tensor, Tensor], options: AttentionOptions) -> Tensor:
+        assert self._decoding is not None
+        if self._decoding.page_size == PAGE_SIZE:
+            output = try_fused(lambda: self._flex_pages, True, states, options)
+            if output is not None:
+                return output
+        plan = self._gathered_pages if _fits_tiles(options) and not self.reads_in_place else self._pages
+        return plan.attend(*states, options)
+
+    def _attend_on_tree(self, states: tuple[Tensor, Tensor, Tensor], options: AttentionOptions) -> Tensor:
+        if not self._decodes_branches:
+            output = try_fused(lambda: self._flex_tree, False, states, options)
+            if output is not None:
+                return output
+        plan = self._tiles if _fits_tiles(options) and self._prefers_tiles else self._blocks
+        return plan.attend(*states, options)
 
     def with_cached(self, key: Tensor, value: Tensor, origin: Tensor | None) -> tuple[Tensor, Tensor]:
         """Stores a layer's new keys and values, and returns them together with the cached ones.
@@ -105,6 +135,10 @@ class Layout:
         if origin not in self._stored:
             self._stored[origin] = self.store(key, value)
         return self._stored[origin]
+
+
+def _fits_tiles(options: AttentionOptions) -> bool:
+    return options.sinks is None and not options.softcap
 
 
 def window_of(module: nn.Module, arguments: dict[str, Any]) -> int:
@@ -162,7 +196,7 @@ def attend(
     device = query.device.type
     autocasts = torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocasts else query.dtype
-    if autocasts and device == "cpu" and torch.is_grad_enabled():
+    if autocasts and device == "cpu" and torch.is_grad_enabled() and not has_fused_path(query):
         dtype = torch.float32  # On a CPU, attention's backward pass is several times slower in bfloat16.
     key, value = layout.with_cached(key.to(dtype), value.to(dtype), origin)
     with torch.autocast(device, enabled=False) if autocasts else nullcontext():

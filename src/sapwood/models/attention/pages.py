@@ -14,7 +14,9 @@ from torch import Tensor
 
 from sapwood.models.attention.kernel import HIDDEN, AttentionOptions, partial_attention
 from sapwood.models.tree import Branch
+from sapwood.utils.transfer import to_device
 
+PAGE_SIZE = 64
 _LARGEST_GAP = 4  # A call runs over this many unwanted pages in a row, to save another call.
 _MOST_SPANS = 8  # Pages that lie in more spans than this are copied together instead.
 
@@ -69,7 +71,7 @@ class Pages:
         is_real = columns < table.page_counts[:, None]
         entries = np.minimum((last_entries - table.page_counts + 1)[:, None] + columns, last_entries[:, None])
         parts = [*by_seat, seats[entries].ravel(), is_real.ravel()]
-        on_device = torch.as_tensor(np.concatenate(parts), device=device).split([len(part) for part in parts])
+        on_device = to_device(np.concatenate(parts), device).split([len(part) for part in parts])
         self._rows, self._seen, self._distance, self._seats, real = on_device
         self._padding = torch.where(real > 0, 0.0, HIDDEN).view(*is_real.shape, 1)
         self._seat_counts = [span.page_count * span.readers for span in self._spans]
@@ -126,11 +128,7 @@ def _take_seats(pages: np.ndarray, device: torch.device) -> tuple[np.ndarray, li
         for group in [members] if is_scattered else groups:
             numbers = distinct[group]
             places = np.arange(len(group)) if is_scattered else numbers - numbers[0]
-            wanted = (
-                torch.as_tensor(numbers, device=device)
-                if is_scattered
-                else slice(numbers[0], numbers[-1] + 1)
-            )
+            wanted = to_device(numbers, device) if is_scattered else slice(numbers[0], numbers[-1] + 1)
             spans.append(_PageSpan(wanted, int(places[-1]) + 1, readers))
             first_seats[group] = seat_count + places * readers
             seat_count += spans[-1].page_count * readers

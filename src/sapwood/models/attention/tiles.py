@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sapwood.models.attention.kernel import NO_WINDOW, AttentionOptions
 from sapwood.models.tree import Branch, shared_length
+from sapwood.utils.transfer import to_device
 
 _TILE_TOKENS = 128
 _TILE_BRANCHES = 8
@@ -102,11 +103,10 @@ class Tiles:
                 distance[index, :, : len(tile.keys)] = tile.distance
             keys.append(slots.ravel())
             distances.append(distance)
-        # The distances move in one transfer, since each transfer makes the host wait for a GPU.
         flat = np.concatenate([distance.ravel() for distance in distances])
-        parts = torch.as_tensor(flat, device=device).split([distance.size for distance in distances])
+        parts = to_device(flat, device).split([distance.size for distance in distances])
         self.distances = [part.view(distance.shape) for part, distance in zip(parts, distances, strict=True)]
-        self.keys = torch.as_tensor(np.concatenate(keys), device=device)
+        self.keys = to_device(np.concatenate(keys), device)
         self.key_counts = [len(slots) for slots in keys]
         self.query_counts = [len(distance) * distance.shape[1] for distance in self.distances]
         self._masks: dict[tuple[int, int, torch.dtype], list[Tensor]] = {}

@@ -1,0 +1,160 @@
+"""Attention on a GPU through FlexAttention, which computes its mask inside the kernel.
+
+The host sends a few numbers for each token or page. From those, the device builds the table of the blocks
+that the kernel must visit.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from sapwood.models.attention.blocks import visibility
+from sapwood.models.attention.kernel import NO_WINDOW, AttentionOptions
+from sapwood.models.attention.pages import PageTable
+from sapwood.models.tree import Branch
+from sapwood.utils.transfer import all_to_device, to_device
+
+BLOCK = 128
+_MOST_COMPILATIONS = 64
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    # With `fullgraph`, what cannot be compiled raises. Otherwise it would run unfused, in quadratic memory.
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+
+def kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """The inputs and the output have the shape [batch, heads, tokens, width]."""
+    with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
+        return _compiled()(query, key, value, enable_gqa=True, **options)
+
+
+def _padded_length(length: int) -> int:
+    """The compiler treats a single block as a special case, so there are always at least two."""
+    return max(2, -(-length // BLOCK)) * BLOCK
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns a table of booleans into each row's count, and its true columns first."""
+    table = blocks.to(torch.int32)[None, None]
+    return table.sum(-1, dtype=torch.int32), table.argsort(dim=-1, descending=True, stable=True).int()
+
+
+class FlexTree:
+    """A pass over a tree, in which the queries that see a key are one range."""
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device) -> None:
+        seen = visibility(branches)
+        self._slots = None if seen.is_in_order else to_device(seen.slots, device)
+        self._key_count, self._query_count = len(seen.slots), len(seen.query_positions)
+        # A key that is padding gets an empty range, and no range reaches a query that is padding.
+        columns = [seen.key_positions, seen.first_query, seen.end_query, seen.query_positions]
+        padded = [np.pad(one, (0, _padded_length(len(one)) - len(one))).astype(np.int32) for one in columns]
+        # Each is copied, because the compiled kernel needs the tensors that it reads to be aligned and apart.
+        self._columns = [column.clone() for column in all_to_device(padded, device)]
+        self._masks: dict[int, BlockMask] = {}
+
+    def mask(self, window: int) -> BlockMask:
+        if window not in self._masks:
+            self._masks[window] = self._build_mask(window)
+        return self._masks[window]
+
+    def _build_mask(self, window: int) -> BlockMask:
+        key_positions, first_query, end_query, query_positions = self._columns
+        oldest = query_positions - window  # For each query, the position just before its window.
+
+        def is_seen(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (
+                (first_query[key] <= query) & (query < end_query[key]) & (key_positions[key] > oldest[query])
+            )
+
+        first, end, position = (one.view(-1, BLOCK) for one in (first_query, end_query, key_positions))
+        starts = torch.arange(0, len(oldest), BLOCK, device=oldest.device)[:, None]
+        is_padding = first == end
+        may_see = (first.masked_fill(is_padding, NO_WINDOW).amin(1) < starts + BLOCK) & (end.amax(1) > starts)
+        may_see &= position.amax(1) > oldest.view(-1, BLOCK).amin(1, keepdim=True)
+        sees_all = (first.amax(1) <= starts) & (end.amin(1) >= starts + BLOCK)
+        sees_all &= position.amin(1) > oldest.view(-1, BLOCK).amax(1, keepdim=True)
+        return BlockMask.from_kv_blocks(
+            *_listed(may_see & ~sees_all), *_listed(sees_all), BLOCK_SIZE=BLOCK, mask_mod=is_seen
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """The inputs and the output have the shape [tokens, heads, width]."""
+        key, value = (
+            one[: self._key_count] if self._slots is None else one.index_select(0, self._slots)
+            for one in (key, value)
+        )
+        query, key, value = (
+            pad(one, (0, 0, 0, 0, 0, _padded_length(len(one)) - len(one)))[None].transpose(1, 2)
+            for one in (query, key, value)
+        )
+        output = kernel(query, key, value, block_mask=self.mask(options.window), scale=options.scaling)
+        return output[0, :, : self._query_count].transpose(0, 1)
+
+
+class FlexPages:
+    """A decoding pass. Each sequence is a batch of one query, whose blocks are its pages in the pool."""
+
+    def __init__(self, table: PageTable, device: torch.device) -> None:
+        self._size, self._row_count = table.page_size, len(table.positions)
+        rows = np.repeat(np.arange(self._row_count), table.page_counts)
+        columns = np.arange(len(rows)) - np.repeat(
+            np.cumsum(table.page_counts) - table.page_counts, table.page_counts
+        )
+        distances = table.positions[rows] - table.starts  # How far back each page begins.
+        self._widest = max(2, int(table.page_counts.max()))
+        self._entries = all_to_device([rows, columns, table.pages, table.key_counts(), distances], device)
+        self._counts = to_device(table.page_counts.astype(np.int32), device)
+        self._masks: dict[tuple[int, int], BlockMask] = {}
+
+    def mask(self, window: int, pool_pages: int) -> BlockMask:
+        if (window, pool_pages) not in self._masks:
+            self._masks[window, pool_pages] = self._build_mask(window, pool_pages)
+        return self._masks[window, pool_pages]
+
+    def _build_mask(self, window: int, pool_pages: int) -> BlockMask:
+        rows, columns, pages, key_counts, distances = self._entries
+        size = self._size
+
+        def table(width: int, places: Tensor, values: Tensor) -> Tensor:
+            zeros = self._counts.new_zeros(self._row_count * width)
+            return zeros.scatter_(0, rows * width + places, values.int()).view(-1, width)
+
+        # For each sequence and page, the range of the page's keys that the sequence sees.
+        first = table(pool_pages, pages, (distances - window + 1).clamp(min=0))
+        end = table(pool_pages, pages, key_counts)
+
+        def is_seen(row: Tensor, _head: Tensor, _query: Tensor, key: Tensor) -> Tensor:
+            page, offset = key // size, key % size
+            return (first[row, page] <= offset) & (offset < end[row, page])
+
+        return BlockMask.from_kv_blocks(
+            self._counts.view(-1, 1, 1),
+            table(self._widest, columns, pages).view(self._row_count, 1, 1, -1),
+            BLOCK_SIZE=(BLOCK, size),
+            mask_mod=is_seen,
+            seq_lengths=(1, pool_pages * size),
+            compute_q_blocks=False,  # Only a backward pass needs them.
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """`key` and `value` are the whole pools. All tensors have the shape [tokens, heads, width]."""
+        mask = self.mask(options.window, len(key) // self._size)
+        key, value = (pool[None].transpose(1, 2) for pool in (key, value))
+        output = kernel(
+            query.contiguous()[:, :, None],
+            key,
+            value,
+            block_mask=mask,
+            scale=options.scaling,
+            kernel_options={"BLOCK_N": self._size},  # A tile of keys must not reach into the next page.
+        )
+        return output[:, :, 0]
