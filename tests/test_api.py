@@ -101,7 +101,7 @@ RECIPE_KEYS = {
     "budget": "sampled_tokens judge_requests judge_tokens teacher_requests teacher_tokens minutes dollars",
     "sandbox": "backend seconds memory_mb processes file_mb output_bytes workers",
     "log": "tensorboard wandb",
-    "engine": "name url key_env timeout concurrency",
+    "engine": "name url key_env timeout concurrency command flags take_turns merge_lora",
     "cluster": "address learners samplers sampler_restarts timeout",
 }
 REWARD_OPTIONS = {

@@ -11,6 +11,8 @@ name in `faults`:
     blind          the weights' folder is not visible
     ignore_bias    as for ids beyond the most that one request may bias
     nan            the model's output is not a number
+    never_sleeps   a request to sleep succeeds and frees nothing
+    wakes_blank    its weights are lost while it sleeps
     no_control     started without vLLM's development mode, or without SGLang's admin key
 """
 
@@ -23,8 +25,10 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import urlsplit
 
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -67,10 +71,10 @@ class Job:
 
 
 class Server:
-    def __init__(self, folder, *faults, context=1024, dtype=torch.float32):
+    def __init__(self, folder, *faults, context=1024, dtype=torch.float32, port=0, key=KEY):
         self.model = tiny.plain_model(folder).to(dtype)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.faults, self.context = set(faults), context
+        self.faults, self.context, self.key = set(faults), context, key
         self.hold_at = None  # replies wait once they have this many tokens
         self.abort_at = None  # replies are aborted once they have this many tokens
         self.before = lambda path, body: None  # called as each request arrives
@@ -82,7 +86,7 @@ class Server:
         self.paths = []
         self.state = threading.Condition()
         self._random = torch.Generator().manual_seed(0)
-        self._http = _Listener(("127.0.0.1", 0), _Handler)
+        self._http = _Listener(("127.0.0.1", port), _Handler)
         self._http.owner = self
         self.url = f"http://127.0.0.1:{self._http.server_address[1]}"
         self.engine = {"name": self.name, "url": self.url, "key_env": KEY_ENV}
@@ -106,7 +110,9 @@ class Server:
     def handle(self, path, body, authorization, connection):
         self.paths.append(path)
         self.before(path, body)
-        if self.guards(path) and authorization != f"Bearer {KEY}":
+        if path == "/health":
+            return b""
+        if self.guards(path) and authorization != f"Bearer {self.key}":
             raise Refusal(401, {"error": f"Unauthorized: {authorization}"})
         with self.state:
             self._wait(lambda: path not in self.stalled, connection)
@@ -180,7 +186,7 @@ class Server:
                         job.finish = "abort"
                     if job.finish:
                         return job
-                    logits = self._forward(unseen, past)
+                    logits = self._forward(job, unseen, past)
                     self._choose(job, logits, random)
                     unseen = job.tokens[-1:]
         finally:
@@ -191,9 +197,10 @@ class Server:
     def _holds(self, job):
         return len(job.tokens) == self.hold_at and not job.candidates  # a probe is never held
 
-    def _forward(self, tokens, past):
+    def _forward(self, job, tokens, past):
         # The cache is the fourth argument, whose name differs between releases of transformers.
-        return self.model(torch.tensor([tokens]), None, None, past).logits[0, -1].float()
+        model = self.adapters[job.settings["model"]] if job.settings.get("model") else self.model
+        return model(torch.tensor([tokens]), None, None, past).logits[0, -1].float()
 
     def _prefix(self, job):
         whole = (len(job.prompt) - 1) // BLOCK * BLOCK
@@ -202,7 +209,7 @@ class Server:
         if key not in self.cache:
             self.cache[key] = transformers.DynamicCache()
             if whole:
-                self._forward(job.prompt[:whole], self.cache[key])
+                self._forward(job, job.prompt[:whole], self.cache[key])
         return copy.deepcopy(self.cache[key]), job.prompt[whole:]
 
     def _choose(self, job, raw, random):
@@ -243,11 +250,49 @@ class Vllm(Server):
     name = "vllm"
     GENERATE, PAUSE, LOAD, RESUME = "/v1/completions", "/pause", "/collective_rpc", "/resume"
     RESET = "/reset_prefix_cache"
+    max_lora_rank = 0  # without --enable-lora
+    sleeping = False
+    adapters = MappingProxyType({})
 
     @property
     def routes(self):
         control = {self.PAUSE: "pause", self.LOAD: "call", self.RESUME: "resume", self.RESET: "reset"}
-        return {self.GENERATE: "generate"} | ({} if "no_control" in self.faults else control)
+        control |= {"/sleep": "sleep", "/wake_up": "wake_up", "/is_sleeping": "is_sleeping"}
+        adapters = {"/v1/load_lora_adapter": "load_adapter", "/v1/unload_lora_adapter": "unload_adapter"}
+        routes = {self.GENERATE: "generate"} | (adapters if self.max_lora_rank else {})
+        return routes | ({} if "no_control" in self.faults else control)
+
+    def sleep(self, *_):
+        self.pause()
+        if "never_sleeps" not in self.faults:
+            self.cache.clear()
+            self.sleeping = True
+        return {"status": "sleeping", "level": 1}
+
+    def wake_up(self, *_):
+        if "wakes_blank" in self.faults:
+            self.model.lm_head.weight.data.normal_()
+        self.sleeping = False
+        self.resume()
+        return {"status": "awake", "tags": None}
+
+    def is_sleeping(self, *_):
+        return {"is_sleeping": self.sleeping}
+
+    def load_adapter(self, body, _):
+        name, folder = body["lora_name"], body["lora_path"]
+        if name in self.adapters:
+            raise Refusal(400, {"error": {"message": f"The lora adapter '{name}' has already been loaded."}})
+        adapted = peft.PeftModel.from_pretrained(copy.deepcopy(self.model), folder)
+        if adapted.peft_config["default"].r > self.max_lora_rank:
+            raise Refusal(500, {"error": {"message": "LoRA rank is greater than max_lora_rank"}})
+        self.adapters = self.adapters | {name: adapted.merge_and_unload()}
+        return b"Success"
+
+    def unload_adapter(self, body, _):
+        if self.adapters.pop(body["lora_name"], None) is None:
+            raise Refusal(404, {"error": {"message": "The lora adapter cannot be found."}})
+        return b"Success"
 
     def guards(self, path):
         return path.startswith("/v1")
@@ -261,6 +306,9 @@ class Vllm(Server):
             raise Refusal(400, {"error": {"message": "stop: at most 4 items"}})
         if body.get("temperature", 1) > 2:
             raise Refusal(400, {"error": {"message": "temperature must be in [0, 2]"}})
+        if body.get("model") and body["model"] not in self.adapters:
+            raise Refusal(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
+        self.broken |= self.sleeping  # Its weights are not on the GPU.
         self.broken |= len(body.get("logit_bias") or ()) > 1024
         if self.broken:
             raise Refusal(500, {"error": {"message": "EngineCore encountered an issue"}})

@@ -234,6 +234,14 @@ class Recipe(Config):
             raise ValueError("eval.min_gain needs eval.patience")
         if self.rollout.cache_tokens and self.engine:
             raise ValueError("rollout.cache_tokens has no effect with [engine]; the server has its own cache")
+        if self.engine and not self.engine.url and self.cluster:
+            raise ValueError(
+                "with [cluster], Ray deals out the GPUs, so start the server and give engine.url"
+            )
+        if self.engine and self.engine.take_turns and self.rollout.max_staleness:
+            raise ValueError(
+                "engine.take_turns cannot sample during the update, as rollout.max_staleness asks"
+            )
         if self.lora and self.lora.quantize and (self.engine or (self.cluster and self.cluster.learners > 1)):
             other = "[engine], whose server would run" if self.engine else "several learners, which shard"
             raise ValueError(f"lora.quantize does not work with {other} the weights unquantized")

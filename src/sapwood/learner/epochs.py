@@ -5,7 +5,8 @@ happens.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from sapwood.protocols import Emit, LearningRates, Metrics, Objective, Target
 
@@ -15,6 +16,9 @@ _SUMMED = ("update_passes", "optimizer_steps", "seconds_optimizer")
 
 class BaseLearner(ABC):
     """A learner that splits an update into `begin`, which prepares it, and one call of `epoch` per epoch."""
+
+    # A server that shares the learner's GPU replaces this, to sleep during each update.
+    device_turn: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @abstractmethod
     def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
@@ -38,7 +42,12 @@ class BaseLearner(ABC):
 
         It stops early after an epoch that changed no weight. `tell` passes events on to the callbacks.
         """
-        emit = tell or (lambda *_, **__: None)
+        with self.device_turn() if targets else nullcontext():
+            return self._update(objective, targets, rates, tell or (lambda *_, **__: None))
+
+    def _update(
+        self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float, emit: Emit
+    ) -> Metrics:
         metrics = self.begin(objective, targets, rates)
         if not targets:
             return metrics

@@ -27,6 +27,16 @@ def is_plain_lora(module: nn.Module) -> bool:
     return base in PLAIN_LINEAR and not getattr(module, "lora_variant", True)
 
 
+def largest_rank(model: nn.Module) -> int | None:
+    """Returns the adapter's largest rank, or None unless all that trains is ordinary LoRA on hidden layers."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "base_layer")]
+    others = [name for name, one in model.named_parameters() if one.requires_grad and "lora_" not in name]
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    if not layers or others or head in layers or not all(map(is_plain_lora, layers)):
+        return None
+    return max(layer.r["default"] for layer in layers)
+
+
 def _lora_forward(layer: Any, x: Tensor) -> Tensor:
     """Computes a LoRA layer with one fused multiply-add.
 

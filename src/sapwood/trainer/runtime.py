@@ -13,10 +13,13 @@ from sapwood.algorithms.base import Algorithm, StageFacts
 from sapwood.cluster.connection import connected
 from sapwood.config.recipe import Recipe
 from sapwood.engines.base import Sampler
+from sapwood.engines.servers.managed import ManagedServer, ServedPolicy, find_program, start_server
+from sapwood.engines.servers.sampler import ServerSampler
 from sapwood.episode import Episode, EpisodeOrigin
 from sapwood.errors import BadInput
 from sapwood.learner import parameters
 from sapwood.models.base import TrainablePolicy, episode_logprobs
+from sapwood.models.lora import largest_rank
 from sapwood.policies.base import make_spec
 from sapwood.policies.causal import as_language_model, served_chat
 from sapwood.policies.learners import build_learner, load_policy
@@ -31,6 +34,7 @@ from sapwood.rollout.player import GroupPlayer, Player
 from sapwood.rollout.source import RolloutSource
 from sapwood.runs.terminal import Terminal
 from sapwood.trainer.inputs import StageInputs
+from sapwood.utils.pretrained import model_folder
 
 
 class StageRuntime:
@@ -45,7 +49,10 @@ class StageRuntime:
     player: GroupPlayer
     logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
 
-    def __init__(self, inputs: StageInputs, terminal: Terminal, stack: ExitStack) -> None:
+    def __init__(
+        self, inputs: StageInputs, terminal: Terminal, stack: ExitStack, samples_on_server: bool = True
+    ) -> None:
+        """`samples_on_server` is false where `[engine]` is ignored, as in `sapwood eval`."""
         self.inputs, self.terminal = inputs, terminal
         self._stack = stack.enter_context(ExitStack())
         self.spec = make_spec(inputs.recipe)
@@ -57,6 +64,8 @@ class StageRuntime:
         }
         for use in (use for use, is_used in needs_language_model.items() if is_used):
             as_language_model(self.spec, use)
+        if recipe.engine and not recipe.engine.url and samples_on_server:
+            find_program(recipe.engine)
         if inputs.program:
             served_chat(self.spec, "`agent`")
         inputs.warnings += self.spec.check_tasks(inputs.data)
@@ -157,9 +166,29 @@ class StageRuntime:
         recipe, policy = self.recipe, self._load(checkpoint)
         if recipe.engine is None:
             self._play_with(self.spec.sampler(policy, overlap=recipe.rollout.max_staleness > 0))
-        self.learner = build_learner(self.spec, policy, checkpoint)
+        self.learner = learner = build_learner(self.spec, policy, checkpoint)
         if recipe.engine is not None:
-            self._play_with(self._connect_to_server(policy.gap_tolerance))
+            managed = None if recipe.engine.url else self._start_server(policy)
+            server = self._connect_to_server(policy.gap_tolerance, managed)
+            self._play_with(server)
+            if managed and managed.takes_turns:
+                learner.device_turn = server.asleep
+
+    def _start_server(self, policy: Any) -> ManagedServer:
+        recipe = self.recipe
+        assert recipe.engine and recipe.model and recipe.rollout.context
+        served = ServedPolicy(
+            folder=model_folder(recipe.model, "model", weights=True),
+            precision=self.facts["precision"],
+            context=recipe.rollout.context,
+            device=policy.device,
+            trainable=sum(weight.numel() for weight in parameters.trainable(policy.model).values()),
+            lora_rank=largest_rank(policy.model.model),
+            samples_ahead=recipe.rollout.max_staleness > 0,
+        )
+        managed = start_server(recipe.engine, served, self.terminal.say)
+        self._stack.callback(managed.process.close)
+        return managed
 
     def _start_cluster(self, checkpoint: Path | None) -> None:
         recipe, inputs, warn = self.recipe, self.inputs, self.terminal.warn
@@ -191,9 +220,7 @@ class StageRuntime:
                 workers, samplers, scorers, inputs.ledger, self._longest_episode, warn
             )
 
-    def _connect_to_server(self, gap_tolerance: float) -> Sampler:
-        from sapwood.engines.servers.sampler import ServerSampler
-
+    def _connect_to_server(self, gap_tolerance: float, managed: ManagedServer | None = None) -> ServerSampler:
         recipe = self.recipe
         assert recipe.engine is not None and recipe.out is not None
         return ServerSampler(
@@ -204,6 +231,7 @@ class StageRuntime:
             recipe.rollout.temperature,
             gap_tolerance,
             recipe.rollout.context,
+            managed,
         )
 
     def _load(self, checkpoint: Path | None) -> TrainablePolicy:

@@ -80,7 +80,7 @@ def evaluate_saved(
 
         from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
 
-        runtime = StageRuntime(inputs, terminal, stack)
+        runtime = StageRuntime(inputs, terminal, stack, samples_on_server=False)
         runtime.start_sampling(None if subject.step is None else Checkpoints(run).path(subject.step))
         for notice in (*inputs.warnings, *runtime.notices):
             terminal.warn(notice)

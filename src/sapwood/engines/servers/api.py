@@ -19,6 +19,8 @@ PAUSING = "pausing for new weights"
 LOADING = "loading new weights"
 CLEARING = "clearing its cache"
 RESUMING = "resuming"
+SLEEPING = "leaving the GPU to the learner"
+WAKING = "taking the GPU back"
 
 # These go with every request, or the server would fill them in from the model's generation_config.json.
 UNTRUNCATED = {
@@ -100,3 +102,10 @@ class ServerApi(ABC):
     @abstractmethod
     async def resume(self, phase: str = RESUMING, seconds: float | None = None) -> None:
         """Lets a paused server take requests again."""
+
+    async def sleep(self) -> None:
+        """Frees the server's GPU memory. Only a server that takes turns needs this and `wake`."""
+        raise NotImplementedError
+
+    async def wake(self) -> None:
+        raise NotImplementedError

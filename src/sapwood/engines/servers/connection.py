@@ -33,9 +33,13 @@ class ServerError(RunFailed):
 class Connection:
     """The HTTP link to the server that `[engine]` names. It uses no proxy, and never retries a request."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.config = config
-        key = os.environ.get(config.key_env, "").strip() if config.key_env else ""
+    def __init__(
+        self, config: EngineConfig, key: str = "", diagnosis: Callable[[], str] | None = None
+    ) -> None:
+        """`key` and `diagnosis` are for a server that Sapwood has started. The second reads its log."""
+        assert config.url is not None
+        self.config, self._url, self._diagnosis = config, config.url, diagnosis
+        key = os.environ.get(config.key_env, "").strip() if config.key_env else key
         if config.key_env and not re.fullmatch(r"[!-~]+", key):
             raise BadInput("engine.key_env: the variable that it names is not set, or does not hold a key")
         # No connection is used twice, because a server that closes an idle one at the wrong moment
@@ -59,7 +63,7 @@ class Connection:
         seconds = min(seconds or self.config.timeout, self.config.timeout)
         method = "GET" if body is None else "POST"
         try:
-            response = await self._http.request(method, self.config.url + path, body, seconds=seconds)
+            response = await self._http.request(method, self._url + path, body, seconds=seconds)
         except HttpTimeout as failure:
             raise self.error(phase, f"{path} gave {failure} (engine.timeout)") from None
         except HttpConnectionFailed as failure:
@@ -78,7 +82,8 @@ class Connection:
     def error(self, phase: str, problem: str, status: int | None = None) -> ServerError:
         """Returns an error that names the server, what the run was doing, and the problem."""
         server = f"the {self.config.name} server at {self.config.url}"
-        return ServerError(f"{server}, while {phase}: {problem}", status)
+        log = f"\n{self._diagnosis()}" if self._diagnosis else ""
+        return ServerError(f"{server}, while {phase}: {problem}{log}", status)
 
     async def close(self) -> None:
         await self._http.close()

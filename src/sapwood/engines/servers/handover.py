@@ -13,7 +13,7 @@ _PREFIX = ".weights-"  # A run folder that holds only hidden names still counts 
 
 
 @contextlib.contextmanager
-def exported(learner: Learner, out: Path) -> Iterator[Path]:
+def exported(learner: Learner, out: Path, adapter: bool = False, bfloat16: bool = False) -> Iterator[Path]:
     """Yields a hidden folder in `out` that holds the learner's weights, and deletes it afterwards."""
     out = out.resolve()
     for left_by_a_killed_run in out.glob(f"{_PREFIX}*"):
@@ -23,7 +23,7 @@ def exported(learner: Learner, out: Path) -> Iterator[Path]:
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     try:
         folder.mkdir(parents=True)
-        learner.export(folder, prove=False)
+        learner.export(folder, adapter, prove=False, bfloat16=bfloat16)
         if not any(folder.glob("*.safetensors")):  # Loading from such a folder would break vLLM.
             raise RunFailed(f"the learner wrote no weights to {folder}; do all machines share that folder?")
         # The files may have been written as private, and the server may run as another user.

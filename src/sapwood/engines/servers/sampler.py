@@ -1,15 +1,19 @@
 """The sampler that asks a vLLM or SGLang server, and keeps that server's weights equal to the learner's."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from sapwood.engines.base import Generation, Request
 from sapwood.engines.servers.api import CONNECTING, ServerApi
 from sapwood.engines.servers.config import EngineConfig
 from sapwood.engines.servers.connection import Connection
 from sapwood.engines.servers.handover import exported
+from sapwood.engines.servers.managed import ManagedServer
 from sapwood.engines.servers.probe import Probe
 from sapwood.engines.servers.sglang import Sglang
 from sapwood.engines.servers.traffic import RequestScheduler
@@ -53,12 +57,21 @@ class ServerSampler:
         temperature: float,
         gap_tolerance: float,
         context: int | None = None,
+        managed: ManagedServer | None = None,
     ) -> None:
+        self._adapter_only = bool(managed and managed.takes_adapter)
+        self._in_bfloat16 = bool(managed and managed.is_bfloat16)
+        self._bytes_sent = 0
         self._learner = learner
         self._out = out
         head_size = files.config.get_text_config().vocab_size
         vocabulary = min(max(files.tokenizer.get_vocab().values()) + 1, head_size)
-        api = _APIS[config.name](Connection(config), range(vocabulary, head_size))
+        if managed:
+            started = config.model_copy(update={"url": managed.url})
+            connection = Connection(started, managed.key, managed.process.diagnosis)
+        else:
+            connection = Connection(config)
+        self._api = api = _APIS[config.name](connection, range(vocabulary, head_size))
         self._scheduler = RequestScheduler(api, files.tokenizer.decode, vocabulary)
         # This needs a separate event loop, because a tool may be blocking the run's when `load` is called.
         self._events = BackgroundLoop()
@@ -86,19 +99,30 @@ class ServerSampler:
     def load(self, weights: Mapping[str, Any], version: int) -> Metrics:
         """Brings the server up to the learner's weights, and returns the metrics of that update.
 
-        Only the emptiness of `weights` is used, as a sign that nothing changed. A server needs the whole
-        merged model, which the learner exports.
+        Only the emptiness of `weights` is used, as a sign that nothing changed. A server reads them from
+        files, which the learner exports.
         """
-        gap = None
+        gap, self._bytes_sent = None, 0
         if weights:
             self._send_weights()
             gap = self._verify()
         else:
             self._events.run(self._probe.require_unchanged())
-        return {"probe_gap": gap, **self._events.run(self._scheduler.release(version))}
+        counts = self._events.run(self._scheduler.release(version))
+        return {"probe_gap": gap, "bytes_sent": self._bytes_sent, **counts}
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        """Leaves the GPU to the learner within the block. No request may be running."""
+        self._events.run(self._api.sleep())
+        yield
+        torch.cuda.empty_cache()  # Otherwise torch would keep the update's memory from the server.
+        self._events.run(self._api.wake())
 
     def _send_weights(self) -> None:
-        with exported(self._learner, self._out) as folder:  # Sampling goes on during the export.
+        # Sampling goes on during the export.
+        with exported(self._learner, self._out, self._adapter_only, self._in_bfloat16) as folder:
+            self._bytes_sent = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
             self._events.run(self._scheduler.hold())
             self._events.run(self._probe.require_unchanged())  # Now it need not queue behind rollouts.
             self._events.run(self._scheduler.replace_weights(folder))

@@ -8,6 +8,7 @@ from sapwood.engines.servers.api import Segment, ServerApi
 from sapwood.utils.http import HttpResponse
 
 _MAX_STOP_STRINGS = 4
+_ADAPTER = "sapwood"
 
 
 def _read_segment(response: HttpResponse) -> Segment:
@@ -32,6 +33,7 @@ class Vllm(ServerApi):
     temperature_hint = "Start it with --logprobs-mode processed_logprobs"
     staleness_hint = " vLLM on a CPU never reloads a head that is tied to the embeddings; there, use [lora]."
     context_flag = "--max-model-len"
+    _adapter: str | None = None  # The name under which it holds the policy's adapter.
 
     async def generate(self, phase: str, request: Request, candidates: int = 0) -> Segment:
         # No seed is sent, because the CPU build crashes on concurrent requests that have one.
@@ -50,6 +52,7 @@ class Vllm(ServerApi):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "cache_salt": self.cache_salt,
+            **({"model": self._adapter} if self._adapter else {}),
         }
         return await self.connection.call(phase, "/v1/completions", body, _read_segment)
 
@@ -57,9 +60,37 @@ class Vllm(ServerApi):
         await self.connection.call(api.PAUSING, "/pause?mode=abort", {}, api.ignore)
 
     async def replace_weights(self, folder: Path) -> None:
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self.connection.call(api.LOADING, "/collective_rpc", body, api.ignore)
+        if (folder / "adapter_config.json").exists():
+            await self._replace_adapter(folder)
+        else:
+            body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            await self.connection.call(api.LOADING, "/collective_rpc", body, api.ignore)
         await self.connection.call(api.CLEARING, "/reset_prefix_cache", {}, api.require_success)
+
+    async def _replace_adapter(self, folder: Path) -> None:
+        # With `load_inplace`, vLLM would read the folder again for later requests, and it is soon deleted.
+        if self._adapter:
+            body = {"lora_name": self._adapter}
+            await self.connection.call(api.LOADING, "/v1/unload_lora_adapter", body, api.ignore)
+        self._adapter = _ADAPTER
+        body = {"lora_name": _ADAPTER, "lora_path": str(folder)}
+        await self.connection.call(api.LOADING, "/v1/load_lora_adapter", body, api.ignore)
+
+    async def sleep(self) -> None:
+        """At level 1 it keeps its weights in the host's memory, and drops its cache."""
+        await self.connection.call(api.SLEEPING, "/sleep?level=1", {}, api.ignore)
+        await self._require_sleeping(api.SLEEPING, True)
+
+    async def wake(self) -> None:
+        await self.connection.call(api.WAKING, "/wake_up", {}, api.ignore)
+        await self._require_sleeping(api.WAKING, False)
+
+    async def _require_sleeping(self, phase: str, expected: bool) -> None:
+        def check(response: HttpResponse) -> None:
+            if response.json()["is_sleeping"] is not expected:
+                raise ValueError
+
+        await self.connection.call(phase, "/is_sleeping", None, check)
 
     async def resume(self, phase: str = api.RESUMING, seconds: float | None = None) -> None:
         await self.connection.call(phase, "/resume", {}, api.ignore, seconds)
