@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev,hub,openenv,qlora,ray,tensorboard,wandb,bench
 
-.PHONY: install quickstart test lint
+WHEELS ?= wheels
+GPU_PYTHON_VERSION ?= $(shell $(PYTHON) -c "import sys; print(*sys.version_info[:2], sep='.')")
+
+.PHONY: install quickstart test lint gpu gpu-wheels
 
 install: .venv/.extras
 
@@ -19,6 +22,12 @@ lint: .venv/.extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu:
+	PYTHON=$(PYTHON) REHEARSE=$(REHEARSE) bash benchmarks/gpu/run.sh $(WHEELS)
+
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu/download.py $(WHEELS) $(GPU_PYTHON_VERSION)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -72,12 +72,15 @@ def profile(ours: dict) -> str:
     )
 
 
-def compare(name: str, job: dict, settings: list[str]) -> None:
+def compare(name: str, job: dict, settings: list[str]) -> str:
+    """Prints each trainer's times, and returns a row of the table, against TRL's fastest setting."""
     if not (ours := measure(job | {"setting": None})):
         sys.exit(1)
     show(name, "Sapwood", ours, profile(ours))
+    results = {}
     for setting in settings:
         if theirs := measure(job | {"setting": setting, "prompts": ours["order"]}):
+            results[setting] = theirs
             speed, memory = typical(theirs) / typical(ours), ours["peak_gb"] / theirs["peak_gb"]
             show(
                 name,
@@ -85,6 +88,19 @@ def compare(name: str, job: dict, settings: list[str]) -> None:
                 theirs,
                 f"Sapwood: {speed:.1f} times the speed, {memory:.0%} of the memory",
             )
+    parts = [typical(ours, f"seconds_{part}") for part in ("sampling", "update", "optimizer")]
+    row = (
+        f"| `{name}` | {parts[0]:.2f}, {parts[1] - parts[2]:.2f}, {parts[2]:.2f} s | {typical(ours):.2f} s |"
+    )
+    if not results:
+        if settings:
+            sys.exit(1)
+        return f"{row} | | {ours['peak_gb']:.1f} GB |"
+    setting, best = min(results.items(), key=lambda item: typical(item[1]))
+    return (
+        f"{row} {typical(best):.2f} s, {setting} | {typical(best) / typical(ours):.1f} times | "
+        f"{ours['peak_gb']:.1f} of {best['peak_gb']:.1f} GB |"
+    )
 
 
 def main() -> None:
@@ -102,7 +118,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, help="in each step; by default 2, or 1 for `document`")
     parser.add_argument("--attempts", type=int, default=ATTEMPTS)
     options = parser.parse_args()
-    steps = options.steps + 1
+    steps, rows = options.steps + 1, []
     for name in options.workloads:
         workload = WORKLOADS[name]
         tasks = options.tasks or workload.tasks
@@ -125,7 +141,9 @@ def main() -> None:
                 "attempts": options.attempts,
                 "device": options.device,
             }
-            compare(name, job, options.trl)
+            rows.append(compare(name, job, options.trl))
+    print("\n| Workload | Sampling, update, optimizer | Sapwood | TRL's fastest | Speed-up | Peak memory |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,10 +20,11 @@ SCHEMAS = [
     schema(change_address, order_id=ORDER_ID, city={"type": "string", "description": "The new city."}),
 ]
 TOOLS = [{"type": "function", "function": function} for function in SCHEMAS]
+HTTP_CLIENT = openai.DefaultHttpxClient()  # A new one for each episode would load all certificates again.
 
 
 def run(task, model):
-    client = openai.OpenAI(base_url=model.base_url, api_key=model.api_key)
+    client = openai.OpenAI(base_url=model.base_url, api_key=model.api_key, http_client=HTTP_CLIENT)
     messages = [{"role": "system", "content": INSTRUCTIONS}, *task.messages]
     while True:
         response = client.chat.completions.create(model=model.name, messages=messages, tools=TOOLS)

@@ -9,10 +9,12 @@ import sys
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ray.exceptions import RayTaskError
 
 import sapwood
 from sapwood.cluster import code
-from sapwood.cluster.worker_group import WorkerHandle
+from sapwood.cluster.worker import interface_with
+from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.cluster.worker_setup import loading_rounds
 from sapwood.errors import BadInput
 from sapwood.learner.fsdp import deal
@@ -117,3 +119,16 @@ def test_without_ray_the_install_line_is_given(settings_for, monkeypatch):
     )
     with pytest.raises(BadInput, match=r'\[cluster\] needs the `ray` extra.*pip install "sapwood\[ray\]"'):
         sapwood.train(**settings_for(cluster={"learners": 2}))
+
+
+def test_an_unexpected_error_on_a_worker_is_reported_with_its_node_and_traceback():
+    worker = WorkerHandle("sampler 0", False, True, {}, node="10.0.0.2")
+    trace = "Traceback (most recent call last):\nRuntimeError: connection refused"
+    error = RayTaskError("join", trace, RuntimeError("connection refused")).as_instanceof_cause()
+    message = str(WorkerGroup([worker], 1).record_error(worker, "connecting", error))
+    assert message.startswith("sampler 0 on 10.0.0.2 failed while connecting")
+    assert "RuntimeError: connection refused" in message and "\x1b" not in message
+
+
+def test_a_nodes_interface_is_found_by_its_address():
+    assert interface_with("127.0.0.1") in ("lo", "lo0") and interface_with("192.0.2.77") is None

@@ -12,6 +12,7 @@ import sapwood
 from sapwood.engines.base import Request
 from sapwood.engines.decoding import SequenceState
 from sapwood.engines.local import LocalSampler
+from sapwood.models.attention import fused
 from support import tiny
 from support.batches import objective, policy_for, random_groups, sampled_by, sgd_step
 
@@ -94,3 +95,22 @@ def test_a_run_on_the_gpu_trains_resumes_and_exports(settings_for, lora, optimiz
     run = sapwood.train(**settings | {"steps": 3})
     assert (run.status, run.summary["steps"]) == ("finished", 3)
     assert json.loads((run.path / "manifest.json").read_text())["hardware"]["device"].startswith("cuda")
+
+
+@needs_gpu
+def test_flex_attention_passes_its_own_check_on_the_gpu(models):
+    """The heads are as wide as a real model's, since the kernel refuses very narrow ones."""
+    folder = models("qwen3", head_dim=64)
+    plain = tiny.plain_model(folder)
+    policy, asked = policy_for(folder, "cuda", precision="bfloat16"), drafts(6)
+    sample(policy, asked)
+    for draft in asked:
+        expected = tiny.plain_logprobs(plain, draft.request.prompt, draft.reply().tokens, 0.7)
+        assert np.abs(expected.detach().numpy() - draft.logprobs).max() < 0.1
+    groups = sampled_by(plain, random_groups(system=300))
+    ours, theirs = (
+        torch.cat([change.flatten().cpu() for change in sgd_step(one, objective(), groups)[0].values()])
+        for one in (policy, policy_for(folder))
+    )
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+    assert [problem for variant, problem in fused.verdicts.items() if variant.width == 64] == [None] * 3

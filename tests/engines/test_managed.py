@@ -193,3 +193,11 @@ def test_the_server_gets_a_second_gpu_or_what_the_learner_leaves(monkeypatch, gp
         placement.memory_share,
         placement.takes_turns,
     ) == expected
+
+
+@pytest.mark.parametrize(
+    ("program", "added"),
+    [("vllm", "serve m"), ("vllm serve", "m"), ("python -m vllm.entrypoints.openai.api_server", "--model m")],
+)
+def test_a_command_may_name_the_program_or_the_module(program, added):
+    assert " ".join(managed._serving(program.split(), Path("m"))) == f"{program} {added}"

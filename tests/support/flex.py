@@ -41,5 +41,6 @@ def use(monkeypatch, stand_in=kernel):
     """Makes the CPU take the GPU's fused path. Returns the verdicts on it, which begin empty."""
     monkeypatch.setattr(flex, "kernel", stand_in)
     monkeypatch.setattr(fused, "FUSED_DEVICES", ("cpu",))
+    monkeypatch.setattr(fused, "_NARROWEST", 1)
     monkeypatch.setattr(fused, "verdicts", {})
     return fused.verdicts

@@ -129,9 +129,12 @@ def local_cluster(cpus: int) -> Iterator[str]:
 def _joined(address: str) -> Iterator[None]:
     """Connects this process to a running cluster for the length of the block."""
     host, _, port = address.rpartition(":")
+    node_options = {}
     if address != "auto":
         try:  # The address is tried first, because Ray would keep trying a wrong one for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as connection:
+                # Otherwise Ray would find this node's address by the route to a public one.
+                node_options = {"_node_ip_address": connection.getsockname()[0]}
         except (OSError, OverflowError) as error:
             raise BadInput(f"cluster.address: nothing answers at {address}: {error}") from None
     is_local = is_loopback(host)
@@ -146,7 +149,8 @@ def _joined(address: str) -> Iterator[None]:
     # a new cluster with Ray's defaults.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = not is_local
     ray._private.auto_init_hook.enable_auto_connect = False
-    node_options = {"_node_ip_address": "127.0.0.1"} if is_local else {}
+    if is_local:
+        node_options = {"_node_ip_address": "127.0.0.1"}
     try:
         ray.init(address, logging_level="error", **node_options)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:

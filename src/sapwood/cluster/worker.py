@@ -50,6 +50,12 @@ class Rendezvous:
     port: int = 0
 
 
+def interface_with(address: str) -> str | None:
+    """Returns the name of this node's network interface that has the address."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(one.address == address for one in own)), None)
+
+
 class Worker:
     """`WorkerSetup` calls the methods up to `build`, in the order in which they stand here."""
 
@@ -61,6 +67,9 @@ class Worker:
         self._address = ray.util.get_node_ip_address()
         if is_loopback(self._address):
             os.environ |= COLLECTIVES_ON_LOOPBACK
+        elif interface := interface_with(self._address):
+            # Otherwise gloo would use the address of the host's name, which is often loopback.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         # Ray would print every worker's progress bars in the launcher's terminal.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         self._temp_folder = None

@@ -1,5 +1,6 @@
 """Reserves resources on the cluster, starts the workers, and calls them with a deadline."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -19,6 +20,7 @@ _PLACEMENT_SECONDS = 30.0
 _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 3.0
 _CLOSE_SECONDS = 25.0
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(eq=False)
@@ -156,7 +158,7 @@ class WorkerGroup:
         elif isinstance(cause, OSError):
             failure = OSError(f"{worker}, while {phase}: {cause}")
         else:
-            trace = redact(error.traceback_str).strip()  # type: ignore[attr-defined]
+            trace = redact(_COLOUR.sub("", str(error))).strip()
             failure = RunFailed(f"{worker} failed while {phase}:\n{trace}")
         return self._record_failure([worker], failure)
 

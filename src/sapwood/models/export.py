@@ -42,7 +42,10 @@ def export_model(
     with live.own_attention():
         if adapter:
             wrapper.peft_config["default"].base_model_name_or_path = files.name
-            wrapper.save_pretrained(folder, save_embedding_layers=False)
+            weights = wrapper.state_dict()
+            if bfloat16:
+                weights = {name: one.bfloat16() if "lora_" in name else one for name, one in weights.items()}
+            wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=weights)
         else:
             model = live.model if wrapper is None else _merged(wrapper)
             if bfloat16:  # This is not the default, since rounding undoes the smallest steps of training.

@@ -100,6 +100,13 @@ def place(config: EngineConfig, policy: ServedPolicy) -> Placement:
     return Placement({"CUDA_VISIBLE_DEVICES": names[own]}, share, takes_turns)
 
 
+def _serving(program: list[str], folder: Path) -> list[str]:
+    """Adds the model to the command, which runs the server's program or, with `python -m`, its module."""
+    if program[-1].endswith((".api_server", ".launch_server")):
+        return [*program, "--model" if program[-1].endswith(".api_server") else "--model-path", str(folder)]
+    return [*program, *([] if program[-1] == "serve" else ["serve"]), str(folder)]
+
+
 def _vllm_flags(policy: ServedPolicy, placement: Placement, takes_adapter: bool) -> list[str]:
     flags = ["--max-model-len", str(policy.context), "--disable-uvicorn-access-log"]
     flags += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
@@ -141,9 +148,7 @@ def start_server(config: EngineConfig, policy: ServedPolicy, say: Callable[[str]
     variables["PATH"] = os.pathsep.join([str(Path(program[0]).parent), os.environ.get("PATH", os.defpath)])
     address = ["--host", "127.0.0.1", "--port", str(port)]
     command = [
-        *program,
-        "serve",
-        str(policy.folder),
+        *_serving(program, policy.folder),
         "--dtype",
         policy.precision,
         *flags,

@@ -18,6 +18,7 @@ from sapwood.models.tree import Tree
 from sapwood.utils.pretrained import first_line
 
 FUSED_DEVICES = ("cuda",)
+_NARROWEST = 16  # The kernel takes no narrower heads.
 _TOLERANCE = 0.03  # Of the result's norm. Rounding to bfloat16 explains under 0.01.
 _log = logging.getLogger("sapwood")
 
@@ -50,7 +51,7 @@ def try_fused(
     query, key, value = states
     if not has_fused_path(query) or query.dtype != torch.bfloat16:
         return None
-    if options.softcap or options.sinks is not None:
+    if options.softcap or options.sinks is not None or query.shape[2] < _NARROWEST:
         return None
     use: Any = "decoding" if is_decoding else "training" if torch.is_grad_enabled() else "prompts"
     variant = Variant(use, query.device, query.shape[1], *key.shape[1:], value.shape[2])
