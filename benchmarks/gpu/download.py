@@ -9,8 +9,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-PACKAGES = """accelerate annotated-types docstring-parser hypothesis iniconfig peft pluggy psutil pydantic pytest
-pytest-timeout scipy sortedcontainers tenacity tomli-w trl typing-inspection"""
+PACKAGES = """accelerate annotated-types docstring-parser hypothesis iniconfig math-verify peft pluggy psutil
+pydantic pytest pytest-timeout scipy sortedcontainers tenacity tomli-w trl typing-inspection"""
 PLATFORMS = ("manylinux2014_x86_64", "manylinux_2_27_x86_64", "manylinux_2_28_x86_64")
 
 

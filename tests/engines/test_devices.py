@@ -85,16 +85,16 @@ def test_gradients_and_samples_agree_with_float32_on_the_cpu(
     assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 @pytest.mark.parametrize(("optimizer", "staleness"), [("adamw", 0), ("muon", 1)])
-def test_a_run_on_the_gpu_trains_resumes_and_exports(settings_for, lora, optimizer, staleness):
-    settings = settings_for(device="auto", lora=lora, optimizer={"name": optimizer})
+def test_a_run_trains_resumes_and_exports(settings_for, device, lora, optimizer, staleness):
+    settings = settings_for(device=device, lora=lora, optimizer={"name": optimizer})
     settings["rollout"]["max_staleness"] = staleness
     sapwood.train(**settings | {"steps": 2})
     run = sapwood.train(**settings | {"steps": 3})
     assert (run.status, run.summary["steps"]) == ("finished", 3)
-    assert json.loads((run.path / "manifest.json").read_text())["hardware"]["device"].startswith("cuda")
+    assert json.loads((run.path / "manifest.json").read_text())["hardware"]["device"].startswith(device)
 
 
 @needs_gpu

@@ -22,7 +22,7 @@ from sapwood.models.logprobs import chosen_logprobs
 from sapwood.models.network import Network
 from sapwood.models.packing import Packing, pack_episodes
 from sapwood.models.prefix import SharedPrefix
-from sapwood.models.quantized import is_quantized
+from sapwood.models.quantized import is_quantized, weight_count
 from sapwood.models.rotary import LONG, mark, readings
 from sapwood.models.tree import Branch, Tree, shared_length
 from sapwood.utils.hardware import Precision, choose_dtype, compute_in, keep_freed_memory, return_free_memory
@@ -204,7 +204,7 @@ class CausalPolicy:
             "device": str(self.device),
             "precision": str(self.dtype).removeprefix("torch."),
             "packing": "plain batches" if self.model.why_no_tree else "prefix tree",
-            "parameters": sum(parameter.numel() for parameter in parameters),
+            "parameters": weight_count(self.model),
             "trainable": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         }
 

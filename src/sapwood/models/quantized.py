@@ -75,6 +75,15 @@ def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(layer, Nf4Linear) for layer in model.modules())
 
 
+def weight_count(model: nn.Module) -> int:
+    """Returns the number of weights, in which a quantized layer counts as its original does."""
+    count = sum(parameter.numel() for parameter in model.parameters())
+    for layer in model.modules():
+        if isinstance(layer, Nf4Linear):
+            count += layer.in_features * layer.out_features - layer.packed.numel() - layer.scales.numel()
+    return count
+
+
 def restore(model: nn.Module, original: nn.Module, linear_class: type[nn.Linear]) -> None:
     """Gives each `Nf4Linear` its weight from the original model, and makes it a `linear_class` again."""
     for name, layer in model.named_modules():

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import psutil
+
 from sapwood.runs.terminal import duration
 from sapwood.trainer.evaluation import worst_cost
 from sapwood.trainer.findings import Finding
@@ -17,6 +19,16 @@ class TrialTimes:
     groups: int  # How many groups the trial had.
     step: float  # The seconds that a whole step would take.
     group: float  # The seconds that one group took to sample.
+
+
+def _export_bytes(runtime: "StageRuntime") -> int:
+    """Returns the host memory in use while the export is written and loaded again, which a trial leaves out."""
+    from sapwood.utils.hardware import return_free_memory  # This imports torch.
+
+    return_free_memory()
+    lora = runtime.recipe.lora
+    per_weight = 6 if lora and lora.quantize else 4  # A float32 copy, and for QLoRA the original layers.
+    return psutil.Process().memory_info().rss + per_weight * runtime.facts.get("parameters", 0)
 
 
 def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: float) -> Iterator[Finding]:
@@ -37,8 +49,10 @@ def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: f
 
     device = runtime.facts["device"]
     peak, size = runtime.learner.memory()
-    text = f"Memory: a trial step peaked at {peak / 1e9:.1f} GB of {size / 1e9:.0f} GB on {device}."
     advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
+    if device == "cpu" and recipe.cluster is None and (for_export := _export_bytes(runtime)) > peak:
+        peak, advice = for_export, " That is for the export, so the checkpoints would be saved before it."
+    text = f"Memory: the run will peak at about {peak / 1e9:.1f} GB of {size / 1e9:.0f} GB on {device}."
     yield Finding("ok", text) if peak < 0.8 * size else Finding("warning", text + advice)
 
     episodes = recipe.steps * recipe.rollout.prompts * recipe.rollout.group_size + eval_episodes
