@@ -1,7 +1,7 @@
 """Completes the folder of packages for `make gpu`: it registers Sapwood, and stands in for `datasets`.
 
-TRL imports `datasets`, which with its dependencies is larger than all the other wheels together. The benchmark
-only needs a list of rows from it.
+TRL imports `datasets`, pandas and pyarrow, which are larger than all the other wheels together. The benchmark
+needs only a list of rows from the first, and nothing from the others.
 """
 
 import importlib.util
@@ -37,6 +37,13 @@ def register(site, name, version):
 if __name__ == "__main__":
     site = Path(sys.argv[1])
     register(site, "sapwood", tomllib.loads(Path("pyproject.toml").read_text())["project"]["version"])
-    if importlib.util.find_spec("datasets") is None:
+    missing = [name for name in ("datasets", "pandas", "pyarrow") if importlib.util.find_spec(name) is None]
+    if "datasets" in missing:
         register(site, "datasets", "4.0.0")
         (site / "datasets.py").write_text(DATASETS)
+    for name, module in (("pandas", "pandas"), ("pyarrow", "pyarrow/compute"), ("pyarrow", "pyarrow/types")):
+        if name in missing:
+            (site / module).mkdir(parents=True)
+            (site / module / "__init__.py").touch()
+    if "pyarrow" in missing:
+        (site / "pyarrow" / "__init__.py").write_text("class Table: ...\n")

@@ -1,5 +1,6 @@
 """The policy for causal language models, which packs episodes into prefix trees and scores their tokens."""
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -366,6 +367,7 @@ class CausalPolicy:
             network, wrapper = with_original_weights(network, wrapper, self.files)
         export_model(network, wrapper, self.files, folder, adapter, bfloat16)
         if prove:
+            gc.collect()  # The merged copy refers to itself, and must be gone before the export is loaded.
             return_free_memory()
             prove_export(network, self.files, folder, adapter)
 
