@@ -41,9 +41,9 @@ if __name__ == "__main__":
     if "datasets" in missing:
         register(site, "datasets", "4.0.0")
         (site / "datasets.py").write_text(DATASETS)
-    for name, module in (("pandas", "pandas"), ("pyarrow", "pyarrow/compute"), ("pyarrow", "pyarrow/types")):
-        if name in missing:
-            (site / module).mkdir(parents=True)
-            (site / module / "__init__.py").touch()
+    if "pandas" in missing:
+        (site / "pandas.py").touch()
     if "pyarrow" in missing:
-        (site / "pyarrow" / "__init__.py").write_text("class Table: ...\n")
+        (site / "pyarrow").mkdir()
+        for name in ("__init__", "compute", "parquet", "types"):
+            (site / "pyarrow" / f"{name}.py").write_text("Array = Table = object\n")
