@@ -42,8 +42,8 @@ if __name__ == "__main__":
         register(site, "datasets", "4.0.0")
         (site / "datasets.py").write_text(DATASETS)
     if "pandas" in missing:
-        (site / "pandas.py").touch()
+        (site / "pandas.py").write_text("DataFrame = Series = type('Absent', (), {})\n")
     if "pyarrow" in missing:
         (site / "pyarrow").mkdir()
         for name in ("__init__", "compute", "parquet", "types"):
-            (site / "pyarrow" / f"{name}.py").write_text("Array = Table = object\n")
+            (site / "pyarrow" / f"{name}.py").write_text("Array = Table = type('Absent', (), {})\n")

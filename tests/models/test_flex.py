@@ -5,12 +5,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import flex_attention
 
 import sapwood
 from sapwood.engines.cache import PrefixCache
 from sapwood.engines.scheduler import ForwardPass
-from sapwood.models.attention import PAGE_SIZE, flex, fused
+from sapwood.models.attention import PAGE_SIZE, AttentionOptions, PageTable, flex, fused
 from sapwood.models.attention.kernel import NO_WINDOW
 from sapwood.models.tree import Tree
 from support import flex as stand_in
@@ -62,7 +61,7 @@ def test_a_page_table_shows_each_sequence_its_own_keys_in_the_pool(paths, window
 def test_torchs_own_unfused_flex_attention_takes_these_shapes_and_agrees(use, monkeypatch):
     def unfused(query, key, value, **options):
         key, value = (one.expand(len(query), -1, -1, -1) for one in (key, value))
-        return flex_attention(query, key, value, enable_gqa=True, **options)
+        return flex._flex(query, key, value, **options)
 
     monkeypatch.setattr(flex, "kernel", unfused)
     assert fused._gap_to_plain(fused.Variant(use, CPU, 4, 2, 16, 16)) < 0.01
@@ -124,3 +123,24 @@ def test_a_kernel_that_differs_or_raises_gives_way(settings_for, monkeypatch, ca
     assert train(settings_for)["logprob_gap"] < 0.02
     assert {variant.use for variant, problem in verdicts.items() if problem} == uses
     assert all(caplog.text.count(f"not used for {use}, because {cause}") == 1 for use in uses)
+
+
+def test_the_compiler_traces_each_use_once_for_all_sizes_and_keeps_the_tile_size_constant(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: [
+            next(one for one in inputs if isinstance(one, torch.Tensor) and one.dim() == 4)
+        ]
+
+    monkeypatch.setattr(flex, "_compiled", lambda: compiled)
+    compiled = torch.compile(flex._flex, dynamic=True, fullgraph=True, backend=backend)
+    for rows, pages, window in [(3, 8, NO_WINDOW), (5, 11, 90), (7, 23, NO_WINDOW)]:
+        first, pools = np.arange(rows), torch.zeros(2, pages * PAGE_SIZE, 2, 16).unbind()
+        table = PageTable(PAGE_SIZE, first, 0 * first, 1 + 0 * first, first)
+        flex.FlexPages(table, CPU).attend(torch.zeros(rows, 4, 16), *pools, AttentionOptions(window, 0.25))
+        tree = Tree.grow([np.zeros(pages * 50), np.ones(rows)])
+        states = [torch.zeros(len(tree.tokens), heads, 16) for heads in (4, 2, 2)]
+        flex.FlexTree(tree.branches, CPU).attend(*states, AttentionOptions(window, 0.25))
+    assert len(graphs) == 2 and f"'BLOCK_N': {PAGE_SIZE}," in graphs[0].code

@@ -31,9 +31,9 @@ def dense_mask(mask):
     return is_seen | by_token(mask.full_kv_num_blocks, mask.full_kv_indices)
 
 
-def kernel(query, key, value, block_mask, scale, kernel_options=None):
+def kernel(query, key, value, mask, scale, paged):
     key, value = (one.expand(len(query), -1, -1, -1) for one in (key, value))
-    mask = dense_mask(block_mask)
+    mask = dense_mask(mask)
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
 

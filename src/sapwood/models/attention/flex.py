@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from sapwood.models.attention.blocks import visibility
 from sapwood.models.attention.kernel import NO_WINDOW, AttentionOptions
-from sapwood.models.attention.pages import PageTable
+from sapwood.models.attention.pages import PAGE_SIZE, PageTable
 from sapwood.models.tree import Branch
 from sapwood.utils.transfer import all_to_device, to_device
 
@@ -24,16 +25,30 @@ BLOCK = 128
 _MOST_COMPILATIONS = 64
 
 
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, paged: bool
+) -> Any:
+    # A tile of keys must not reach into the next page. As an argument, this size would be made a variable.
+    options: Any = {"BLOCK_N": PAGE_SIZE} if paged else None
+    return flex_attention(query, key, value, None, mask, scale, enable_gqa=True, kernel_options=options)
+
+
 @cache
 def _compiled() -> Callable[..., Any]:
     # With `fullgraph`, what cannot be compiled raises. Otherwise it would run unfused, in quadratic memory.
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    return torch.compile(_flex, dynamic=True, fullgraph=True)
 
 
-def kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, paged: bool
+) -> Tensor:
     """The inputs and the output have the shape [batch, heads, tokens, width]."""
-    with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
-        return _compiled()(query, key, value, enable_gqa=True, **options)
+    # With "duck" shapes, sizes that are equal by chance in the first call would have to stay equal.
+    with (
+        torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS),
+        shape_config.patch(use_duck_shape=False),
+    ):
+        return _compiled()(query, key, value, mask, scale, paged)
 
 
 def _padded_length(length: int) -> int:
@@ -96,7 +111,7 @@ class FlexTree:
             pad(one, (0, 0, 0, 0, 0, _padded_length(len(one)) - len(one)))[None].transpose(1, 2)
             for one in (query, key, value)
         )
-        output = kernel(query, key, value, block_mask=self.mask(options.window), scale=options.scaling)
+        output = kernel(query, key, value, mask=self.mask(options.window), scale=options.scaling, paged=False)
         return output[0, :, : self._query_count].transpose(0, 1)
 
 
@@ -104,13 +119,13 @@ class FlexPages:
     """A decoding pass. Each sequence is a batch of one query, whose blocks are its pages in the pool."""
 
     def __init__(self, table: PageTable, device: torch.device) -> None:
-        self._size, self._row_count = table.page_size, len(table.positions)
+        assert table.page_size == PAGE_SIZE
+        self._row_count = len(table.positions)
         rows = np.repeat(np.arange(self._row_count), table.page_counts)
         columns = np.arange(len(rows)) - np.repeat(
             np.cumsum(table.page_counts) - table.page_counts, table.page_counts
         )
         distances = table.positions[rows] - table.starts  # How far back each page begins.
-        self._widest = max(2, int(table.page_counts.max()))
         self._entries = all_to_device([rows, columns, table.pages, table.key_counts(), distances], device)
         self._counts = to_device(table.page_counts.astype(np.int32), device)
         self._masks: dict[tuple[int, int], BlockMask] = {}
@@ -122,39 +137,31 @@ class FlexPages:
 
     def _build_mask(self, window: int, pool_pages: int) -> BlockMask:
         rows, columns, pages, key_counts, distances = self._entries
-        size = self._size
 
-        def table(width: int, places: Tensor, values: Tensor) -> Tensor:
-            zeros = self._counts.new_zeros(self._row_count * width)
-            return zeros.scatter_(0, rows * width + places, values.int()).view(-1, width)
+        def table(places: Tensor, values: Tensor) -> Tensor:
+            zeros = self._counts.new_zeros(self._row_count * pool_pages)
+            return zeros.scatter_(0, rows * pool_pages + places, values.int()).view(-1, pool_pages)
 
         # For each sequence and page, the range of the page's keys that the sequence sees.
-        first = table(pool_pages, pages, (distances - window + 1).clamp(min=0))
-        end = table(pool_pages, pages, key_counts)
+        first = table(pages, (distances - window + 1).clamp(min=0))
+        end = table(pages, key_counts)
 
         def is_seen(row: Tensor, _head: Tensor, _query: Tensor, key: Tensor) -> Tensor:
-            page, offset = key // size, key % size
+            page, offset = key // PAGE_SIZE, key % PAGE_SIZE
             return (first[row, page] <= offset) & (offset < end[row, page])
 
         return BlockMask.from_kv_blocks(
             self._counts.view(-1, 1, 1),
-            table(self._widest, columns, pages).view(self._row_count, 1, 1, -1),
-            BLOCK_SIZE=(BLOCK, size),
+            table(columns, pages).view(self._row_count, 1, 1, -1),
+            BLOCK_SIZE=(BLOCK, PAGE_SIZE),
             mask_mod=is_seen,
-            seq_lengths=(1, pool_pages * size),
+            seq_lengths=(1, pool_pages * PAGE_SIZE),
             compute_q_blocks=False,  # Only a backward pass needs them.
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """`key` and `value` are the whole pools. All tensors have the shape [tokens, heads, width]."""
-        mask = self.mask(options.window, len(key) // self._size)
+        mask = self.mask(options.window, len(key) // PAGE_SIZE)
         key, value = (pool[None].transpose(1, 2) for pool in (key, value))
-        output = kernel(
-            query.contiguous()[:, :, None],
-            key,
-            value,
-            block_mask=mask,
-            scale=options.scaling,
-            kernel_options={"BLOCK_N": self._size},  # A tile of keys must not reach into the next page.
-        )
-        return output[:, :, 0]
+        query = query.contiguous()[:, :, None]
+        return kernel(query, key, value, mask=mask, scale=options.scaling, paged=True)[:, :, 0]
