@@ -77,9 +77,8 @@ def main(steps=3):
             episodes[name] = [read(path) for path in sorted(out.glob("episodes/train-*"))]
     for name, times in seconds.items():
         ratio = median(times) / median(seconds["environment"])
-        print(
-            f"{name}: {median(times):.1f} s a step ({' '.join(f'{one:.1f}' for one in times)}), {ratio:.2f} times"
-        )
+        steps = " ".join(f"{one:.1f}" for one in times)
+        print(f"{name}: {median(times):.1f} s a step ({steps}), {ratio:.2f} times")
         if agents[name]:
             report_tokens(episodes["environment"], episodes[name])
 

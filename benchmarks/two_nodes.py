@@ -37,11 +37,9 @@ def ip(*words):
 
 def run_node(number):
     """Runs within a host. Naming the address and the TPUs keeps Ray from asking anyone about them."""
-    from ray._private import ray_constants
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Otherwise its check of versions looks for a route to 8.8.8.8.
     place = {"gcs_address": HEAD} if number else {"gcs_server_port": 6379}
     parameters = RayParams(
         node_ip_address=ADDRESSES[number],
@@ -79,6 +77,8 @@ class Host:
         variables = {"HOME": "/tmp/home", "TMPDIR": "/tmp", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
         variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_metrics_collection": "0"}
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
+        # Otherwise parts of Ray would find their own address by looking for a route to a public one.
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         inside = ["ip", "netns", "exec", self.name, "unshare", "--uts", "--mount", "sh", "-c", setup]
         words = map(str, [*inside, self.private, *command])
         return subprocess.Popen(list(words), env=os.environ | variables, text=True, **options)

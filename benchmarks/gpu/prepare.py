@@ -11,6 +11,7 @@ from pathlib import Path
 
 DATASETS = """
 class Dataset(list):
+    cache_files = ()
     column_names = property(lambda self: list(self[0]))
     from_list = classmethod(lambda cls, rows: cls(rows))
 

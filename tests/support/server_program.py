@@ -1,7 +1,7 @@
 """Stands in for the `vllm` and `sglang` programs.
 
-The server itself runs in the test's process, which has imported torch already. This program tells that process
-its arguments and its environment, and then stays alive with a child of its own, as the real one does.
+The server itself runs in the test's process, which has imported torch already. This program tells that
+process its arguments and its environment, and then stays alive with a child, as the real one does.
 """
 
 import json

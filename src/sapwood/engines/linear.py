@@ -72,7 +72,7 @@ class Linear(nn.Module):
 
 
 class Quantized(nn.Module):
-    """A 4-bit layer with the interface of `Linear`. It keeps no converted copy, which would undo the saving."""
+    """A 4-bit layer with the interface of `Linear`. A converted copy would undo the saving."""
 
     def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()

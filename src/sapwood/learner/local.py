@@ -131,7 +131,7 @@ class LocalLearner(BaseLearner):
             self._prepared = replace(self._prepared, references=references)
 
     def _fitting_in_memory(self, work: Callable[[], T], repacks: bool = True) -> T:
-        """Does the work. Whenever memory runs out, it makes room, packs the episodes anew and starts again."""
+        """Does the work. Whenever memory runs out, it makes room, packs anew and starts again."""
         is_retry = False
         while True:
             try:

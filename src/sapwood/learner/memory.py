@@ -55,8 +55,8 @@ class MemoryPlan:
         else:
             checkpointing = "" if self._is_checkpointing else "set update.activation_checkpointing = true, "
             raise RunFailed(
-                f"the update does not fit in the memory of {policy.device}, even with one episode at a time. To "
-                f"need less, {checkpointing}lower rollout.max_tokens or rollout.context, {WEIGHT_ADVICE}"
+                f"the update does not fit in the memory of {policy.device}, even with one episode at a time. "
+                f"To need less, {checkpointing}lower rollout.max_tokens or rollout.context, {WEIGHT_ADVICE}"
             ) from None
 
     def _checkpoint(self, cause: str) -> None:

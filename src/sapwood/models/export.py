@@ -66,7 +66,7 @@ def _declare_dtype(config: Any, dtype: torch.dtype) -> None:
 
 
 def _rounded(model: Any) -> Any:
-    """Returns a copy in bfloat16 on the CPU, apart from the weights that the model's class keeps in float32."""
+    """Returns a copy in bfloat16 on the CPU, apart from weights that the model's class keeps in float32."""
     patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     exact = {id(one) for name, one in model.named_parameters() if any(part in name for part in patterns)}
     return copy_with(model, lambda one: one.to("cpu", one.dtype if id(one) in exact else torch.bfloat16))

@@ -28,7 +28,7 @@ def is_plain_lora(module: nn.Module) -> bool:
 
 
 def largest_rank(model: nn.Module) -> int | None:
-    """Returns the adapter's largest rank, or None unless all that trains is ordinary LoRA on hidden layers."""
+    """Returns the adapter's largest rank, or None unless it is ordinary LoRA on hidden layers alone."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "base_layer")]
     others = [name for name, one in model.named_parameters() if one.requires_grad and "lora_" not in name]
     head = model.get_output_embeddings()  # type: ignore[operator]

@@ -372,7 +372,7 @@ class CausalPolicy:
             prove_export(network, self.files, folder, adapter)
 
     def rounding_effect(self, folder: Path) -> tuple[float, float]:
-        """Returns how much rounding has moved the logits of the export in `folder`, and how much training has."""
+        """Returns how far rounding has moved the logits of this export, and how far training has."""
         network = self.model
         if is_quantized(network.model):
             network, _ = with_original_weights(network, self._wrapper, self.files)

@@ -22,7 +22,7 @@ class TrialTimes:
 
 
 def _export_bytes(runtime: "StageRuntime") -> int:
-    """Returns the host memory in use while the export is written and loaded again, which a trial leaves out."""
+    """Returns the host memory in use while the export is written and loaded again. No trial does that."""
     from sapwood.utils.hardware import return_free_memory  # This imports torch.
 
     return_free_memory()

@@ -73,7 +73,8 @@ def find_program(config: EngineConfig) -> list[str]:
         raise BadInput(f"engine.command: `{name}` is not found, or is not executable")
     raise BadInput(
         f"engine: the program `{name}` is not found. It pins its own torch, so install it apart:\n"
-        f'  python3 -m venv ~/{name} && ~/{name}/bin/pip install {name} && export PATH="$PATH:$HOME/{name}/bin"\n'
+        f"  python3 -m venv ~/{name} && ~/{name}/bin/pip install {name} && "
+        f'export PATH="$PATH:$HOME/{name}/bin"\n'
         "Or name it in engine.command, or give the engine.url of a server that is running"
     )
 

@@ -45,7 +45,7 @@ class ServerProcess:
             os.close(keeper_end)
 
     def wait_until_ready(self, url: str, seconds: float, say: Callable[[str], None]) -> None:
-        """Shows the server's latest line of log now and then. Raises RunFailed if it ends or takes too long."""
+        """Shows the log's latest line now and then. Raises RunFailed if the server ends or is too slow."""
         started = reported = time.monotonic()
         with httpx.Client(trust_env=False, verify=False, timeout=5) as client:
             while (now := time.monotonic()) < started + seconds:
