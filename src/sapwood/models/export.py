@@ -25,7 +25,8 @@ def with_original_weights(live: Network, wrapper: Any, files: ModelFiles) -> tup
 
     An adapter that was merged into 4-bit weights would be rounded away.
     """
-    network, wrapper = copy_with(nn.ModuleList([live, wrapper]), lambda parameter: parameter.cpu()).cpu()
+    copies: Any = copy_with(nn.ModuleList([live, wrapper]), lambda parameter: parameter.cpu()).cpu()
+    network, wrapper = copies
     restore(network.model, files.load(model_folder(files.name, "model", weights=True), "auto"), CompactLinear)
     return network, wrapper
 

@@ -46,7 +46,7 @@ def kernel(
     # With "duck" shapes, sizes that are equal by chance in the first call would have to stay equal.
     with (
         torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS),
-        shape_config.patch(use_duck_shape=False),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
         return _compiled()(query, key, value, mask, scale, paged)
 

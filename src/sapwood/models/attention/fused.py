@@ -54,7 +54,7 @@ def try_fused(
     if options.softcap or options.sinks is not None or query.shape[2] < _NARROWEST:
         return None
     use: Any = "decoding" if is_decoding else "training" if torch.is_grad_enabled() else "prompts"
-    variant = Variant(use, query.device, query.shape[1], *key.shape[1:], value.shape[2])
+    variant = Variant(use, query.device, query.shape[1], key.shape[1], key.shape[2], value.shape[2])
     if variant not in verdicts:
         _compare(variant)
     with _ruling_out_on_error(variant):
