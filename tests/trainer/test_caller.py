@@ -50,7 +50,11 @@ def test_the_process_is_left_as_it_was(models, tmp_path, fails):
     before = process_state()
     with pytest.raises(sapwood.RunFailed) if fails else contextlib.nullcontext():
         sapwood.train(recipe, steps=1, data=str(tmp_path / "tasks.csv"), eval={"rewards": [reward]})
-    assert process_state() == before
+    after = process_state()
+    assert after.pop("own threads") <= before.pop(
+        "own threads"
+    )  # An earlier test's may have ended meanwhile.
+    assert after == before
 
 
 def test_a_random_search_around_it_draws_new_values(settings_for, tmp_path):

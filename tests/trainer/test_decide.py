@@ -135,7 +135,7 @@ def test_exactly_these_settings_may_differ_on_a_resume():
         "log engine cluster rollout.max_staleness rollout.max_batch rollout.max_envs rollout.timeout "
         "rollout.cache_tokens "
         # These are compared by a hash of what they name.
-        "policy model tools env env_options rewards teacher lora.adapter data.train data.eval "
+        "policy model tools agent env env_options rewards teacher lora.adapter data.train data.eval "
         "data.extra_eval data.eval_fraction data.eval_limit data.split_by data.prompt data.answer "
         "data.system data.examples"
     )

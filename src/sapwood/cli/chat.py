@@ -17,7 +17,7 @@ from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.rollout.endpoint.calls import Json, ModelCall, ModelResult, assistant_message
 from sapwood.rollout.endpoint.fields import Refusal
-from sapwood.rollout.endpoint.server import Account, Endpoint
+from sapwood.rollout.endpoint.server import ClientAccount, ModelServer
 from sapwood.runs.terminal import Terminal
 from sapwood.settings import PYTHON_OBJECT
 from sapwood.trainer.serving import REMEMBERED_REPLIES, LoadedModel, TrainedModel, find_model
@@ -44,7 +44,7 @@ def run_chat(source: str, overrides: Sequence[str], port: int | None, show: Call
 def _serve(
     model: LoadedModel, name: str, port: int, background: BackgroundLoop, show: Callable[[str], None]
 ) -> None:
-    endpoint = Endpoint(name, Account(model, LRUCache(_STORED_ITEMS), LRUCache(REMEMBERED_REPLIES)))
+    endpoint = ModelServer(name, ClientAccount(model, LRUCache(_STORED_ITEMS), LRUCache(REMEMBERED_REPLIES)))
     try:
         background.run(endpoint.start(port))
     except OSError as error:

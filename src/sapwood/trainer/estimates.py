@@ -52,7 +52,7 @@ def estimate_costs(runtime: "StageRuntime", times: TrialTimes, episode_tokens: f
     advice = " Lower update.pack_tokens, set update.activation_checkpointing, or use [lora]."
     if device == "cpu" and recipe.cluster is None and (for_export := _export_bytes(runtime)) > peak:
         peak, advice = for_export, " That is for the export, so the checkpoints would be saved before it."
-    text = f"Memory: the run will peak at about {peak / 1e9:.1f} GB of {size / 1e9:.0f} GB on {device}."
+    text = f"Memory: a run will peak at about {peak / 1e9:.1f} GB of {size / 1e9:.0f} GB on {device}."
     yield Finding("ok", text) if peak < 0.8 * size else Finding("warning", text + advice)
 
     episodes = recipe.steps * recipe.rollout.prompts * recipe.rollout.group_size + eval_episodes

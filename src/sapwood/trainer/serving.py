@@ -68,7 +68,7 @@ def _recorded_system_message(run: Path) -> list[Message]:
 
 
 class LoadedModel:
-    """Answers calls as training did, by continuing from the sampled tokens. It implements `Backend`."""
+    """Answers calls as training did, by continuing from the sampled tokens. It implements `ModelBackend`."""
 
     def __init__(self, model: TrainedModel, stack: ExitStack) -> None:
         from sapwood.policies.learners import load_policy  # This imports torch.

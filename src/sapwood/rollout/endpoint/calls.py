@@ -42,7 +42,7 @@ class ModelResult:
     reasoning_tokens: int
 
 
-class Backend(Protocol):
+class ModelBackend(Protocol):
     """What a key opens: one episode in training, or the trained model in `sapwood chat`."""
 
     async def complete(self, call: ModelCall) -> ModelResult:

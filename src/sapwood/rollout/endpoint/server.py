@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from sapwood.rollout.endpoint.anthropic_messages import AnthropicMessage, anthropic_error
-from sapwood.rollout.endpoint.calls import Backend, Exchange, Json
+from sapwood.rollout.endpoint.calls import ModelBackend, Exchange, Json
 from sapwood.rollout.endpoint.chat_completions import ChatCompletion, openai_error
 from sapwood.rollout.endpoint.fields import Fields, Refusal
 from sapwood.rollout.endpoint.responses import Response
@@ -26,23 +26,23 @@ _ROUTES = "POST /v1/chat/completions, /v1/responses and /v1/messages, and GET /v
 
 
 @dataclass
-class Account:
+class ClientAccount:
     """A backend, and what the server remembers for its clients."""
 
-    backend: Backend
+    backend: ModelBackend
     store: MutableMapping[str, Any] = field(default_factory=dict)  # For the Responses protocol.
     responses: MutableMapping[bytes, "asyncio.Task[Json]"] = field(default_factory=dict)  # By request.
     last_refusal: Refusal | None = None
 
 
-class Endpoint:
+class ModelServer:
     """Serves on loopback. A key opens only its own account; without keys, everyone shares `open_account`."""
 
-    def __init__(self, model_name: str, open_account: Account | None = None) -> None:
+    def __init__(self, model_name: str, open_account: ClientAccount | None = None) -> None:
         self.model_name = model_name
         self.url = ""  # It is known once the server has started.
         self._open_account = open_account
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[str, ClientAccount] = {}
         self._runner: web.BaseRunner | None = None
 
     async def start(self, port: int = 0) -> None:
@@ -58,7 +58,7 @@ class Endpoint:
             await self._runner.cleanup()
 
     @contextmanager
-    def key_for(self, account: Account) -> Iterator[str]:
+    def key_for(self, account: ClientAccount) -> Iterator[str]:
         """Gives a new key, which opens the account within the block."""
         key = f"sapwood-{secrets.token_hex(24)}"
         self._accounts[key] = account
@@ -81,7 +81,7 @@ class Endpoint:
         response.force_close()  # A connection that a client pooled would outlive its episode's event loop.
         return response
 
-    def _account_of(self, request: web.BaseRequest) -> Account:
+    def _account_of(self, request: web.BaseRequest) -> ClientAccount:
         headers = request.headers
         if "origin" in headers or not LOOPBACK_HOST.fullmatch(headers.get("host", "")):
             raise Refusal("Reach this server as 127.0.0.1 or localhost, and not from a page.", status=403)
@@ -92,7 +92,7 @@ class Endpoint:
             raise Refusal(message, status=401, code="invalid_api_key")
         return account
 
-    async def _respond(self, request: web.BaseRequest, account: Account) -> web.Response:
+    async def _respond(self, request: web.BaseRequest, account: ClientAccount) -> web.Response:
         # Anthropic's SDK adds /v1 to a base URL and OpenAI's does not, so only the end of a path counts.
         path = request.path.rstrip("/")
         if request.method == "GET" and (path.endswith("/models") or "/models/" in path):
@@ -128,7 +128,7 @@ class Endpoint:
         return page if is_list else model
 
 
-async def _complete(exchange: Exchange, backend: Backend) -> Json:
+async def _complete(exchange: Exchange, backend: ModelBackend) -> Json:
     return exchange.body(await asyncio.gather(*map(backend.complete, exchange.calls)))
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from sapwood.episode import Episode, Stop, Task
 from sapwood.rollout.agent import EpisodeModel, Unscorable
 from sapwood.rollout.chat import ChatSetup
-from sapwood.rollout.endpoint.server import Account, Endpoint
+from sapwood.rollout.endpoint.server import ClientAccount, ModelServer
 from sapwood.rollout.outside.programs import Program, ServedModel
-from sapwood.rollout.outside.session import Session
+from sapwood.rollout.outside.session import AgentSession
 from sapwood.utils.user_calls import announce_timeout
 
 _TICK_SECONDS = 0.1
@@ -28,10 +28,10 @@ class OutsideAgent:
     def __init__(self, program: Program, chat: ChatSetup, model_name: str) -> None:
         self._program, self._chat = program, chat
         self._timeout = chat.config.timeout
-        self._endpoint = Endpoint(model_name)
+        self._endpoint = ModelServer(model_name)
         self._episode_numbers = itertools.count()
         self._starting = asyncio.Semaphore(program.max_starting or chat.config.max_envs)
-        self._sessions: set[Session] = set()
+        self._sessions: set[AgentSession] = set()
         self._has_parallel_calls = False
 
     async def start(self) -> None:
@@ -45,8 +45,8 @@ class OutsideAgent:
 
     async def play(self, task: Task, model: EpisodeModel) -> Episode:
         announce_timeout.get()(self._timeout)
-        session = Session(task, model, self._chat)
-        account = Account(session)
+        session = AgentSession(task, model, self._chat)
+        account = ClientAccount(session)
         # Frameworks cache their HTTP clients by URL, and a client cannot serve two episodes' event loops.
         url = f"{self._endpoint.url}/{next(self._episode_numbers)}/v1"
         answer = None
@@ -77,7 +77,7 @@ class OutsideAgent:
             stop, tools=session.tools, failed_calls=session.failed_calls, agent=session.result(answer)
         )
 
-    async def _run(self, task: Task, served: ServedModel, session: Session, model: EpisodeModel) -> Any:
+    async def _run(self, task: Task, served: ServedModel, session: AgentSession, model: EpisodeModel) -> Any:
         """Runs the user's agent, and answers its calls until it ends. Returns its result."""
         await self._starting.acquire()
         running = asyncio.create_task(self._program.run(task, served))
@@ -115,7 +115,7 @@ class OutsideAgent:
             if not running.cancelled():
                 running.exception()  # It is not wanted, but asyncio would log it if it were never read.
 
-    async def _wait_for_parallel_calls(self, session: Session, model: EpisodeModel) -> None:
+    async def _wait_for_parallel_calls(self, session: AgentSession, model: EpisodeModel) -> None:
         assert model.sampling
         if not await model.sampling.wait_for_others():
             return

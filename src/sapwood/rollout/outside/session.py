@@ -34,7 +34,7 @@ class _Admitted:
     result: "asyncio.Future[ModelResult]"
 
 
-class Session:
+class AgentSession:
     """Calls wait here until `answer_waiting` takes them together, in an order that timing does not affect."""
 
     def __init__(self, task: Task, model: EpisodeModel, chat: ChatSetup) -> None:
