@@ -1,6 +1,7 @@
 """How an outside agent's calls become an episode, and what its failures cost."""
 
 import asyncio
+import contextvars
 import itertools
 import json
 import os
@@ -229,6 +230,17 @@ def test_each_failure_costs_one_episode_and_says_why():
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)  # left by an agent"])
         return 1
 
+    def leaves_a_process_from_a_tool(model):
+        with ThreadPoolExecutor(1) as pool:  # This is how frameworks run a tool.
+            return pool.submit(contextvars.copy_context().run, leaves_a_process, model).result()
+
+    def spins():
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            late.append("interrupted")
+
     ways = {
         "ZeroDivisionError": lambda model: 1 / 0,
         "sys.exit(3)": lambda model: sys.exit(3),
@@ -239,7 +251,10 @@ def test_each_failure_costs_one_episode_and_says_why():
         "took over": waits_for_a_process,
         "to call the model": repeats_a_bad_request,
         "or end": calls_late,
+        "call the model or": lambda model: asyncio.to_thread(spins),
+        "returned a reward": lambda model: 10**400,
         "fine": leaves_a_process,
+        "fine in a tool": leaves_a_process_from_a_tool,
     }
 
     def agent(task, model):
@@ -257,9 +272,10 @@ def test_each_failure_costs_one_episode_and_says_why():
 
     causes = [*ways, "never called", "logit_bias", "outlasts"]
     episodes = play_group(agent, ALWAYS, task=[Task("a", cause) for cause in causes], chat=chat_of(timeout=2))
+    assert "interrupted" in late
     released.set()
     for cause, episode in zip(causes, episodes, strict=True):
-        if cause in ("fine", "outlasts"):
+        if cause in ("fine", "fine in a tool", "outlasts"):
             assert episode.reward == 1, episode.notes
         else:
             assert episode.reward is None and cause in episode.notes["error"]

@@ -183,7 +183,7 @@ def test_a_reply_that_is_cut_off_says_so_in_each_protocol():
         ("required", '<tool_call>\n{"name": "'),
         (
             {"type": "function", "function": {"name": "times"}},
-            '<tool_call>\n{"name": "times", "arguments": {"',
+            '<tool_call>\n{"name": "times", "arguments": {',
         ),
     ],
 )
@@ -213,6 +213,47 @@ def test_a_prefill_is_context_and_is_not_returned():
     assert continues_from_ids(first, second)
 
 
+@pytest.mark.parametrize(
+    ("family", "prefill", "sampled", "end"),
+    [
+        ("qwen3", "<think>\n", "Hm.\n</think>\n\n42", "assistant\n<think>\n"),
+        ("qwen3", "<think>\n\n</think>\n\nAnswer:", "42", "</think>\n\nAnswer:"),
+        ("qwen3_5_think", "Answer: ", "42", "</think>\n\nAnswer: "),
+        ("llama3_1", "Answer:\n", "42", "\n\nAnswer:\n"),
+        ("gptoss", "Answer:", "42", "final<|message|>Answer:"),
+    ],
+)
+def test_a_prefill_may_hold_reasoning_marks_and_end_in_white_space(family, prefill, sampled, end):
+    chat, messages = chat_of(family), [*QUESTION, {"role": "assistant", "content": prefill}]
+    reply = sampled + chat.template.decode(chat.format.end, True)
+    episode = play(
+        lambda _, model: say(model, messages, continue_final_message=True)["content"], [reply], chat=chat
+    )
+    assert episode.reply == "42" and context(episode.turns[0], chat).endswith(end)
+
+
+def test_no_system_message_is_lost():
+    one, two = ({"role": "system", "content": text} for text in ("Rule one.", "Rule two."))
+
+    def agent(task, model):
+        reply = say(model, [one, two, *QUESTION])
+        late = post(model, {"messages": [one, two, *QUESTION, reply, one | {"content": "Three."}, *QUESTION]})
+        assert "leaves out a system message" in late.json()["error"]["message"]
+
+    chat = chat_of("gptoss")
+    (turn,) = play(agent, ["<|return|>"], chat=chat).turns
+    assert "Rule one.\n\nRule two." in context(turn, chat)
+
+
+def test_the_context_holds_no_call_that_the_agent_was_not_given():
+    def agent(task, model):
+        reply = say(model, tools=TOOLS, parallel_tool_calls=False)
+        say(model, [*QUESTION, reply, {"role": "tool", "content": "3"}], tools=TOOLS)
+
+    _, second = play(agent, [call_text() + call_text("times") + END, END]).turns
+    assert '"name": "times", "arguments"' not in context(second)
+
+
 def test_the_other_tool_choices_and_several_choices():
     def agent(task, model):
         assert "tool_calls" not in say(model, tools=TOOLS, tool_choice="none")
@@ -230,6 +271,10 @@ def test_a_call_that_cannot_be_read_arrives_as_text_and_is_counted():
     assert episode.reply == broken and [call.malformed for call in episode.failed_calls] == [True]
 
 
+def with_schema(parameters):
+    return {"tools": [{"type": "function", "function": {"name": "a", "parameters": parameters}}]}
+
+
 IMAGE = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {}}]}]
 SCHEMA = {"type": "json_schema", "schema": {}}
 REFUSED = {
@@ -237,6 +282,8 @@ REFUSED = {
         ({"messages": IMAGE}, "messages[0].content[1].type"),
         ({"messages": []}, "messages"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
+        (with_schema({"required": True}), "tools[0].function.parameters.required"),
+        (with_schema({"properties": {"a": {"type": 5}}}), "tools[0].function.parameters.properties.a"),
         ({"logprobs": True}, "logprobs"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -135,11 +135,11 @@ def _read_messages(request: Fields) -> list[Message]:
             parts = [{"role": role, "content": content}]
         else:
             parts = [_read_block(block, role) for block in given.each("content")]
-        for index, part in enumerate(parts):
+        for part in parts:
             previous_role = messages[-1]["role"] if messages else None
             if previous_role == part["role"] == "assistant":  # The protocol makes these one turn.
                 part = joined(messages.pop(), part)
-            elif index and previous_role == part["role"] == role:
+            elif previous_role == part["role"] == role:
                 part = {"role": role, "content": f"{messages.pop()['content']}\n{part['content']}"}
             messages.append(part)
     return messages

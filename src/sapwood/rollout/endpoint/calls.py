@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from sapwood.chat.calls import Call, make_call, schema_of
+from sapwood.chat.calls import Call, make_call, schema_of, types_of
 from sapwood.episode import Message
 from sapwood.rollout.endpoint.fields import Fields, Refusal
 
@@ -82,14 +82,26 @@ def read_text_part(part: Fields, kinds: Sequence[str] = ("text",)) -> str:
 def read_tool(fields: Fields, parameters_key: str) -> Json:
     """Returns a tool's schema in the form that chat templates take."""
     parameters = fields.get(parameters_key, dict) or {"type": "object", "properties": {}}
-    properties = Fields(parameters, fields.path_of(parameters_key)).inner("properties")
-    for name in properties.values:
-        properties.get(name, dict)
+    _check_schema(Fields(parameters, fields.path_of(parameters_key)))
     function = {"name": fields.required("name", str), "description": fields.get("description", str, "")}
     function["parameters"] = parameters
     if "return" in fields.values:  # transformers' `get_json_schema` adds it, and templates show it.
         function["return"] = fields.values["return"]
     return {"type": "function", "function": function}
+
+
+def _check_schema(schema: Fields) -> None:
+    """Checks the parts of a tool's parameters that are read when the model calls it."""
+    if not all(isinstance(name, str) for name in schema.get("required", list, [])):
+        raise Refusal("must be an array of strings", schema.path_of("required"))
+    properties = schema.inner("properties")
+    for name, value in properties.values.items():
+        if value is True:  # This schema allows anything, as the empty one does.
+            properties.values[name] = {}
+        try:
+            types_of(properties.required(name, dict))
+        except (TypeError, RecursionError):
+            raise Refusal("is not a JSON schema", properties.path_of(name)) from None
 
 
 def read_tool_call(fields: Fields, call_id: str, arguments_key: str) -> Call:
@@ -150,7 +162,10 @@ def joined(first: Message, second: Message) -> Message:
 
 
 def without_ids(messages: Sequence[Message], field_name: str) -> list[Message]:
-    """Removes call ids, which SDKs may change. Each result instead gets its call's name and position."""
+    """Removes call ids, which SDKs may change. Each result instead gets its call's name and position.
+
+    It also joins the system messages with which the conversation begins.
+    """
     if not messages:
         raise Refusal("there must be at least one message", field_name)
     plain: list[Message] = []
@@ -166,6 +181,8 @@ def without_ids(messages: Sequence[Message], field_name: str) -> list[Message]:
         results = []
         if message is None:
             break
+        if len(plain) == 1 and plain[0]["role"] == message["role"] == "system":  # Many templates take one.
+            message = {"role": "system", "content": f"{plain.pop()['content']}\n\n{message['content']}"}
         if listed := message.get("tool_calls"):
             calls = {call["id"]: (index, call["function"]["name"]) for index, call in enumerate(listed)}
             if len(calls) < len(listed):  # Ids that repeat tell nothing, so the results keep their order.

@@ -1,12 +1,12 @@
 """A conversation whose turns an outside caller drives: it can be forked, and its replies can be begun."""
 
 import copy
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from sapwood.chat.calls import Schemas, make_call
+from sapwood.chat.calls import Call, Schemas, make_call, schema_of
 from sapwood.engines.base import Generation, Request
 from sapwood.episode import Message, Turn
 from sapwood.models.tree import shared_length
@@ -29,23 +29,42 @@ class ServedConversation(Conversation):
         """Appends the messages that are new. Returns False if they are too long even to try."""
         if self._chat.cannot_fit(observation):
             return False
-        self._add_observation(observation)
+        ids = self._add_observation(observation)
+        if later := [message["content"] for message in observation[1:] if message["role"] == "system"]:
+            shown = "".join(self._chat.template.decode(ids.tolist(), True).split())
+            if not all("".join(text.split()) in shown for text in later):
+                raise ValueError("it leaves out a system message that is not the first")
         return True
 
     def force(self, prefill: str, must_call: Sequence[str]) -> None:
         """Begins the next reply with a text, or with what all calls to these tools have in common."""
-        chat = self._chat
         self._forced = []
         if must_call:
-            # Two calls with different arguments for each tool show where the model's own choices begin.
-            calls = [make_call(name, arguments) for name in must_call for arguments in ({"a": 1}, {"z": 2})]
-            first, *others = (
-                np.array(self._ids_of({"content": prefill, "tool_calls": [call]})) for call in calls
-            )
+            replies = [{"content": prefill, "tool_calls": [call]} for call in self._unlike_calls(must_call)]
+            first, *others = (np.array(self._ids_of(reply)) for reply in replies)
             self._forced = first[: min(shared_length(first, other) for other in others)].tolist()
         elif prefill:
-            ids = self._ids_of({"content": prefill})
-            self._forced = ids[:-1] if ids[-1] in chat.format.stop_ids else ids
+            self._forced = self._prefill_ids(prefill)
+
+    def _unlike_calls(self, names: Sequence[str]) -> Iterator[Call]:
+        """Yields calls that differ wherever the model has a choice."""
+        for name in names:
+            schema: Any = schema_of(name, self._tools)
+            yield from (make_call(name, arguments) for arguments in ({"a": 1}, {"z": 2}))
+            if not schema["function"]["parameters"].get("required"):
+                yield make_call(name, {})
+
+    def _prefill_ids(self, prefill: str) -> list[int]:
+        chat, ids = self._chat, self._history.ids
+        marks, is_opened = chat.format.marks, chat.reader.opened(ids)
+        if marks.open in prefill:  # The caller writes the reasoning's marks itself.
+            prefill = prefill.partition(marks.open)[2].lstrip("\n") if is_opened else prefill
+        elif is_opened or marks.answer:  # The template must first close the reasoning, or open the answer.
+            written = self._ids_of({"content": prefill.rstrip()})
+            written = written[:-1] if written[-1] in chat.format.stop_ids else written
+            return written + chat.template.encode(prefill[len(prefill.rstrip()) :])
+        tail = chat.template.decode(ids[-1:], True)
+        return chat.template.encode_after(tail, chat.template.escape_special_tokens(prefill))
 
     def _ids_of(self, reply: Message) -> list[int]:
         history = self._history.messages() if self._uses_model_template else None

@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from sapwood.rollout.endpoint.anthropic_messages import AnthropicMessage, anthropic_error
-from sapwood.rollout.endpoint.calls import ModelBackend, Exchange, Json
+from sapwood.rollout.endpoint.calls import Exchange, Json, ModelBackend
 from sapwood.rollout.endpoint.chat_completions import ChatCompletion, openai_error
 from sapwood.rollout.endpoint.fields import Fields, Refusal
 from sapwood.rollout.endpoint.responses import Response

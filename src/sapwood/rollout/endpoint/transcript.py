@@ -77,6 +77,8 @@ class Transcript:
         """Finds the longest earlier conversation that the call continues."""
         digests = digests_of(call)
         for length in range(len(call.messages), 0, -1):
+            if call.messages[length : length + 1] and call.messages[length]["role"] == "system":
+                break  # Some templates move it to the top, so it cannot be appended.
             reasoning = call.messages[length - 1].get("reasoning_content", "").strip()
             for node in reversed(self._nodes.get(digests[length], ())):
                 if reasoning in ("", node.reasoning):
@@ -118,15 +120,21 @@ class Transcript:
         text = answer_of(action)
         if "tool_calls" in action and not calls:  # As on other servers, a call that is unreadable is text.
             text = answer_of({"content": action["content"]})
-        stop_string = None if calls else self._stop_string(text.removeprefix(call.prefill), call.stop_strings)
+        prefill = answer_of({"content": call.prefill})
+        if "reasoning_content" in action:
+            prefill = prefill.lstrip()  # The answer has been stripped likewise.
+        prefill = prefill if text.startswith(prefill) else ""
+        stop_string = None if calls else self._stop_string(text[len(prefill) :], call.stop_strings)
         if stop_string:
-            text = text[: text.index(stop_string, len(call.prefill) if text.startswith(call.prefill) else 0)]
+            text = text[: text.index(stop_string, len(prefill))]
 
         reasoning = action.get("reasoning_content", "")
         node = Node(self._count, opened.conversation, reasoning)
         self._count += 1
         # Some agents put the stop string back before they send the reply again.
-        for spelling in {text, text + (stop_string or "")}:
+        spellings = {text, text + (stop_string or "")}
+        # If the caller gets fewer calls than were sampled, its history is not the one in the sampled tokens.
+        for spelling in spellings if len(calls) == len(action.get("tool_calls", ())) else ():
             digest = _extended(opened.digest, message_key(assistant_message(spelling, calls=calls)))
             others = [other for other in self._nodes.get(digest, ()) if other.reasoning != reasoning]
             self._nodes[digest] = [*others, node]
@@ -135,7 +143,7 @@ class Transcript:
         template, sampled = self._chat.template, len(turn.decisions)
         return node, ModelResult(
             id=name,
-            text=text.removeprefix(call.prefill),
+            text=text[len(prefill) :],
             reasoning=reasoning,
             tool_calls=calls,
             finish=finish if stopped else "length",

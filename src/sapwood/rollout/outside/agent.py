@@ -159,5 +159,8 @@ def _take_result(result: Any, model: EpisodeModel) -> str | None:
         raise Unscorable(
             f"the agent must return text, a number, a dict of numbers or None (got {result!r:.60})"
         )
-    model.pay({str(name): value for name, value in rewards.items()})
+    try:
+        model.pay({str(name): value for name, value in rewards.items()})
+    except (Unscorable, OverflowError):
+        raise Unscorable("the agent returned a reward that is not a finite number") from None
     return None

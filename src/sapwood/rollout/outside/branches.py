@@ -29,6 +29,8 @@ def why_branched(opened: OpenCall, earlier: Sequence[ModelCall]) -> str | None:
             return "the system message changed" if is_system else "an earlier message was changed or removed"
     if len(call.messages) <= len(latest.messages):
         return NEW_CONVERSATION  # Its replies are examples in the prompt.
+    if any(message["role"] == "system" for message in call.messages[len(latest.messages) :]):
+        return "a system message was added"
     return "a reply was rewritten"
 
 

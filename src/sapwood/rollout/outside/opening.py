@@ -12,6 +12,7 @@ from sapwood.rollout.agent import Agent
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.outside.config import CommandConfig
 from sapwood.rollout.outside.programs import CommandProgram, FunctionProgram, Program
+from sapwood.rollout.outside.threads import tracking_processes
 from sapwood.utils.background import BackgroundLoop
 from sapwood.utils.usercode import load_object
 
@@ -50,6 +51,7 @@ def open_program(recipe: "Recipe", stack: ExitStack) -> Program:
     stack.enter_context(_process_ready_for_agents())  # Frameworks read the environment when imported.
     if isinstance(recipe.agent, Mapping):
         return CommandProgram(CommandConfig(**recipe.agent), recipe.data.answer)
+    stack.enter_context(tracking_processes())
     return FunctionProgram(load_object(recipe.agent) if isinstance(recipe.agent, str) else recipe.agent)
 
 

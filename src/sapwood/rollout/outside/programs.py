@@ -6,14 +6,10 @@ import copy
 import inspect
 import os
 import shutil
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
-
-import psutil
 
 from sapwood.data.columns import ANSWERS, CONVERSATIONS, SIDES, normalise_name, top_level_name
 from sapwood.data.rows import with_original_text
@@ -21,12 +17,12 @@ from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.rollout.agent import Unscorable
 from sapwood.rollout.outside.config import CommandConfig
+from sapwood.rollout.outside.threads import ThreadedCall
 from sapwood.runs.files import to_json
 from sapwood.sandbox import keeper
 from sapwood.utils.background import current_background
-from sapwood.utils.leftovers import Interrupted, Leftovers, kill_with_descendants
+from sapwood.utils.leftovers import Leftovers
 from sapwood.utils.text import redact
-from sapwood.utils.user_loop import as_ordinary_error
 
 MAX_OUTPUT_BYTES = 1 << 20
 _ERROR_TAIL_BYTES = 2000
@@ -75,7 +71,7 @@ class FunctionProgram:
         # Agents append to `task.messages`, and the episodes of a group share their task.
         own_task = replace(task, prompt=copy.deepcopy(task.prompt), columns=copy.deepcopy(task.columns))
         background = current_background()
-        call = _ThreadedCall(background.leftovers if background else Leftovers())
+        call = ThreadedCall(background.leftovers if background else Leftovers())
         result = asyncio.wrap_future(call.start(lambda: self._function(own_task, model)))
         result.add_done_callback(lambda done: done.exception())  # It may end after nobody waits for it.
         try:
@@ -83,67 +79,11 @@ class FunctionProgram:
         except Exception as error:
             raise Unscorable(error) from None
         except asyncio.CancelledError:
-            try:
-                if call.cancel_coroutine():
-                    await asyncio.wait([result], timeout=_CANCEL_SECONDS)
-            finally:
-                call.abandon(getattr(self._function, "__name__", "agent"))
+            if call.cancel_coroutine():
+                await asyncio.wait([result], timeout=_CANCEL_SECONDS)
             raise
-
-
-class _ThreadedCall:
-    """One call of a sync or async function on a new thread."""
-
-    def __init__(self, leftovers: Leftovers) -> None:
-        self._leftovers = leftovers
-        self._result: Future[Any] = Future()
-        self._threads: list[threading.Thread] = []  # Its own, and then those of its event loop's executor.
-        self._task: asyncio.Task[Any] | None = None
-
-    def start(self, function: Callable[[], Any]) -> Future[Any]:
-        self._result.set_running_or_notify_cancel()
-        self._threads.append(threading.Thread(target=self._work, args=(function,), daemon=True))
-        self._threads[0].start()
-        return self._result
-
-    def _work(self, function: Callable[[], Any]) -> None:
-        # The result is given before the event loop is closed, which waits for the tasks that are left on it.
-        with contextlib.suppress(Interrupted), contextlib.closing(asyncio.Runner()) as runner:
-            try:
-                try:
-                    value = function()
-                    if inspect.isawaitable(value):
-                        value = runner.run(self._await(value))
-                finally:
-                    self._kill_children()
-                self._result.set_result(value)
-            except BaseException as error:
-                self._result.set_exception(as_ordinary_error(error))
-
-    async def _await(self, awaitable: Any) -> Any:
-        self._task = asyncio.current_task()
-        executor = ThreadPoolExecutor(initializer=lambda: self._threads.append(threading.current_thread()))
-        asyncio.get_running_loop().set_default_executor(executor)
-        return await awaitable
-
-    def _kill_children(self) -> None:
-        children = [child for thread in self._threads for child in self._leftovers.note_children(thread)]
-        kill_with_descendants(children)
-        psutil.wait_procs(children, timeout=_CANCEL_SECONDS)
-
-    def cancel_coroutine(self) -> bool:
-        """Returns False if the function is not waiting in an event loop."""
-        if self._task is None:
-            return False
-        with contextlib.suppress(RuntimeError):  # The loop may have closed.
-            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-        return True
-
-    def abandon(self, name: str) -> None:
-        if not self._result.done():
-            for thread in self._threads[1:]:
-                kill_with_descendants(self._leftovers.note_children(thread))
-            self._leftovers.abandon(name, self._threads[0], lambda: not self._result.done())
+        finally:
+            call.abandon(getattr(self._function, "__name__", "agent"))
 
 
 class CommandProgram:
