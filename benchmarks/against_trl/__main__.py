@@ -42,6 +42,9 @@ def measure(job: dict) -> dict | None:
         if done.returncode:
             print(f"{job['setting'] or 'Sapwood'} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
             return None
+        for line in done.stderr.splitlines():
+            if "FlexAttention is not used" in line:
+                print(line)
         return json.loads(Path(folder, "result.json").read_text())
 
 

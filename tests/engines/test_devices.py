@@ -103,7 +103,10 @@ def test_flex_attention_passes_its_own_check_on_the_gpu(models):
     folder = models("qwen3", head_dim=64)
     plain = tiny.plain_model(folder)
     policy, asked = policy_for(folder, "cuda", precision="bfloat16"), drafts(6)
-    sample(policy, asked)
+    sampler = LocalSampler(policy, max_batch=64)  # `sample` would have its counter compiled too.
+    sampler._step(asked, False)
+    while sampler.engine.busy:
+        sampler._step([], False)
     for draft in asked:
         expected = tiny.plain_logprobs(plain, draft.request.prompt, draft.reply().tokens, 0.7)
         assert np.abs(expected.detach().numpy() - draft.logprobs).max() < 0.1
@@ -114,3 +117,13 @@ def test_flex_attention_passes_its_own_check_on_the_gpu(models):
     )
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
     assert [problem for variant, problem in fused.verdicts.items() if variant.width == 64] == [None] * 3
+
+
+@needs_gpu
+def test_a_run_on_the_gpu_keeps_flex_attention_with_lora_checkpointing_and_staleness(settings_for, models):
+    settings = settings_for(
+        model=models("qwen3", head_dim=64), device="cuda", precision="bfloat16", lora={"rank": 4}
+    )
+    settings["rollout"]["max_staleness"] = 1
+    assert sapwood.train(**settings, update={"activation_checkpointing": True}).status == "finished"
+    assert fused.verdicts and not any(fused.verdicts.values())

@@ -182,10 +182,10 @@ import time; time.sleep(99)"""
     [("5", False, ("5", 0.6, True)), ("5", True, ("5", 0.3, False)), ("5,7", False, ("7", 0.85, False))],
 )
 def test_the_server_gets_a_second_gpu_or_what_the_learner_leaves(monkeypatch, gpus, ahead, expected):
-    """Of 80 GB, 64.4 are free. The optimizer will take 8, and a tenth is kept spare."""
+    """Of 80 GB, 66.4 are free. The learner will take 10 more, and a tenth is kept spare."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus.split(",")))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64.4e9, 80e9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (66.4e9, 80e9))
     policy = managed.ServedPolicy(Path(), "bfloat16", 512, torch.device("cuda"), 10**9, None, ahead)
     placement = managed.place(EngineConfig(name="vllm"), policy)
     assert (

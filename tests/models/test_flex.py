@@ -82,7 +82,7 @@ def test_a_run_on_the_fused_path_has_the_plain_paths_gradient(
     plain, shapes = train(settings_for, out=tmp_path / "plain", **changes), set()
 
     def watched(query, *others, **options):
-        shapes.add((query.shape[2] == 1, query.requires_grad))
+        shapes.add((options["paged"], query.requires_grad))
         return stand_in.kernel(query, *others, **options)
 
     verdicts = stand_in.use(monkeypatch, watched)
@@ -105,7 +105,7 @@ def raises(*_, **__):
 
 def raises_later(query, key, value, **options):
     """The shapes of the test at load pass."""
-    is_new = query.shape[2] == 1 and len(query) != 3
+    is_new = options["paged"] and len(query) != 3
     return (raises if is_new else stand_in.kernel)(query, key, value, **options)
 
 

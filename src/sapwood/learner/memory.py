@@ -32,6 +32,11 @@ class MemoryPlan:
         self._policy, self._pack_tokens = policy, policy.pack_tokens
         self._may_checkpoint = checkpointing is None
         self._is_checkpointing = bool(checkpointing)
+        self.measure_room()
+
+    def measure_room(self) -> None:
+        """Works out how many tokens' activations fit in the memory that is free now."""
+        policy = self._policy
         trainable = sum(weight.numel() for weight in policy.model.parameters() if weight.requires_grad)
         room = _USABLE_SHARE * (free_memory(policy.device) - _STATE_BYTES * trainable)
         self._most_tokens = room / max(1, sum(map(activation_bytes, policy.transformers_models())))

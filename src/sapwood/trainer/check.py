@@ -151,7 +151,10 @@ def _update_twice(
     metrics = runtime.learner.update(objective, targets, 1.0)
     started = time.perf_counter()
     runtime.learner.update(objective, targets, 1.0)
-    return metrics, time.perf_counter() - started
+    seconds = time.perf_counter() - started
+    if runtime.recipe.engine and not runtime.recipe.engine.url:  # The server must fit beside that state too.
+        runtime.sampler.load(runtime.learner.weights(), 1)
+    return metrics, seconds
 
 
 def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:

@@ -173,6 +173,8 @@ class StageRuntime:
             self._play_with(server)
             if managed and managed.takes_turns:
                 learner.device_turn = server.asleep
+            elif managed and learner.memory_plan:
+                learner.memory_plan.measure_room()  # The server may have taken part of it for good.
 
     def _start_server(self, policy: Any) -> ManagedServer:
         recipe = self.recipe

@@ -19,7 +19,8 @@ from sapwood.errors import BadInput
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # It takes no others as its largest.
 _OWN_GPU_SHARE = 0.85
 _SPARE_SHARE = 0.1  # Of a shared GPU, for the learner's passes without gradients, and for fragmentation.
-_MOMENT_BYTES = 8  # For each trainable weight. The optimizer makes its state only at the first step.
+# For each trainable weight: the optimizer's state, made at the first step, and autocast's copy in a pass.
+_LATER_BYTES = 10
 _SGLANG_EXTRA_CONTEXT = 8
 _PRIVATE = {
     "DO_NOT_TRACK": "1",
@@ -92,7 +93,7 @@ def place(config: EngineConfig, policy: ServedPolicy) -> Placement:
     takes_turns = config.name == "vllm" and not policy.samples_ahead and config.take_turns is not False
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(own)
-    share = (free - _MOMENT_BYTES * policy.trainable) / total - _SPARE_SHARE
+    share = (free - _LATER_BYTES * policy.trainable) / total - _SPARE_SHARE
     share = math.floor(100 * (share if takes_turns else share / 2)) / 100
     if share <= 0:
         raise BadInput(
@@ -134,6 +135,8 @@ def start_server(config: EngineConfig, policy: ServedPolicy, say: Callable[[str]
     """Starts the server on loopback, and waits until it answers. The caller must close its `process`."""
     placement, key = place(config, policy), secrets.token_hex(24)
     fits_vllm = policy.lora_rank is not None and policy.lora_rank <= _VLLM_LORA_RANKS[-1]
+    # On a GPU, its kernels for LoRA take no float32.
+    fits_vllm &= policy.precision == "bfloat16" or policy.device.type != "cuda"
     takes_adapter = config.name == "vllm" and fits_vllm and not config.merge_lora
     if config.name == "vllm":
         flags = _vllm_flags(policy, placement, takes_adapter)

@@ -4,6 +4,7 @@ The host sends a few numbers for each token or page. From those, the device buil
 that the kernel must visit.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -23,13 +24,17 @@ from sapwood.utils.transfer import all_to_device, to_device
 
 BLOCK = 128
 _MOST_COMPILATIONS = 64
+# While the sampler's thread compiles, a compiled function would raise on the learner's, and the reverse.
+_COMPILER_LOCK = threading.Lock()
 
 
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, paged: bool
 ) -> Any:
-    # A tile of keys must not reach into the next page. As an argument, this size would be made a variable.
-    options: Any = {"BLOCK_N": PAGE_SIZE} if paged else None
+    # In decoding, a tile has few queries, and its keys must not reach into the next page. One kernel serves
+    # every batch size, so that it is the one that was tested. As arguments, these would be made variables.
+    paged_options = {"BLOCK_M": 16, "BLOCK_N": PAGE_SIZE, "num_warps": 4, "BACKEND": "TRITON"}
+    options: Any = paged_options if paged else None
     return flex_attention(query, key, value, None, mask, scale, enable_gqa=True, kernel_options=options)
 
 
@@ -45,6 +50,7 @@ def kernel(
     """The inputs and the output have the shape [batch, heads, tokens, width]."""
     # With "duck" shapes, sizes that are equal by chance in the first call would have to stay equal.
     with (
+        _COMPILER_LOCK,
         torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
@@ -116,7 +122,7 @@ class FlexTree:
 
 
 class FlexPages:
-    """A decoding pass. Each sequence is a batch of one query, whose blocks are its pages in the pool."""
+    """A decoding pass. Each sequence is one row of the batch, and its blocks are its pages in the pool."""
 
     def __init__(self, table: PageTable, device: torch.device) -> None:
         assert table.page_size == PAGE_SIZE
@@ -128,14 +134,15 @@ class FlexPages:
         distances = table.positions[rows] - table.starts  # How far back each page begins.
         self._entries = all_to_device([rows, columns, table.pages, table.key_counts(), distances], device)
         self._counts = to_device(table.page_counts.astype(np.int32), device)
-        self._masks: dict[tuple[int, int], BlockMask] = {}
+        self._masks: dict[tuple[int, int, int], BlockMask] = {}
 
-    def mask(self, window: int, pool_pages: int) -> BlockMask:
-        if (window, pool_pages) not in self._masks:
-            self._masks[window, pool_pages] = self._build_mask(window, pool_pages)
-        return self._masks[window, pool_pages]
+    def mask(self, window: int, pool_pages: int, query_count: int = 1) -> BlockMask:
+        shape = (window, pool_pages, query_count)
+        if shape not in self._masks:
+            self._masks[shape] = self._build_mask(*shape)
+        return self._masks[shape]
 
-    def _build_mask(self, window: int, pool_pages: int) -> BlockMask:
+    def _build_mask(self, window: int, pool_pages: int, query_count: int) -> BlockMask:
         rows, columns, pages, key_counts, distances = self._entries
 
         def table(places: Tensor, values: Tensor) -> Tensor:
@@ -155,13 +162,14 @@ class FlexPages:
             table(columns, pages).view(self._row_count, 1, 1, -1),
             BLOCK_SIZE=(BLOCK, PAGE_SIZE),
             mask_mod=is_seen,
-            seq_lengths=(1, pool_pages * PAGE_SIZE),
+            seq_lengths=(query_count, pool_pages * PAGE_SIZE),
             compute_q_blocks=False,  # Only a backward pass needs them.
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """`key` and `value` are the whole pools. All tensors have the shape [tokens, heads, width]."""
-        mask = self.mask(options.window, len(key) // PAGE_SIZE)
+        # Query heads that share a key head become its queries, so that each key is read once.
+        query = query.contiguous().unflatten(1, (key.shape[1], -1))
+        mask = self.mask(options.window, len(key) // PAGE_SIZE, query.shape[2])
         key, value = (pool[None].transpose(1, 2) for pool in (key, value))
-        query = query.contiguous()[:, :, None]
-        return kernel(query, key, value, mask=mask, scale=options.scaling, paged=True)[:, :, 0]
+        return kernel(query, key, value, mask=mask, scale=options.scaling, paged=True).flatten(1, 2)

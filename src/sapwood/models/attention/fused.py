@@ -100,7 +100,7 @@ def _gap_to_plain(variant: Variant) -> float:
     plain: Blocks | Pages
     # The empty hooks keep this apart from the checkpointed layer within which it may run.
     unhooked = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
-    with torch.inference_mode(False), torch.set_grad_enabled(is_training), unhooked:
+    with torch.inference_mode(not is_training), torch.set_grad_enabled(is_training), unhooked:
         if variant.use == "decoding":  # Three sequences, which share some pages and leave others half used.
             pages, starts = np.array([5, 0, 3, 5, 0, 6, 2]), np.array([0, 64, 128, 0, 64, 100, 0])
             table = PageTable(PAGE_SIZE, pages, starts, np.array([3, 3, 1]), np.array([150, 163, 0]))
