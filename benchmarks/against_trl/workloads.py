@@ -108,6 +108,7 @@ def save_random_model(shape: str, folder: Path) -> None:
         num_attention_heads=heads,
         num_key_value_heads=key_heads,
         vocab_size=vocabulary,
+        max_position_embeddings=8192,
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=0,

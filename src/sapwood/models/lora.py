@@ -34,7 +34,7 @@ def largest_rank(model: nn.Module) -> int | None:
     head = model.get_output_embeddings()  # type: ignore[operator]
     if not layers or others or head in layers or not all(map(is_plain_lora, layers)):
         return None
-    settings = model.peft_config["default"]  # type: ignore[index]
+    settings: Any = model.peft_config["default"]  # type: ignore[index]
     if settings.lora_bias or settings.init_lora_weights not in (True, False, "gaussian"):
         return None  # vLLM refuses these. Some kinds of initialisation change the base weights.
     return max(layer.r["default"] for layer in layers)
