@@ -364,7 +364,7 @@ def test_a_retry_is_answered_from_the_record_and_an_equal_request_is_a_new_sampl
 def test_keys_pages_and_bad_bodies_are_refused():
     def agent(task, model):
         url, key = f"{model.base_url}/chat/completions", {"authorization": f"Bearer {model.api_key}"}
-        with httpx.Client(verify=False) as client:
+        with httpx.Client(verify=False, timeout=120) as client:
             for headers, status in [
                 ({}, 401),
                 ({"authorization": "Bearer other"}, 401),
@@ -409,7 +409,8 @@ def test_special_tokens_in_a_request_stay_text():
     def agent(task, model):
         headers = {"x-api-key": model.api_key}
         body = json.dumps({"messages": messages})
-        httpx.post(f"{model.base_url}/chat/completions", content=body, headers=headers).raise_for_status()
+        url = f"{model.base_url}/chat/completions"
+        httpx.post(url, content=body, headers=headers, timeout=120).raise_for_status()
 
     (turn,) = play(agent, [END]).turns
     assert turn.payload["context"].tolist().count(chat.template.special_ids[END]) == 2  # System and user.

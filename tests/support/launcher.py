@@ -91,6 +91,9 @@ def _serve():
     import sapwood.trainer.supervisor  # noqa: F401
     from sapwood.cli.main import main
 
+    # Under `nohup` or in a shell's background, these would be inherited as ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.freeze()
     while line := sys.stdin.readline():
         order = json.loads(line)

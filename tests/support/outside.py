@@ -49,7 +49,7 @@ def anthropic_client(model):
 
 def post(model, body, route="/chat/completions", **headers):
     headers = {"authorization": f"Bearer {model.api_key}"} | headers
-    return httpx.post(model.base_url + route, json=body, headers=headers, verify=False)
+    return httpx.post(model.base_url + route, json=body, headers=headers, verify=False, timeout=120)
 
 
 def say(model, messages=QUESTION, **fields):

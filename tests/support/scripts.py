@@ -33,7 +33,7 @@ def run(task, model):
         roles = ["system", "user", "assistant", "user"]
         body = {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts)]}
         url, key = model.base_url + "/chat/completions", {"x-api-key": model.api_key}
-        (choice,) = httpx.post(url, json=body, headers=key, verify=False).json()["choices"]
+        (choice,) = httpx.post(url, json=body, headers=key, verify=False, timeout=120).json()["choices"]
         return choice["message"]["content"]
 
     first = say("Be kind.", task.prompt * 20)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
 
 import psutil
 import pytest
@@ -81,11 +80,20 @@ def test_a_fault_fails_the_call_and_the_next_one_works(background, form, fault, 
 
 @pytest.mark.parametrize("in_subtask", [False, True])
 def test_a_blocked_event_loop_is_replaced(background, forever, in_subtask):
+    has_begun = asyncio.Event()
+
     async def stuck():
-        await in_a_task(forever) if in_subtask else forever()
+        if not in_subtask:
+            forever()
+        await has_begun.wait()
+        await in_a_task(forever)
+
+    async def waits():
+        has_begun.set()
+        await asyncio.sleep(60)
 
     async def both():
-        calls = [call_user(stuck, 0.1), call_user(partial(asyncio.sleep, 0.05), 0.5)]
+        calls = [call_user(stuck, 0.1), call_user(waits, 0.5)]
         return await asyncio.gather(*calls, return_exceptions=True)
 
     first, second = background.run(both())
