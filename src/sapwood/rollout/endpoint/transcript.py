@@ -131,13 +131,13 @@ class Transcript:
         reasoning = action.get("reasoning_content", "")
         node = Node(self._count, opened.conversation, reasoning)
         self._count += 1
-        # Some agents put the stop string back before they send the reply again.
-        spellings = {text, text + (stop_string or "")}
         # If the caller gets fewer calls than were sampled, its history is not the one in the sampled tokens.
-        for spelling in spellings if len(calls) == len(action.get("tool_calls", ())) else ():
-            digest = _extended(opened.digest, message_key(assistant_message(spelling, calls=calls)))
-            others = [other for other in self._nodes.get(digest, ()) if other.reasoning != reasoning]
-            self._nodes[digest] = [*others, node]
+        if len(calls) == len(action.get("tool_calls", ())):
+            # Some agents put the stop string back before they send the reply again.
+            for spelling in {text, text + (stop_string or "")}:
+                digest = _extended(opened.digest, message_key(assistant_message(spelling, calls=calls)))
+                others = [other for other in self._nodes.get(digest, ()) if other.reasoning != reasoning]
+                self._nodes[digest] = [*others, node]
 
         finish: Finish = "tool_calls" if calls else "stop_string" if stop_string else "end"
         template, sampled = self._chat.template, len(turn.decisions)
