@@ -27,6 +27,7 @@ class Task:
     answer: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # The whole row, as it was read.
     seed: int = 0  # For an environment's own randomness. The episodes of one group share it.
+    source: str | None = field(default=None, kw_only=True)  # The name of its entry of `[[mix]]`, if any.
 
     @property
     def messages(self) -> list[Message]:
@@ -67,6 +68,7 @@ class Link:
 
     continues: int | None  # The index of the turn whose sampled tokens it follows. None if it began afresh.
     cause: str | None = None  # Why it does not simply add to an earlier conversation.
+    tools: Sequence[Mapping[str, Any]] = field(default=(), compare=False)  # The schemas that it was shown.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -117,9 +119,8 @@ class GuidedTask(Task):
     def of(
         cls, task: Task, replies: Sequence[str], taken: tuple[Turn, ...] = (), opening: str = ""
     ) -> "GuidedTask":
-        return cls(
-            task.place, task.prompt, task.answer, task.columns, task.seed, taken, tuple(replies), opening
-        )
+        row = (task.place, task.prompt, task.answer, task.columns, task.seed)
+        return cls(*row, taken, tuple(replies), opening, source=task.source)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from sapwood.episode import Episode, Group
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from sapwood.learner.step_size import StepSize
     from sapwood.models.base import Scores
 
 Metrics = dict[str, Any]
@@ -64,6 +65,7 @@ class Plan:
     advantages: Mapping[Episode, float]  # For the episode records.
     metrics: Metrics = field(default_factory=dict)
     merged: Sequence[Episode] = ()  # Episodes that are trained as part of another target, as in a DPO pair.
+    marked_replies: Mapping[Episode, Sequence[Any]] = field(default_factory=dict)  # See `runs.disagreement`.
 
     def with_advantages(self, advantages: Sequence[float] | None) -> "Plan":
         """Returns the plan with one advantage for each target, if the learner's critic computed them."""
@@ -80,14 +82,24 @@ class Objective(Protocol):
     def epochs(self) -> int: ...
 
     @property
+    def minibatch_count(self) -> int:
+        """The number of optimizer steps in an epoch, each on a part of the tasks."""
+
+    @property
     def kl_limit(self) -> float | None:
-        """The value of the metric `step_kl` above which a step's remaining epochs are skipped."""
+        """The value of the metric `step_kl` above which the rest of an update is skipped."""
 
     @property
     def needs_entropy(self) -> bool: ...
 
     @property
     def needs_reference(self) -> bool: ...
+
+    @property
+    def needs_start(self) -> bool: ...
+
+    @property
+    def needs_teacher(self) -> bool: ...
 
     @property
     def needs_critic(self) -> bool: ...
@@ -115,10 +127,13 @@ class LearningRates:
 
     factor: float  # The schedule's factor, which multiplies the rate of every parameter group.
     own: Mapping[str, float] = field(default_factory=dict)  # Replaces a group's usual rate. 0 freezes it.
+    policy_scale: float = 1.0  # A further factor for all but the critic, from `optimizer.update_kl`.
 
 
 class Learner(Protocol):
     """Holds the weights that train and their optimizer, in this process or on a cluster."""
+
+    step_size: "StepSize | None"  # It measures each update, and may correct it.
 
     def update(
         self,
@@ -138,6 +153,9 @@ class Learner(Protocol):
 
         With `float32`, they are computed in that precision, whatever the run's is.
         """
+
+    def teacher_kl(self, episodes: Sequence[Episode]) -> tuple[list[np.ndarray], int]:
+        """Returns the KL divergence from the teacher at each action token, and the teacher's passes."""
 
     def save(self, folder: Path) -> None: ...
 

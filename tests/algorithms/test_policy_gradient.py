@@ -65,7 +65,10 @@ def test_clipping_by_hand(name, advantage, ratio, loss, gradient):
 
 
 def test_gspo_clips_the_whole_sequence():
-    goal, group = objective(name="gspo", advantage="raw"), Group((of_length(2, 1.0), of_length(1, 0.0)))
+    group = Group((of_length(2, 1.0), of_length(1, 0.0)))
+    published = objective(name="gspo", advantage="raw")
+    assert loss_and_gradient(published, [group], [0.001, 0.0])[:2] == (pytest.approx(-1.0004 / 2), [0, 0])
+    goal = objective(name="gspo", advantage="raw", clip_low=0.2, clip_high=0.2)
     loss, gradient, _ = loss_and_gradient(goal, [group], [math.log(2), math.log(0.605)])
     assert loss == pytest.approx(-1.1 / 2)
     assert gradient == pytest.approx([-1.1 / 4] * 2)

@@ -112,3 +112,11 @@ def test_a_sampler_that_disagrees_is_a_problem(check, monkeypatch):
 def test_a_tight_budget_is_found(check, cap, level, expected):
     status, found = check("good", f"budget.sampled_tokens={cap}")
     assert status == (level == "problem") and expected in found[level]
+
+
+def test_it_says_when_the_first_update_moves_too_far(check):
+    assert (
+        "Step size: One update moved the policy by a KL of" in check("good", "optimizer.lr=0.1")[1]["warning"]
+    )
+    found = check("good", "optimizer.lr=0.1", "optimizer.update_kl=0.1")[1]
+    assert "Step size: the first update moves" in found["ok"] and "Step size" not in found["warning"]

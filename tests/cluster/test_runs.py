@@ -28,6 +28,7 @@ from sapwood.runs.ledger import Account
 from support import masked, remembering, runs, searching
 from support.inference_server import KEY, KEY_ENV, Vllm
 from support.judge_server import JudgeServer
+from support.mixed import REWARD_FLOORS, write_mix
 from support.scripts import AGENT
 
 GAME = """
@@ -564,3 +565,33 @@ def test_a_cluster_samples_an_evaluation_and_measures_the_policy_as_one_process_
     reserved = next(line for line in runs.lines(run, "ledger.jsonl") if line["event"] == "reserve")
     assert (len(ours), reserved["what"], reserved["cost"]) == (6, "evaluation", {"sampled_tokens": 36})
     assert "lr_too_small" in {line["kind"] for line in runs.lines(run, "warnings.jsonl")}
+
+
+@on_warm_workers
+def test_a_mix_with_adaptive_sampling_and_top_p_gives_the_run_of_one_process(settings_on, models, tmp_path):
+    recipe = write_mix(tmp_path, models())
+    changes = {"steps": 2, "data": {"sampling": "adaptive"}, "rollout": {"top_p": 0.9}}
+    here = sapwood.train(recipe, out=tmp_path / "here", **changes)
+    there = sapwood.train(
+        recipe, out=tmp_path / "there", cluster=settings_on({"samplers": 2})["cluster"], **changes
+    )
+    ours, theirs = (
+        [(one["source"], one["reward"], one["turns"][0]["decisions"]) for one in runs.episodes(run.path)]
+        for run in (there, here)
+    )
+    assert ours == theirs and {source for source, _, _ in ours} == REWARD_FLOORS.keys()
+
+
+@on_warm_workers
+def test_two_learners_distil_in_minibatches_at_a_held_kl_as_one_process_does(settings_on, models, tmp_path):
+    algorithm = {"name": "distill", "teacher": models(seed=1), "hint": "Psst", "minibatches": 2}
+    settings = settings_on(
+        {"learners": 2}, steps=2, rewards={}, algorithm=algorithm, optimizer={"update_kl": 0.01}
+    )
+    there = sapwood.train(**settings)
+    here = sapwood.train(**settings | {"cluster": None, "out": tmp_path / "here"})
+    for ours, theirs in zip(runs.lines(there.path), runs.lines(here.path), strict=True):
+        for key in ("teacher_kl", "update_kl", "lr", "grad_norm"):
+            assert ours[key] == pytest.approx(theirs[key], rel=5e-3), key
+    assert there.summary["eval"]["after"] == pytest.approx(here.summary["eval"]["after"], rel=5e-3)
+    assert all(one["turns"][0]["teacher"] for one in runs.episodes(there.path))

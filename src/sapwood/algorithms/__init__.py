@@ -8,6 +8,7 @@ PROVIDES = {
         "gspo": "gspo:Gspo",
         "cispo": "cispo:Cispo",
         "ppo": "ppo:Ppo",
+        "distill": "distill:Distill",
         "sft": "sft:Sft",
         "dpo": "dpo:Dpo",
     }

@@ -40,6 +40,8 @@ class Algorithm(Config):
     """
 
     needs_critic: ClassVar[bool] = False
+    needs_teacher: ClassVar[bool] = False
+    compares_groups: ClassVar[bool] = False  # It learns nothing from a group whose rewards are all equal.
     is_supervised: ClassVar[bool] = False  # It fits given completions, so it scores them at temperature 1.
     hub_tag: ClassVar[str] = "reinforcement-learning"  # The tag on the exported model's card.
 
@@ -70,12 +72,21 @@ class Algorithm(Config):
         return False
 
     @property
+    def needs_start(self) -> bool:
+        """Whether `compute_loss` reads the learner's own log-probabilities from before the update."""
+        return False
+
+    @property
+    def minibatch_count(self) -> int:
+        return 1
+
+    @property
     def needs_entropy(self) -> bool:
         return False
 
     @property
     def kl_limit(self) -> float | None:
-        """The distance from the sampling policy at which a step's remaining epochs are skipped."""
+        """The distance from the sampling policy at which the rest of an update is skipped."""
         return None
 
     @property

@@ -27,6 +27,7 @@ class TurnTarget(Target):
 
 
 class Grpo(PolicyGradient):
+    compares_groups = True
     default_advantage: ClassVar[str] = "std"
 
     advantage: Annotated[Any, Mark.CODE] = None  # The name of an estimator, or the user's function.
@@ -63,7 +64,7 @@ class Grpo(PolicyGradient):
                 episode, advantages[episode], weights[episode], by_turn[episode], step_has_signal=has_signal
             )
             for episode in scored
-            if any(by_turn[episode]) or is_regularised or self.loss is not None
+            if any(by_turn[episode]) or is_regularised or self.loss is not None or self.needs_teacher
         ]
         return Plan(targets, advantages)
 
@@ -81,8 +82,12 @@ class Grpo(PolicyGradient):
             return ready
         return ready.model_copy(update={"advantage": custom.load_advantage(self.advantage)})
 
+    def uses_rewards(self, recipe: "Recipe") -> bool:
+        return True
+
     def check_recipe(self, recipe: "Recipe") -> None:
-        if recipe.rollout.group_size < 2:
+        super().check_recipe(recipe)
+        if self.uses_rewards(recipe) and recipe.rollout.group_size < 2:
             raise ValueError(
                 "rollout.group_size: must be at least 2: rollouts are compared with the others in their group"
             )

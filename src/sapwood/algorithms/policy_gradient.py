@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from sapwood.algorithms import custom, losses
 from sapwood.algorithms.base import Algorithm, StageFacts
@@ -16,6 +16,7 @@ from sapwood.utils.transfer import tensor_like
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from sapwood.config.recipe import Recipe
     from sapwood.models.base import Scores
 
 
@@ -42,6 +43,7 @@ class PolicyGradient(Algorithm):
     clip_high: PositiveFloat | None = None
     kl: NonNegativeFloat = 0.0
     entropy: NonNegativeFloat = 0.0
+    minibatches: PositiveInt = 1  # Optimizer steps in each epoch, each on a part of the step's tasks.
     target_kl: PositiveFloat | None = None
 
     @field_validator("loss")
@@ -53,8 +55,10 @@ class PolicyGradient(Algorithm):
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
-        if self.target_kl and self.epochs == 1:
-            raise ValueError("`target_kl` ends the epochs of a step early, so it needs `epochs` above 1")
+        if self.target_kl and self.epochs * self.minibatches == 1:
+            raise ValueError(
+                "`target_kl` ends an update early, so it needs `epochs` above 1, or `minibatches`"
+            )
         if self.loss is not None and (self.clip_low or self.clip_high):
             raise ValueError("`clip_low` and `clip_high` have no effect on your own `loss`; clip there")
         return self
@@ -68,12 +72,23 @@ class PolicyGradient(Algorithm):
         return self.entropy > 0
 
     @property
+    def minibatch_count(self) -> int:
+        return self.minibatches
+
+    @property
     def kl_limit(self) -> float | None:
         return self.target_kl
 
     @property
     def clip_range(self) -> tuple[float, float]:
         return self.clip_low or self.default_clip[0], self.clip_high or self.default_clip[1]
+
+    def check_recipe(self, recipe: "Recipe") -> None:
+        if self.minibatches > recipe.rollout.prompts:
+            raise ValueError(
+                f"algorithm.minibatches: each takes whole tasks, so the most is rollout.prompts = "
+                f"{recipe.rollout.prompts}"
+            )
 
     def for_stage(self, facts: StageFacts) -> Self:
         ready = super().for_stage(facts)
@@ -98,7 +113,7 @@ class PolicyGradient(Algorithm):
         tokens, weights = self._gather(targets, scores)
         is_capped = tokens.log_ratio.detach().exp() > losses.RATIO_CAP
         sums = {"capped_share": (is_capped * tokens.metric_weight).sum()}
-        if self.epochs > 1:
+        if self.epochs * self.minibatches > 1:
             moved = losses.kl_estimate(tokens.old_logprobs, scores.logprobs.detach())
             sums["step_kl"] = (moved * tokens.metric_weight).sum()
 

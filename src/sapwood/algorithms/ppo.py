@@ -123,6 +123,7 @@ class Ppo(PolicyGradient):
         return False
 
     def check_recipe(self, recipe: "Recipe") -> None:
+        super().check_recipe(recipe)
         if recipe.rollout.prompts * recipe.rollout.group_size < 2:
             raise ValueError("rollout.prompts: PPO needs at least 2 episodes in a step")
 

@@ -12,11 +12,13 @@ from sapwood.cluster.worker_config import serialize
 from sapwood.cluster.worker_group import WorkerGroup
 from sapwood.episode import Episode
 from sapwood.errors import RunFailed
-from sapwood.learner.epochs import BaseLearner
-from sapwood.protocols import LearningRates, Metrics, Objective, Target
+from sapwood.learner.epochs import BaseLearner, StepResult, Update
+from sapwood.learner.step_size import Distance
+from sapwood.protocols import Metrics
 
 WEIGHT_SYNC_PHASE = "sending new weights to the samplers"
 
+_UPDATE_PHASE = "updating the policy"
 _CHECKPOINT_FILES_PER_RANK = 2  # One holds the rank's weights, and the other its optimizer state.
 
 
@@ -27,11 +29,20 @@ class ClusterLearner(BaseLearner):
         self._workers = workers
         self._trainable_names = trainable_names
 
-    def begin(self, objective: Objective, targets: Sequence[Target], rates: LearningRates | float) -> Metrics:
-        return self._call_ranks("updating the policy", "begin", objective, targets, rates)[0]
+    def begin(self, update: Update) -> Metrics:
+        return self._call_ranks(_UPDATE_PHASE, "begin", update)[0]
 
-    def epoch(self, number: int) -> tuple[Metrics, list[str]]:
-        return self._call_ranks("updating the policy", "epoch", number)[0]
+    def step(self, epoch: int, minibatch: int) -> StepResult:
+        return self._call_ranks(_UPDATE_PHASE, "step", epoch, minibatch)[0]
+
+    def distance(self) -> Distance | None:
+        return self._call_ranks(_UPDATE_PHASE, "distance")[0]
+
+    def rescale_update(self, factor: float) -> None:
+        self._call_ranks(_UPDATE_PHASE, "rescale_update", factor)
+
+    def finish(self) -> Metrics:
+        return self._call_ranks(_UPDATE_PHASE, "finish")[0]
 
     def weights(self) -> dict[str, None]:
         """Returns only the names of the weights, because their values never pass through the launcher."""
@@ -53,6 +64,9 @@ class ClusterLearner(BaseLearner):
 
     def logprobs(self, episodes: Sequence[Episode], float32: bool = False) -> list[np.ndarray]:
         return self._call_ranks("computing log-probabilities", "logprobs", episodes, float32)[0]
+
+    def teacher_kl(self, episodes: Sequence[Episode]) -> tuple[list[np.ndarray], int]:
+        return self._call_ranks("comparing with the teacher", "teacher_kl", episodes)[0]
 
     def save(self, folder: Path) -> None:
         self._call_ranks("saving a checkpoint", "save", folder.absolute())

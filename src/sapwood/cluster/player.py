@@ -41,6 +41,7 @@ class _PendingBatch:
     scorer: Scorer
     timers: Timers
     task_group: asyncio.TaskGroup
+    first_member: int
     sampled_tokens: dict[int, int] = field(default_factory=dict)  # Of each group that has arrived.
     scoring: dict[int, asyncio.Task[list[Episode]]] = field(default_factory=dict)
 
@@ -88,11 +89,12 @@ class ClusterPlayer:
         scorer: Scorer,
         timers: Timers,
         evaluation: EvalPlay | None = None,
+        first_member: int = 0,
     ) -> list[Group]:
         """Returns a scored group for each task."""
         try:
             async with asyncio.TaskGroup() as task_group:
-                batch = _PendingBatch(group_size, evaluation, scorer, timers, task_group)
+                batch = _PendingBatch(group_size, evaluation, scorer, timers, task_group, first_member)
                 watcher = task_group.create_task(self._watch_learners())
                 unplayed = dict(enumerate(tasks))
                 while unplayed:  # This repeats only if a worker died and was replaced.
@@ -135,6 +137,7 @@ class ClusterPlayer:
                 evaluation=batch.evaluation,
                 scorer_index=self._scorers.index(batch.scorer),
                 trainer_state=batch.scorer.progress,
+                first_member=batch.first_member,
             )
             for first in range(min(max_jobs, len(tasks)))
         ]

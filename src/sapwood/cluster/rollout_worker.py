@@ -23,11 +23,16 @@ from sapwood.engines.base import Generation, Request, Sampler
 from sapwood.envs.catalog import env_maker, find_tools
 from sapwood.episode import Episode, Task
 from sapwood.errors import BadInput, RunFailed
+from sapwood.policies.base import make_spec
+from sapwood.policies.causal import as_language_model
 from sapwood.rewards.functions import FunctionReward, TrainerState
+from sapwood.rewards.mix import MixScorer
 from sapwood.rewards.scorer import Scorer, Verdicts
+from sapwood.rollout.actor import ActorFactory
 from sapwood.rollout.agent import Agent
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.env_agent import EnvAgent
+from sapwood.rollout.mix import MixActors, MixAgent
 from sapwood.rollout.outside.opening import open_program, start_agent
 from sapwood.rollout.player import EvalPlay, Player, Timers
 from sapwood.runs.ledger import Ledger
@@ -50,6 +55,7 @@ class RolloutJob:
     evaluation: EvalPlay | None
     scorer_index: int  # Which of `WorkerConfig.reward_tables` scores the groups.
     trainer_state: TrainerState  # Reward functions may ask for it.
+    first_member: int = 0
 
 
 @dataclass(frozen=True)
@@ -158,16 +164,24 @@ class RolloutWorker:
         self._sampler: Sampler = sampler or self._relay
 
         ledger = Ledger()  # It is never read. The launcher enters these rollouts' cost in its own ledger.
-        self._scorers = [self._open_scorer(table, config, ledger, stack) for table in config.reward_tables]
-
-        tools = find_tools(recipe.tools, recipe.sandbox)
-        new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
-        agent: Agent = EnvAgent(new_env, recipe.max_turns)
-        if recipe.agent is not None:
-            agent = start_agent(open_program(recipe, stack), chat, recipe, self._background, stack)
+        actors: ActorFactory = chat
+        if config.entries:
+            entries = config.entries.items()
+            chats = {name: as_language_model(make_spec(own.recipe), "a mix").actors for name, own in entries}
+            scorers = {name: self._open_scorers(own, ledger, stack) for name, own in entries}
+            self._scorers: list[Scorer] = [
+                MixScorer({name: pair[index] for name, pair in scorers.items()}) for index in range(2)
+            ]
+            agent: Agent = MixAgent(
+                {name: self._open_agent(own, chats[name], stack) for name, own in entries}
+            )
+            actors = MixActors(chats)
+        else:
+            self._scorers = self._open_scorers(config, ledger, stack)
+            agent = self._open_agent(config, chat, stack)
         stack.callback(self._background.cancel_all)
         self._warnings: list[str] = []
-        self._player = Player(recipe.rollout, agent, chat, self._sampler, ledger, self._warnings.append)
+        self._player = Player(recipe.rollout, agent, actors, self._sampler, ledger, self._warnings.append)
 
         has_calls_during_jobs = config.uses_server or recipe.rollout.max_staleness > 0
         self._poll_wait = _SHORT_POLL_WAIT_SECONDS if has_calls_during_jobs else _POLL_WAIT_SECONDS
@@ -181,7 +195,7 @@ class RolloutWorker:
         """Starts to play a `RolloutJob` in the background, and returns at once."""
         job: RolloutJob = pickle.loads(pickled_job)
         scorer = self._scorers[job.scorer_index]
-        vars(scorer.progress).update(vars(job.trainer_state))  # In place, since the rewards share the object.
+        scorer.set_progress(job.trainer_state)
         seed_global_generators(keyed_seed("global", *(task.seed for task in job.tasks.values())))
         unsent = JobUpdate()
         self._jobs[job_id] = _RunningJob(self._background.start(self._play(job, scorer, unsent)), unsent)
@@ -202,6 +216,17 @@ class RolloutWorker:
         if job := self._jobs.pop(job_id, None):
             job.future.cancel()
 
+    def _open_agent(self, config: WorkerConfig, chat: ChatSetup, stack: ExitStack) -> Agent:
+        recipe = config.recipe
+        if recipe.agent is not None:
+            return start_agent(open_program(recipe, stack), chat, recipe, self._background, stack)
+        tools = find_tools(recipe.tools, recipe.sandbox)
+        new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
+        return EnvAgent(new_env, recipe.max_turns)
+
+    def _open_scorers(self, config: WorkerConfig, ledger: Ledger, stack: ExitStack) -> list[Scorer]:
+        return [self._open_scorer(table, config, ledger, stack) for table in config.reward_tables]
+
     def _open_scorer(
         self, table: Mapping[Any, Any], config: WorkerConfig, ledger: Ledger, stack: ExitStack
     ) -> Scorer:
@@ -218,7 +243,7 @@ class RolloutWorker:
         timers = Timers()
         try:
             tasks = list(job.tasks.values())
-            await self._player.play(tasks, job.group_size, reporter, timers, job.evaluation)
+            await self._player.play(tasks, job.group_size, reporter, timers, job.evaluation, job.first_member)
             unsent.timer_seconds = {name: stopwatch.seconds for name, stopwatch in vars(timers).items()}
         except (BadInput, RunFailed) as error:
             unsent.error = error

@@ -1,6 +1,6 @@
 """Starts the workers that a recipe's `[cluster]` asks for, and waits until they have loaded the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +9,10 @@ import ray
 import torch
 
 from sapwood.cluster.building import PolicyInfo
-from sapwood.cluster.worker_config import make_learner_config, make_rollout_config
+from sapwood.cluster.worker_config import Played, make_learner_config, make_mix_config, make_rollout_config
 from sapwood.cluster.worker_group import WorkerGroup, WorkerHandle
 from sapwood.cluster.worker_setup import WorkerSetup
 from sapwood.config.recipe import Recipe
-from sapwood.episode import Task
-from sapwood.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
@@ -26,14 +24,13 @@ class StartedCluster:
 
 def start_workers(
     recipe: Recipe,
-    scorers: Sequence[Scorer],
-    tasks: Sequence[Task],
+    entries: Mapping[str | None, Played],
     stack: ExitStack,
     checkpoint: Path | None,
 ) -> StartedCluster:
     """Starts a stage's workers on the Ray cluster to which this process is connected.
 
-    `scorers` are the one for training and the one for evaluation. Closing `stack` ends the workers.
+    Without a mix, `entries` holds the whole stage under None. Closing `stack` ends the workers.
     """
     assert recipe.cluster is not None and recipe.out is not None
     device = recipe.device
@@ -45,7 +42,10 @@ def start_workers(
     rollout_config = learner_config
     if workers.rollout_workers:
         envs_per_worker = recipe.rollout.max_envs // len(workers.rollout_workers)
-        rollout_config = make_rollout_config(learner_config, recipe, scorers, tasks, envs_per_worker)
+        if recipe.mix:
+            rollout_config = make_mix_config(learner_config, entries, envs_per_worker)
+        else:
+            rollout_config = make_rollout_config(learner_config, *entries[None], envs_per_worker)
 
     stack.callback(workers.close)
     workers.start()

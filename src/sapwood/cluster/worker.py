@@ -151,7 +151,7 @@ class Worker:
         result = getattr(self.learner, method)(*pickle.loads(pickled_arguments))
         # A colocated sampler frees its weights whenever the learner computes, so they are restored here.
         # After an update that is not needed, because the launcher always calls `load_weights`.
-        if self._is_colocated and method in ("logprobs", "export"):
+        if self._is_colocated and method in ("logprobs", "teacher_kl", "export"):
             self.load_weights(None, self._weights_version)
         return pickle.dumps(result)
 

@@ -1,9 +1,9 @@
 """Makes the settings that are sent to the workers. They leave out the dataset, and anything with a secret."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray import cloudpickle
 
@@ -12,10 +12,19 @@ from sapwood.config.recipe import Recipe
 from sapwood.data.tasks import PROMPT_SETTINGS, DataConfig
 from sapwood.episode import Task
 from sapwood.errors import BadInput
+from sapwood.policies.teacher import named_teacher
 from sapwood.rewards.catalog import built_in_reward
 from sapwood.rewards.scorer import Scorer
 from sapwood.settings import LAUNCHER_ONLY, Mark
 from sapwood.utils.usercode import split_reference
+
+
+class Played(NamedTuple):
+    """What rollout workers play: a whole stage, or one entry of its mix."""
+
+    recipe: Recipe
+    scorers: Sequence[Scorer]  # The one for training and the one for evaluation.
+    tasks: Sequence[Task]
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class WorkerConfig:
     uses_server: bool = False  # An inference server samples, so this worker loads no model.
     reward_tables: Sequence[Mapping[Any, Any]] = ()  # A `[rewards]` table for each scorer of the launcher.
     example_tasks: Sequence[Task] = ()  # One task for each set of columns that occurs in the data.
+    entries: Mapping[str, "WorkerConfig"] = field(default_factory=dict)  # Those of a mix, by name.
 
     @property
     def model_names(self) -> dict[str, str]:
@@ -37,6 +47,7 @@ class WorkerConfig:
             "model": recipe.model,
             "lora.adapter": recipe.lora.adapter if recipe.lora else None,
             "critic.model": recipe.critic.model if recipe.critic else None,
+            "algorithm.teacher": named_teacher(recipe),
         }
         return {key: name for key, name in names.items() if name}
 
@@ -54,6 +65,8 @@ class WorkerConfig:
         yield "env", recipe.env
         yield "env_options", recipe.env_options
         yield "agent", recipe.agent
+        for entry in self.entries.values():
+            yield from entry.user_code()
 
     def user_modules(self) -> list[str]:
         """Returns the names of the modules in which the values of `user_code` are defined."""
@@ -96,6 +109,20 @@ def make_learner_config(
         "data": DataConfig(**{name: getattr(recipe.data, name) for name in PROMPT_SETTINGS}),
     }
     return WorkerConfig(Recipe.model_construct(**settings), threads, checkpoint)
+
+
+def make_mix_config(
+    learner_config: WorkerConfig, entries: Mapping[Any, Played], max_envs: int
+) -> WorkerConfig:
+    """Returns a rollout worker's config, which holds one of its own for each entry of a mix."""
+    device, threads = learner_config.recipe.device, learner_config.threads
+    configs = {
+        name: make_rollout_config(make_learner_config(played.recipe, device, threads), *played, max_envs)
+        for name, played in entries.items()
+    }
+    recipe = learner_config.recipe.with_settings(rollout={"max_envs": max_envs})
+    uses_server = any(config.uses_server for config in configs.values())
+    return replace(learner_config, recipe=recipe, uses_server=uses_server, entries=configs)
 
 
 def make_rollout_config(

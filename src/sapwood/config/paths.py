@@ -52,6 +52,9 @@ class _Paths:
             resolved["env_options"] = {
                 key: self._rows(value) if key in sources else value for key, value in options.items()
             }
+        mix = table.get("mix")
+        if isinstance(mix, list | tuple) and all(isinstance(entry, dict) for entry in mix):
+            resolved["mix"] = [self.in_recipe(with_data_table(entry), above | resolved) for entry in mix]
         return resolved
 
     def _in_section(self, table: Any, config_class: type[Config]) -> Any:

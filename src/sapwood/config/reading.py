@@ -15,7 +15,7 @@ from sapwood.recipes import bundled
 from sapwood.settings import nearest, parse
 from sapwood.utils.text import redact
 
-_STAGE_PREFIX = re.compile(r"stages\.[^.]+\.(?=.)")
+_STAGE_PREFIX = re.compile(r"((stages|mix)\.[^.]+\.(?=.))+")
 # A reward's key, as in rewards.file.py:function.weight, has a dot that does not separate two keys.
 _REWARD_KEY = re.compile(r"""(?P<table>(eval\.)?rewards)\.["']?(?P<reward>.+?:\w+)["']?(\.(?P<option>.+))?""")
 
@@ -36,18 +36,23 @@ def read_recipe(
     changes = [*map(_parse_override, overrides), *_as_overrides(settings)]
     table = {} if source is None else _read_file(os.fspath(source), changes)
     place = "" if source is None else os.fspath(source)
-    written_stages = _stages(table)
+    written_stages, written_entries = _stages(table), _stages(table, "mix")
     for key, value in changes:
         if key[0] == "stages" and len(key) > 2:
             _set_in_stage(table, _find_stage(table, key[1]), key[2:], value)
+        elif key[0] == "mix" and len(key) > 2:
+            _set_in_stage(table, _find_stage(table, key[1], "mix"), key[2:], value)
         else:
-            _refuse_if_every_stage_sets(written_stages, key)
+            _refuse_if_all_set(written_stages, key, "stage", "stages")
+            _refuse_if_all_set(written_entries, key, "entry of the mix", "mix")
             _set(table, key, value)
     _drop_replaced_fraction(table, changes)
     if isinstance(table.get("stages"), dict):
         raise BadInput(
             f"{place or 'stages'}: each stage is a table of its own; write [[stages]], or give a list"
         )
+    if isinstance(table.get("mix"), dict):
+        raise BadInput(f"{place or 'mix'}: each entry is a table of its own; write [[mix]], or give a list")
     return parse(Recipe, make_absolute(table, Path.cwd()), place)
 
 
@@ -83,8 +88,8 @@ def _drop_replaced_fraction(table: Table, changes: list[Override]) -> None:
     for key, value in changes:
         if key[-2:] != ["data", "eval"] or value is None:
             continue
-        is_in_stage = key[0] == "stages" and len(key) == 4
-        data = (_find_stage(table, key[1]) if is_in_stage else table).get("data")
+        is_in_stage = key[0] in ("stages", "mix") and len(key) == 4
+        data = (_find_stage(table, key[1], key[0]) if is_in_stage else table).get("data")
         is_overridden = any(change.key == [*key[:-1], "eval_fraction"] for change in changes)
         if isinstance(data, dict) and data.get("eval_fraction") and not is_overridden:
             del data["eval_fraction"]
@@ -118,7 +123,7 @@ def _parse_override(text: str) -> Override:
 
     stage: list[str] = []
     if prefix := _STAGE_PREFIX.match(dotted):
-        stage, dotted = prefix[0].split(".")[:2], dotted[prefix.end() :]
+        stage, dotted = prefix[0].split(".")[:-1], dotted[prefix.end() :]
     if reward := _REWARD_KEY.fullmatch(dotted):
         key = [*reward["table"].split("."), reward["reward"]]
         if reward["option"]:
@@ -131,6 +136,8 @@ def _parse_override(text: str) -> Override:
 
 
 def _holds_text(key: list[str]) -> bool:
+    if key in (["algorithm", "hint"], ["algorithm", "teacher_system"]):
+        return True
     config_class = Recipe if len(key) == 1 else Recipe.section_class(key[0])
     field = config_class.model_fields.get(key[-1]) if config_class and len(key) <= 2 else None
     return field is not None and field.annotation == str | None
@@ -147,21 +154,22 @@ def _as_overrides(settings: Mapping[str, Any]) -> list[Override]:
     return overrides
 
 
-def _stages(table: Table) -> list[Table]:
-    stages = table.get("stages")
+def _stages(table: Table, key: str = "stages") -> list[Table]:
+    """Returns the tables of the stages, or with `key`, of the mix's entries."""
+    stages = table.get(key)
     return stages if isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages) else []
 
 
-def _find_stage(table: Table, name_or_number: str) -> Table:
-    by_name = {str(stage["name"]): stage for stage in _stages(table) if "name" in stage}
-    known = by_name | {str(number): stage for number, stage in enumerate(_stages(table))}
+def _find_stage(table: Table, name_or_number: str, key: str = "stages") -> Table:
+    by_name = {str(stage["name"]): stage for stage in _stages(table, key) if "name" in stage}
+    known = by_name | {str(number): stage for number, stage in enumerate(_stages(table, key))}
     if name_or_number not in known:
         hint = nearest(name_or_number, known) if known else "there are none"
-        raise BadInput(f"stages.{name_or_number}: no such stage; {hint}")
+        raise BadInput(f"{key}.{name_or_number}: no such {'entry' if key == 'mix' else 'stage'}; {hint}")
     return known[name_or_number]
 
 
-def _refuse_if_every_stage_sets(stages: list[Table], key: list[str]) -> None:
+def _refuse_if_all_set(stages: list[Table], key: list[str], noun: str, prefix: str) -> None:
     def sets_key(stage: Table) -> bool:
         if len(key) > 1 and Recipe.section_class(key[0]) and isinstance(stage.get(key[0]), dict):
             return key[1] in stage[key[0]]
@@ -169,10 +177,14 @@ def _refuse_if_every_stage_sets(stages: list[Table], key: list[str]) -> None:
 
     if stages and all(map(sets_key, stages)):
         name = ".".join(key)
-        raise BadInput(f"{name}: every stage sets its own, so this has no effect; set stages.0.{name}")
+        raise BadInput(f"{name}: every {noun} sets its own, so this has no effect; set {prefix}.0.{name}")
 
 
 def _set_in_stage(table: Table, stage: Table, key: list[str], value: Any) -> None:
+    if key[0] == "mix" and len(key) > 2:  # A stage's mix replaces the recipe's, so it first gets a copy.
+        stage.setdefault("mix", copy.deepcopy(table.get("mix", [])))
+        _set_in_stage(table | stage, _find_stage(stage, key[1], "mix"), key[2:], value)
+        return
     depth = 2 if Recipe.section_class(key[0]) else 1  # How many parts of the key name a setting.
     if len(key) <= depth:
         # In a stage, a missing key would inherit the recipe's value. Only "none" removes that.

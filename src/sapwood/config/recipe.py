@@ -19,6 +19,7 @@ from sapwood import registry
 from sapwood.algorithms.base import Algorithm, read_algorithm
 from sapwood.config import stages
 from sapwood.config.cluster import ClusterConfig
+from sapwood.config.mix import check_entries, entry_table
 from sapwood.config.sections import EvalConfig, FeatureSection, UpdateConfig, as_reward_table
 from sapwood.data.tasks import DataConfig
 from sapwood.engines.servers.config import EngineConfig
@@ -65,6 +66,7 @@ class Recipe(Config):
     freeze: Annotated[list[str], CommaList] = Field([])
     callbacks: Annotated[list[Any], CommaList, FREE_ON_RESUME, LAUNCHER_ONLY, Mark.CODE] = Field([])
     stages: Annotated[list[dict[str, Any]], WHOLE_RUN, LAUNCHER_ONLY] = Field([], repr=False)
+    mix: Annotated[list[dict[str, Any]], AfterValidator(check_entries), LAUNCHER_ONLY] = Field([], repr=False)
 
     data: Annotated[DataConfig, LAUNCHER_ONLY] = DataConfig()
     rewards: Annotated[dict[Any, Any], HASHED, LAUNCHER_ONLY, Mark.REWARDS] = Field({})
@@ -175,6 +177,18 @@ class Recipe(Config):
                 raise ValueError(f"{place}: `{changed[0]}` holds for the whole run; set it above the stages")
         return recipes or [self]
 
+    @property
+    def mix_weights(self) -> dict[str, float]:
+        return {entry["name"]: entry.get("weight", 1) for entry in self.mix}
+
+    def each_entry(self) -> dict[str | None, "Recipe"]:
+        """Returns a whole recipe for each entry of a stage's mix, by name, or else this one under None."""
+        recipes: dict[str | None, Recipe] = {
+            entry["name"]: parse(Recipe, entry_table(self, entry), f"mix.{entry['name']}")
+            for entry in self.mix
+        }
+        return recipes or {None: self}
+
     @model_validator(mode="before")
     @classmethod
     def _read_feature_sections(cls, values: Any) -> Any:
@@ -196,6 +210,11 @@ class Recipe(Config):
         if self.stages:  # The other settings need to make sense only within each stage.
             self._check_stages()
             return self
+        if self.mix:
+            if self.policy != "causal" or self.has_branches:
+                raise ValueError('[[mix]] needs policy = "causal", and does not work with [teacher]')
+            self.each_entry()
+            return self
         find_policy(self.policy).check_recipe(self)
         for section in self.feature_sections.values():
             section.check_recipe(self)
@@ -203,7 +222,30 @@ class Recipe(Config):
             env_class.check_recipe(self)
         self.algorithm.check_recipe(self)
         self._check_core_sections()
+        self._check_sampling()
         return self
+
+    def _check_sampling(self) -> None:
+        rollout = self.rollout
+        if rollout.most_kept and (self.engine or self.policy != "causal"):
+            raise ValueError(
+                "rollout.top_p and rollout.top_k need the set of tokens that each token was sampled from. "
+                'Only the built-in sampler of policy = "causal" records it, and a server does not'
+            )
+        if rollout.top_k == 1:
+            raise ValueError("rollout.top_k: at 1 every rollout is the greedy one, so nothing can be learned")
+        if self.data.sampling == "adaptive":
+            if not self.algorithm.compares_groups:
+                raise ValueError(
+                    f'data.sampling: "adaptive" skips groups with equal rewards, but "{self.algorithm.name}" '
+                    "does not compare rewards within groups alone"
+                )
+            if rollout.group_size < 4:
+                raise ValueError('data.sampling: "adaptive" needs a rollout.group_size of at least 4')
+            if rollout.refill or self.has_branches or self.policy != "causal":
+                raise ValueError(
+                    'data.sampling: "adaptive" needs policy = "causal", and no rollout.refill or [teacher]'
+                )
 
     def _check_stages(self) -> None:
         algorithms = [stage.algorithm for stage in self.each_stage()]

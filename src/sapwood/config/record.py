@@ -19,16 +19,19 @@ Table = dict[str, Any]
 _SECRET_KEY = re.compile(r"(^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:(api)?(key|secret|password|token|authorization))$")
 _HIDDEN = re.compile(r"^\*\*\*$|://\*\*\*@|://\S*\?\*\*\*")
 # These are kept to the letter, because `sapwood eval` reads them back and shows them to a model.
-_PROMPT_KEYS = ("prompt", "system", "user", "assistant", "rubric")
+_PROMPT_KEYS = ("prompt", "system", "user", "assistant", "rubric", "hint", "teacher_system")
 
 
 def to_table(recipe: Recipe) -> Table:
     """Returns the recipe as plain values. Secrets are hidden, and a Python object is only named."""
-    changes = _without_rows({"data": dict(recipe.data), "env_options": recipe.env_options}, recipe.env)
+    with_rows = {"data": dict(recipe.data), "env_options": recipe.env_options, "mix": recipe.mix}
+    changes = _without_rows(with_rows, recipe.env)
     stages = [_without_rows(stage, stage.get("env", recipe.env)) for stage in recipe.stages]
     table = plain(recipe.model_copy(update=changes | {"stages": _spell_none(stages)}))
     if recipe.epochs:
         del table["steps"]
+    if not recipe.mix:
+        del table["mix"]
     del table["accept_changes"]  # It is a choice for one resume, and the next must not inherit it.
     return table
 
@@ -85,6 +88,8 @@ def _without_rows(settings: Table, env: Any) -> Table:
         settings["env_options"] = {
             key: _name_of_rows(value) if key in sources else value for key, value in options.items()
         }
+    if isinstance(mix := settings.get("mix"), list):
+        settings["mix"] = [_spell_none(_without_rows(entry, entry.get("env", env))) for entry in mix]
     return settings
 
 

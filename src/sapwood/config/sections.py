@@ -47,6 +47,7 @@ class EvalConfig(Config):
 class UpdateConfig(Config):
     pack_tokens: Annotated[PositiveInt, FREE_ON_RESUME] = 2048  # The size of a micro-batch.
     activation_checkpointing: Annotated[bool | None, FREE_ON_RESUME] = None  # None is when it is needed.
+    measure_kl: Annotated[bool, FREE_ON_RESUME] = True  # Whether to log `update_kl`, which costs a pass.
 
 
 class FeatureSection(Config):

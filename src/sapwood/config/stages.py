@@ -52,7 +52,7 @@ def _explicit_settings(config: Config) -> Table:
 def _inherited(recipe: "Recipe", stage: Mapping[str, Any]) -> Table:
     """Returns the recipe's settings, less those that make no sense beside what the stage sets."""
     table = _explicit_settings(recipe)
-    del table["stages"]
+    table.pop("stages", None)
 
     algorithm = stage.get("algorithm")
     name = algorithm.get("name") if isinstance(algorithm, Mapping) else None

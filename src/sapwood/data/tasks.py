@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -59,6 +59,7 @@ class DataConfig(Config):
     system: Annotated[str | None, HASHED] = None
     examples: Annotated[list[Example], HASHED] = Field(default=[])
     chat: bool = True
+    sampling: Literal["uniform", "adaptive"] = "uniform"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

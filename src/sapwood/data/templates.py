@@ -70,13 +70,15 @@ def unfilled_columns(template: str, row: Mapping[str, Any]) -> list[str]:
     return [path for path in _parse(template).latex_arguments if lookup(row, path) is not MISSING]
 
 
-def fill(template: str, row: Mapping[str, Any], place: str) -> str:
+def fill(template: str, row: Mapping[str, Any], place: str, key: str = "data.prompt") -> str:
     """Returns the template with the row's values in it. Raises BadInput for a missing or null column."""
     pieces = _parse(template).pieces
-    return "".join(piece if isinstance(piece, str) else _value_text(piece, row, place) for piece in pieces)
+    return "".join(
+        piece if isinstance(piece, str) else _value_text(piece, row, place, key) for piece in pieces
+    )
 
 
-def _value_text(placeholder: _Placeholder, row: Mapping[str, Any], place: str) -> str:
+def _value_text(placeholder: _Placeholder, row: Mapping[str, Any], place: str, key: str) -> str:
     value = lookup(row, placeholder.path)
     written = f"{{{placeholder.path}}}"
     if value is MISSING and placeholder.optional:
@@ -91,7 +93,7 @@ def _value_text(placeholder: _Placeholder, row: Mapping[str, Any], place: str) -
             return format(value, placeholder.spec) if placeholder.spec else as_text(value)
         except (ValueError, TypeError):
             problem = f"but {value!r:.60} cannot be formatted as `{placeholder.spec}`"
-    raise BadInput(f"{place}: data.prompt uses {written}, {problem}")
+    raise BadInput(f"{place}: {key} uses {written}, {problem}")
 
 
 def as_text(value: Any) -> str:

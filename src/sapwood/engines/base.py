@@ -23,6 +23,10 @@ class Request:
     reasoning_marks: Marks = THINK
     in_reasoning: bool = False  # The prompt ends inside a reasoning block.
     payload: Mapping[str, Any] = field(default_factory=dict)  # Further inputs for a policy's own engine.
+    # If this is above 0, the token is sampled from those of the `top_k` likeliest that make up `top_p`, and
+    # the generation's payload records them as `kept` and `kept_counts`.
+    top_k: int = 0
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

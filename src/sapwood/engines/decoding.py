@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class SequenceState:
         self.versions: list[int] = []
         self.random = np.random.default_rng(request.seed)
         self.payload: dict[str, np.ndarray] = {}
+        self.kept: list[np.ndarray] = []  # With `top_k`, the tokens that each was sampled from.
         self.stopped = False
         # A stop string inside reasoning also sets this. It does not end the completion, but a server stops.
         self.met_stop_string = False
@@ -66,7 +68,11 @@ class SequenceState:
         sampled = np.array(self.tokens[len(self.request.prompt) :], np.int32)
         logprobs = np.array(self.logprobs, np.float32)
         versions = np.array(self.versions, np.int32)
-        return Generation(sampled, logprobs, versions, self.stopped, self.payload)
+        payload = dict(self.payload)
+        if self.kept:
+            counts = np.array([len(tokens) for tokens in self.kept], np.int32)
+            payload |= {"kept": np.concatenate(self.kept), "kept_counts": counts}
+        return Generation(sampled, logprobs, versions, self.stopped, payload)
 
 
 def sample_tokens(logits: Tensor, settings: Sequence[tuple[float, float]]) -> list[list[float]]:
@@ -91,8 +97,39 @@ def sample_tokens(logits: Tensor, settings: Sequence[tuple[float, float]]) -> li
     return torch.cat([tokens.float(), logprobs.gather(1, tokens)], 1).tolist()
 
 
+def _sample_truncated(sequences: Sequence[SequenceState], logits: Tensor, version: int) -> None:
+    """Samples from the kept set, and records log-probabilities that are renormalised over it.
+
+    As in transformers and vLLM, the temperature comes first, then top-k, and then top-p of what is left.
+    """
+    most = min(max(sequence.request.top_k for sequence in sequences), logits.shape[1])
+    top_logits, top_tokens = logits.topk(most)
+    # The ids are exact in float32, so both arrays come over in one transfer.
+    for sequence, (values, tokens) in zip(
+        sequences, torch.stack([top_logits, top_tokens.float()], 1).cpu().double().numpy(), strict=True
+    ):
+        request = sequence.request
+        values = values[: request.top_k]
+        with np.errstate(invalid="ignore"):  # Logits that are not finite give NaN, which ends the completion.
+            scaled = (values - values[0]) / request.temperature
+        cumulative = np.exp(scaled).cumsum()
+        count = min(int(np.searchsorted(cumulative, request.top_p * cumulative[-1])) + 1, len(values))
+        total = cumulative[count - 1]
+        index = min(int(np.searchsorted(cumulative, (1 - sequence.random.random()) * total)), count - 1)
+        sequence.kept.append(tokens[:count].astype(np.int32))
+        sequence.add(int(tokens[index]), float(scaled[index] - np.log(total)), version)
+
+
 def extend(sequences: Sequence[SequenceState], logits: Tensor, version: int) -> None:
     """Samples and appends the next token of each sequence, with a single transfer from the device."""
+    truncated = [bool(sequence.request.top_k and sequence.request.temperature) for sequence in sequences]
+    if any(truncated):  # Greedy evaluation may share a pass with rollouts that are sampled ahead.
+        rows = to_device(np.flatnonzero(truncated), logits.device)
+        _sample_truncated(list(compress(sequences, truncated)), logits[rows], version)
+        if all(truncated):
+            return
+        logits = logits[to_device(np.flatnonzero(np.logical_not(truncated)), logits.device)]
+        sequences = list(compress(sequences, np.logical_not(truncated)))
     settings = [(sequence.request.temperature, sequence.random.random()) for sequence in sequences]
     for sequence, (token, logprob) in zip(sequences, sample_tokens(logits, settings), strict=True):
         sequence.add(int(token), logprob, version)

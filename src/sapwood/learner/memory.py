@@ -34,6 +34,11 @@ class MemoryPlan:
         self._is_checkpointing = bool(checkpointing)
         self.measure_room()
 
+    @property
+    def pack_tokens(self) -> int:
+        """The size of a micro-batch, after any cuts."""
+        return self._policy.pack_tokens
+
     def measure_room(self) -> None:
         """Works out how many tokens' activations fit in the memory that is free now."""
         policy = self._policy

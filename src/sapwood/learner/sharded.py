@@ -15,13 +15,13 @@ from sapwood.episode import Episode, Task, Turn
 from sapwood.errors import RunFailed
 from sapwood.learner.fsdp import FsdpRanks
 from sapwood.learner.local import LocalLearner
+from sapwood.learner.minibatches import Minibatch, TokenValues
 from sapwood.learner.weights import OneByOne
-from sapwood.models.base import MicroBatch, in_float32
+from sapwood.models.base import in_float32
 from sapwood.models.export import EXPORT_TOLERANCE
 from sapwood.models.loading import blocks
 from sapwood.models.network import disagreement
 from sapwood.models.policy import CausalPolicy
-from sapwood.models.prefix import sharing_prefixes
 
 
 class ShardedLearner(LocalLearner):
@@ -55,12 +55,8 @@ class ShardedLearner(LocalLearner):
         super().__init__(policy, make_optimizer(policy.model), max_grad_norm, ranks)
         self._reference_rows = [rows.clone() for rows in self._local_rows()] if reference else []
 
-    def _local_rows(self) -> list[Tensor]:
-        """Returns views of this rank's rows of the policy's trainable weights."""
-        return [self.ranks.part(parameter.detach()) for parameter in self.parameters.values()]
-
     @torch.no_grad()
-    def _references(self, micro_batches: Sequence[MicroBatch]) -> list[Tensor]:
+    def _references(self, minibatches: Sequence[Minibatch]) -> TokenValues:
         """Scores under the reference weights, which are swapped in so that no second model is needed."""
 
         def swap() -> None:
@@ -71,8 +67,7 @@ class ShardedLearner(LocalLearner):
 
         swap()
         try:
-            in_order = sharing_prefixes(micro_batches, lambda micro_batch: micro_batch.prefix)
-            return [self.policy.score(micro_batch).logprobs for micro_batch in in_order]
+            return self._collect(minibatches, self._logprobs)
         finally:
             swap()
 

@@ -39,6 +39,9 @@ class Scores:
     weights: Tensor | None = None
     # A policy whose `logprobs` are only an estimate gives the same estimate under the sampler's weights.
     old: Tensor | None = None
+    start: Tensor | None = None  # The learner's own log-probabilities when the update began.
+    teacher_kl: Tensor | None = None  # KL(policy || teacher) over the whole vocabulary, before the token.
+    teacher_choice: Tensor | None = None  # The id of the token that the teacher finds most likely there.
 
     def weighted(self, values: Tensor) -> Tensor:
         """Multiplies per-token values by `weights`, if there are any."""

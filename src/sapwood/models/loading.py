@@ -65,12 +65,13 @@ def load_model(
     seed: int,
     load: Callable[..., Any] = load_causal,
     device: torch.device | None = None,
+    frozen: bool = False,
 ) -> tuple[Any, Any]:
     """Loads a model for training, and returns it with peft's wrapper around it, or None without LoRA.
 
     Every trainable weight is float32. Layers that are quantized go straight to `device`.
     """
-    compact = lora is not None and (dtype == torch.bfloat16 or lora.quantize)
+    compact = (dtype == torch.bfloat16 and (frozen or lora is not None)) or (lora and lora.quantize)
     model = load(model_folder(name, "model", weights=True), "auto" if compact else torch.float32)
     _widen_buffers(model, model)
     wrapper = None
@@ -78,8 +79,8 @@ def load_model(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             wrapper = add_lora(model, lora)
-    for tower in towers(model).values():
-        tower.requires_grad_(False)
+    for part in [model] if frozen else towers(model).values():
+        part.requires_grad_(False)
     if lora is not None and lora.quantize:
         whole = [model.get_output_embeddings(), *towers(model).values()]
         left_out = {layer for part in whole for layer in part.modules()}

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from sapwood.models.critic import Critic, load_body
 from sapwood.models.export import export_model, prove_export, rounding_effect, with_original_weights
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import load_model, recompute_activations, snapshot
-from sapwood.models.logprobs import chosen_logprobs
+from sapwood.models.logprobs import KeptSets, TeacherStates, TokenScores, score_tokens
 from sapwood.models.network import Network
 from sapwood.models.packing import Packing, pack_episodes
 from sapwood.models.prefix import SharedPrefix
@@ -40,6 +40,16 @@ class PackedInputs:
     chosen: np.ndarray  # The ids of the action tokens.
     # As `slots`, with one more after each episode: the slot at which a limit cut it short, or else -1.
     value_slots: np.ndarray
+    kept: KeptSets | None = field(default=None, kw_only=True)
+    teacher: TeacherStates | None = field(default=None, kw_only=True)
+
+
+def _kept_sets(turns: Sequence[Turn]) -> KeptSets | None:
+    if not any("kept" in turn.payload for turn in turns):
+        return None
+    tokens = [turn.payload["kept"] for turn in turns if "kept" in turn.payload]
+    counts = [turn.payload.get("kept_counts", np.zeros(len(turn.decisions), np.int32)) for turn in turns]
+    return KeptSets(np.concatenate(tokens), np.concatenate(counts))
 
 
 def _turns_with_actions(episode: Episode) -> list[Turn]:
@@ -97,26 +107,40 @@ class ScoringNetwork(Network):
         temperature: float | None,
         entropy: bool = False,
         prefix: SharedPrefix | None = None,
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """Returns the log-probabilities, entropies and values of the action tokens.
+    ) -> Any:
+        """Returns what `score` does.
 
         Without a temperature it computes only the values, in the layout that `Policy.values` describes.
         Without inputs it runs only the prefix, and returns a number that depends on all its layers.
         """
         if inputs is None:
             assert prefix is not None
-            return self._run_prefix(prefix, with_policy=bool(temperature)), None, None
+            return self._run_prefix(prefix, with_policy=bool(temperature))
         layout = None if inputs.branches is None else Layout(inputs.branches, self.device)
         if layout and prefix:
             layout.carry = prefix.prepend
         if not temperature:
-            return None, None, self._values(inputs, layout, inputs.value_slots)
+            return self._values(inputs, layout, inputs.value_slots)
+        return self.score(inputs, layout, temperature, entropy)
+
+    def score(
+        self, inputs: PackedInputs, layout: Layout | None, temperature: float, entropy: bool
+    ) -> tuple[TokenScores, Tensor | None]:
+        """Returns the scores of the action tokens, and the critic's values."""
         hidden = self.hidden(inputs, layout)
         values = self._values(inputs, layout, inputs.slots, hidden)
-        logprobs, entropies = chosen_logprobs(
-            self.head, self.vocabulary, hidden, inputs.slots, inputs.chosen, temperature, entropy
+        scores = score_tokens(
+            self.head,
+            self.vocabulary,
+            hidden,
+            inputs.slots,
+            inputs.chosen,
+            temperature,
+            entropy,
+            inputs.kept,
+            inputs.teacher,
         )
-        return logprobs, entropies, values
+        return scores, values
 
     def _run_prefix(self, prefix: SharedPrefix, with_policy: bool) -> Tensor:
         layout = Layout([Branch(np.arange(len(prefix.tokens)), 0)], self.device)
@@ -161,6 +185,7 @@ class CausalPolicy:
     """
 
     network = ScoringNetwork
+    is_frozen = False
 
     def __init__(
         self,
@@ -182,7 +207,9 @@ class CausalPolicy:
         if device.type == "cuda":
             # cuDNN's attention builds a plan for each new shape, and the shapes of tiles seldom repeat.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        model, self._wrapper = load_model(files.name, lora, self.dtype, seed, files.load, device)
+        model, self._wrapper = load_model(
+            files.name, lora, self.dtype, seed, files.load, device, self.is_frozen
+        )
         tokenizer_size = max(files.tokenizer.get_vocab().values()) + 1
         vocabulary = min(tokenizer_size, len(model.get_input_embeddings().weight))
         self.model = self.network(model, vocabulary).to(device)
@@ -310,13 +337,14 @@ class CausalPolicy:
             final_slot = next(path_slots)[-1:] if was_cut_short else np.array([-1])
             action_slots += slots
             value_slots += [*slots, final_slot]
-        chosen = [turn.decisions for index in members for turn in _turns_with_actions(episodes[index])]
+        turns = [turn for index in members for turn in _turns_with_actions(episodes[index])]
         inputs = PackedInputs(
             tokens,
             branches,
             np.concatenate(action_slots),
-            np.concatenate(chosen),
+            np.concatenate([turn.decisions for turn in turns]),
             np.concatenate(value_slots),
+            kept=_kept_sets(turns),
         )
         return MicroBatch(members, tokens.size, inputs)
 
@@ -336,16 +364,16 @@ class CausalPolicy:
         return batches
 
     def score(self, micro_batch: MicroBatch, entropy: bool = False) -> Scores:
-        logprobs, entropies, values = self._forward(self.model, micro_batch, self.temperature, entropy)
-        return Scores(logprobs, entropies, values=values)
+        token_scores, values = self._forward(self.model, micro_batch, self.temperature, entropy)
+        return Scores(**token_scores._asdict(), values=values)
 
     def values(self, micro_batch: MicroBatch) -> Tensor:
-        return self._forward(self.model, micro_batch, None, False)[2]
+        return self._forward(self.model, micro_batch, None, False)
 
     @torch.no_grad()
     def score_reference(self, micro_batch: MicroBatch) -> Tensor:
         assert self.reference is not None
-        return self._forward(self.reference, micro_batch, self.temperature, False)[0]
+        return self._forward(self.reference, micro_batch, self.temperature, False)[0].logprobs
 
     def _forward(
         self, network: Network, micro_batch: MicroBatch, temperature: float | None, entropy: bool
@@ -356,7 +384,7 @@ class CausalPolicy:
                 return network(micro_batch.inputs, temperature, entropy)
         # Autocast shares its casts of the weights within a block, and the two passes must share no graph.
         with compute_in(self.dtype, self.device):
-            prefix.compute_once(lambda: network(None, temperature, prefix=prefix)[0])
+            prefix.compute_once(lambda: network(None, temperature, prefix=prefix))
         with compute_in(self.dtype, self.device):
             return network(micro_batch.inputs, temperature, entropy, prefix)
 

@@ -14,6 +14,7 @@ from sapwood.episode import Episode
 from sapwood.errors import BadInput
 from sapwood.policies.base import CardText, PolicySpec
 from sapwood.policies.deployment import add_chat_files
+from sapwood.policies.teacher import teacher_files
 from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.demonstrations import DemonstrationEncoder
 from sapwood.rollout.stage_data import StageData
@@ -129,6 +130,13 @@ class CausalSpec(PolicySpec):
             from sapwood.models.critic import check_fits
 
             check_fits(recipe.critic.model, self.files, context)
+        if (
+            recipe.algorithm.needs_teacher
+            and (teacher := teacher_files(recipe, self.files)).context < context
+        ):
+            raise BadInput(
+                f"algorithm.teacher: its context is only {teacher.context} tokens; lower rollout.context"
+            )
         return self.check_prompts(data)
 
     def check_prompts(self, data: StageData) -> list[str]:

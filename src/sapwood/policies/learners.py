@@ -15,6 +15,7 @@ from sapwood.models.base import TrainablePolicy
 from sapwood.models.config import CriticConfig
 from sapwood.models.policy import CausalPolicy
 from sapwood.policies.base import ParameterGroup, PolicySpec
+from sapwood.policies.teacher import load_teacher
 from sapwood.runs.files import read_json
 from sapwood.utils.seeds import keyed_seed
 
@@ -41,6 +42,7 @@ def build_learner(spec: PolicySpec, policy: TrainablePolicy, start: Path | None 
         policy.recompute_activations()
     learner = LocalLearner(policy, _build_optimizer(spec, policy.model), recipe.optimizer.max_grad_norm)
     if isinstance(policy, CausalPolicy):
+        learner.teacher = load_teacher(recipe, policy) if recipe.algorithm.needs_teacher else None
         learner.memory_plan = MemoryPlan(policy, recipe.update.activation_checkpointing)
     return learner
 
@@ -54,7 +56,7 @@ def build_sharded_learner(
 
     recipe = spec.recipe
     _add_critic(recipe, policy, start)
-    return ShardedLearner(
+    learner = ShardedLearner(
         policy,
         partial(_build_optimizer, spec),
         recipe.optimizer.max_grad_norm,
@@ -62,6 +64,9 @@ def build_sharded_learner(
         reference=recipe.algorithm.needs_reference,
         recompute=bool(recipe.update.activation_checkpointing),
     )
+    # Each rank holds the whole teacher, and runs it on its own episodes.
+    learner.teacher = load_teacher(recipe, policy) if recipe.algorithm.needs_teacher else None
+    return learner
 
 
 def _add_critic(recipe: "Recipe", policy: TrainablePolicy, start: Path | None) -> None:

@@ -82,9 +82,16 @@ class Scorer:
     """
 
     def __init__(
-        self, rewards: Mapping[Any, Any], *, sandbox: "SandboxConfig", ledger: Ledger, turns: int = 1
+        self,
+        rewards: Mapping[Any, Any],
+        *,
+        sandbox: "SandboxConfig",
+        ledger: Ledger,
+        turns: int = 1,
+        needs_reward: bool = True,
     ) -> None:
-        """`turns` is the most turns that an episode can have."""
+        """`turns` is the most turns of an episode. Without `needs_reward`, one that nothing pays gets 0."""
+        self._needs_reward = needs_reward
         self.progress = TrainerState()  # Reward functions read it, and the trainer keeps it up to date.
         self.pinned_hashes: dict[str, str] = {}  # A resume puts these in place of `fingerprint`'s own.
         context = RewardContext(sandbox, ledger, turns)
@@ -100,6 +107,9 @@ class Scorer:
         self.rewards = {name: part.reward for name, part in self._weighted_rewards.items()}
         self.weights = {name: part.weight for name, part in self._weighted_rewards.items()}
         self._health = {name: _RewardHealth() for name in self._weighted_rewards}
+
+    def set_progress(self, progress: TrainerState) -> None:
+        vars(self.progress).update(vars(progress))  # In place, since the rewards share the object.
 
     def _applies(self, part: WeightedReward, task: Task) -> bool:
         """Returns false if the row lacks what this reward grades against, but has what another one needs.
@@ -205,7 +215,7 @@ class Scorer:
                 (self._weighted_rewards[name], verdicts[index])
                 for name, verdicts in verdicts_by_reward.items()
             ]
-            scored.append(_with_total_reward(episode, episode_verdicts))
+            scored.append(_with_total_reward(episode, episode_verdicts, self._needs_reward))
             index += 1
         return scored
 
@@ -241,7 +251,9 @@ class Scorer:
         return verdicts
 
 
-def _with_total_reward(episode: Episode, verdicts: Sequence[tuple[WeightedReward, Verdict]]) -> Episode:
+def _with_total_reward(
+    episode: Episode, verdicts: Sequence[tuple[WeightedReward, Verdict]], needs_reward: bool
+) -> Episode:
     """Returns the episode with its total reward, and with each reward's unweighted value and note."""
     reward_names = {part.name for part, _ in verdicts}
     # So far `episode.parts` holds what the environment gave. A name that a reward also has gets a prefix.
@@ -265,7 +277,7 @@ def _with_total_reward(episode: Episode, verdicts: Sequence[tuple[WeightedReward
             terms.append(None if verdict.value is None else part.weight * verdict.value)
 
     reward = None
-    if not terms:
+    if not terms and needs_reward:
         notes["reward"] = "no reward applies to this task"
     elif None not in terms:
         reward = _finite_or_none(sum(term for term in terms if term))

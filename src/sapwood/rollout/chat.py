@@ -101,6 +101,8 @@ class ChatSetup:
             stop_strings=all_stop_strings,
             reasoning_marks=self.format.marks,
             in_reasoning=bool(all_stop_strings) and self.reader.opened(prompt.tolist()),
+            top_k=self.config.most_kept if temperature else 0,
+            top_p=self.config.top_p,
         )
 
     def cannot_fit(self, messages: Sequence[Message]) -> bool:

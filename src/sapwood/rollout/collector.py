@@ -44,8 +44,8 @@ class GroupCollector:
         pairs = list(zip(tasks, scripts, strict=True))
         guided = [GuidedTask.of(task, script) for task, script in pairs if script]
         free = [task for task, script in pairs if not script]
-        scripted = iter(await self._play(guided, 1, timers))
-        sampled = iter(await self._play(free, self.group_size, timers))
+        scripted = iter(await self.play(guided, 1, timers))
+        sampled = iter(await self.play(free, self.group_size, timers))
         groups = [
             Group((replace(next(scripted).episodes[0], task=task),)) if script else next(sampled)
             for task, script in pairs
@@ -62,5 +62,8 @@ class GroupCollector:
         metrics = {"reward_range": bounds and list(bounds)}
         return metrics | (self.brancher.metrics(groups) if self.brancher else {})
 
-    async def _play(self, tasks: Sequence[Task], group_size: int, timers: Timers) -> list[Group]:
-        return await self.player.play(tasks, group_size, self.scorer, timers) if tasks else []
+    async def play(
+        self, tasks: Sequence[Task], size: int, timers: Timers, first_member: int = 0
+    ) -> list[Group]:
+        """Returns `size` scored rollouts of each task, with no scripts and no branches."""
+        return await self.player.play(tasks, size, self.scorer, timers, None, first_member) if tasks else []

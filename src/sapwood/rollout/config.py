@@ -7,15 +7,17 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.settings import FREE_ON_RESUME, Config
 
-_TRUNCATION = "cutting off unlikely tokens makes the sampler differ from the policy that is trained"
+MOST_KEPT_TOKENS = 512  # The kept set of every sampled token is recorded, so its size needs a bound.
 
 
 class RolloutConfig(Config):
-    refused: ClassVar[Mapping[str, str]] = dict.fromkeys(("top_p", "top_k", "min_p"), _TRUNCATION)
+    refused: ClassVar[Mapping[str, str]] = {"min_p": "use `top_p` or `top_k`"}
 
     prompts: PositiveInt = 4  # Tasks in each step.
     group_size: PositiveInt = 8  # Rollouts of each task.
     temperature: PositiveFloat = 1.0
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1, le=MOST_KEPT_TOKENS)  # 0 is off, as in TRL. So is -1, as in vLLM.
     max_tokens: PositiveInt | None = None  # In one reply. None is 256, or a quarter of a short context.
     max_turns: PositiveInt | None = None  # None is 8 with tools or an environment, and otherwise 1.
     max_tool_tokens: PositiveInt = 1024
@@ -28,3 +30,10 @@ class RolloutConfig(Config):
     cache_tokens: Annotated[PositiveInt | None, FREE_ON_RESUME] = None  # None is what free memory allows.
     max_envs: Annotated[PositiveInt, FREE_ON_RESUME] = 1024
     timeout: Annotated[PositiveFloat, FREE_ON_RESUME] = 120.0  # Seconds for a tool or an environment's call.
+
+    @property
+    def most_kept(self) -> int:
+        """The most tokens that `top_p` and `top_k` leave in play, or 0 if they are both off."""
+        if self.top_k > 0:
+            return self.top_k
+        return MOST_KEPT_TOKENS if self.top_p < 1 else 0

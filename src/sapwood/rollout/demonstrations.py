@@ -91,15 +91,15 @@ class DemonstrationEncoder:
 class DemonstrationSource:
     """Gives the training loop a batch of `size` demonstrated rows for each step, in place of rollouts."""
 
-    def __init__(self, encoder: DemonstrationEncoder, order: TaskOrder, size: int) -> None:
-        self._encoder = encoder
+    def __init__(self, encode: Callable[[Task], Group], order: TaskOrder, size: int) -> None:
+        self._encode = encode
         self._order = order
         self._batch_size = size
         self._draws: list[int] = []
 
     def batch(self, step: int) -> Batch:
         self._draws = self._order.draw(self._batch_size)
-        groups = [self._encoder.group(self._order.task(draw)) for draw in self._draws]
+        groups = [self._encode(self._order.task(draw)) for draw in self._draws]
         # Nothing was sampled or scored, so the metrics of rollouts are empty.
         reward_metrics = {"unscored": 0} | dict.fromkeys(("reward", "reward_std", "signal"))
         seconds = dict.fromkeys(("seconds_sampling", "seconds_tools", "seconds_rewards"), 0.0)

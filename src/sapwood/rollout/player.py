@@ -51,6 +51,7 @@ class GroupPlayer(Protocol):
         scorer: Scorer,
         timers: Timers,
         evaluation: EvalPlay | None = None,
+        first_member: int = 0,
     ) -> list[Group]: ...
 
 
@@ -80,8 +81,12 @@ class Player:
         scorer: GroupScorer,
         timers: Timers,
         evaluation: EvalPlay | None = None,
+        first_member: int = 0,
     ) -> list[Group]:
-        """Returns a scored group for each task. The task's `seed` decides all of the group's randomness."""
+        """Returns a scored group for each task. The task's `seed` decides all of the group's randomness.
+
+        `first_member` is the number of rollouts that each task has had already, which these then add to.
+        """
         count = len(tasks) * group_size
         concurrency = await self._agent.capacity(min(count, self._config.max_envs))
         lockstep = self._can_lockstep and (evaluation is not None or not self._config.max_staleness)
@@ -103,7 +108,7 @@ class Player:
                 sampling = Sampling(
                     ask=partial(batcher.ask, number, sampling=timers.sampling),
                     wait_for_others=partial(batcher.wait_for_others, number),
-                    seed=keyed_seed(tasks[index].seed, member),
+                    seed=keyed_seed(tasks[index].seed, first_member + member),
                     temperature=evaluation.temperature if evaluation else self._config.temperature,
                 )
                 group = played[index]

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from sapwood.episode import Group, Task
-from sapwood.protocols import Batch
+from sapwood.protocols import Batch, Metrics
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.order import TaskOrder
@@ -74,11 +74,13 @@ class RolloutSource:
                     flat.append(group)
             if len(useful) == config.prompts:
                 break
-        metrics = self._collector.metrics(useful + flat)
-        metrics |= {f"seconds_{name}": timer.seconds for name, timer in vars(timers).items()}
         # If refilling ran out, flat groups fill the batch, so that the loss keeps its denominator.
         missing = config.prompts - len(useful)
-        return Batch(useful + flat[:missing], flat[missing:], metrics)
+        return Batch(useful + flat[:missing], flat[missing:], self._metrics(useful + flat, timers))
+
+    def _metrics(self, groups: Sequence[Group], timers: Timers) -> Metrics:
+        seconds = {f"seconds_{name}": timer.seconds for name, timer in vars(timers).items()}
+        return self._collector.metrics(groups) | seconds
 
     def trained(self, step: int) -> None:
         self._order.finish(self._draws.pop(step))

@@ -19,6 +19,8 @@ WINDOW = 5  # A trend compares the mean over a stage's first steps with that ove
 _MAX_FAILED_CALL_SHARE = 0.25
 _SOLVED = 0.85  # A task is solved if its mean reward is this far up the rewards' range.
 _MOST_NAMED_VALUES = 3
+# An update moves too far if its KL is above both of these: for a whole episode, and for each of its tokens.
+_FAR_EPISODE_KL, _FAR_TOKEN_KL = 2.0, 0.02
 _NUMBER = re.compile(r"\d+")
 
 
@@ -41,6 +43,18 @@ def _is_solved(recent: Sequence[Metrics], reward_range: Sequence[float]) -> bool
     return lowest < highest and reward >= lowest + _SOLVED * (highest - lowest)
 
 
+def moved_too_far(update: Metrics, episode_tokens: float) -> str | None:
+    """Returns a warning if an update with these metrics is large enough to lock in one behaviour."""
+    kl = update.get("update_kl")
+    if kl is None or kl < max(_FAR_EPISODE_KL, _FAR_TOKEN_KL * episode_tokens):
+        return None
+    return (
+        f"One update moved the policy by a KL of {kl:.3g} for each episode, at a learning rate of "
+        f"{update['lr']:.2g}. Such steps often leave a model with one fixed behaviour and no signal. "
+        "Set optimizer.update_kl = 0.2, which finds a learning rate by itself, or lower optimizer.lr."
+    )
+
+
 def step_warnings(
     first: Sequence[Metrics],
     recent: Sequence[Metrics],
@@ -57,6 +71,8 @@ def step_warnings(
             "unscored",
             f"{last['unscored']} of {last['episodes']} episodes could not be scored and were left out.",
         )
+    if last.get("signal") and (problem := moved_too_far(last, last["length"])):
+        yield "update_too_large", problem
     for watcher in watchers:
         yield from watcher.warnings(recent)
     cut_off = sum(step["stops"].get(reason, 0) for step in recent for reason in ("length", "context"))
@@ -70,7 +86,8 @@ def step_warnings(
     if last["step"] - first[0]["step"] + 1 < 2 * WINDOW:  # The two windows still overlap.
         return
     before, now = _mean(first, "entropy"), _mean(recent, "entropy")
-    if before and now is not None and now < min(0.1 * before, 0.05) and not _is_solved(recent, reward_range):
+    may_be_sure = _is_solved(recent, reward_range) or "teacher_kl" in last
+    if before and now is not None and now < min(0.1 * before, 0.05) and not may_be_sure:
         yield (
             "entropy_collapse",
             f"Entropy has collapsed, from {before:.2f} to {now:.3f}: rollouts are nearly all alike, though "

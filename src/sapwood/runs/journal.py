@@ -121,7 +121,8 @@ class Journal:
     def write_step(self, metrics: Metrics, batch: Batch, plan: Plan) -> None:
         """Logs a training step's episodes and metrics, and warns of any problems that they show."""
         step = metrics["step"]
-        _add_unpaid_parts(metrics, self._env_parts)
+        if "sources" not in metrics:  # In a mix, the entry that pays a part may have had no task.
+            _add_unpaid_parts(metrics, self._env_parts)
         groups = [*batch.groups, *batch.discarded]
         self._folder.write_episodes(step, None, records.episode_records(step, groups, plan))
         self._folder.append("metrics.jsonl", metrics)

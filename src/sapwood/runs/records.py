@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -18,17 +19,22 @@ def _episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Returns the metrics that steps and evaluations have in common."""
     completed = [episode for episode in episodes if episode.stop is not Stop.ERROR]
     # An environment that does not pay a part has paid 0 for it. A reward that skips a row has no opinion.
-    unpaid = dict.fromkeys(sorted({name for episode in completed for name in episode.env_parts}), 0.0)
+    unpaid: dict[str | None, dict[str, float]] = defaultdict(dict)  # By the entry of the mix.
+    for episode in completed:
+        unpaid[episode.task.source] |= dict.fromkeys(episode.env_parts, 0.0)
     parts = defaultdict(list)
     for episode in completed:
-        for name, value in (*(unpaid | dict(episode.parts)).items(), *episode.measures.items()):
+        for name, value in (
+            *(unpaid[episode.task.source] | dict(episode.parts)).items(),
+            *episode.measures.items(),
+        ):
             if value is not None:
                 parts[name].append(value)
     missing_rewards = Counter(name for episode in episodes for name in episode.missing_rewards)
     lengths = [episode.length - sum(turn.padding for turn in episode.turns) for episode in episodes]
     return {
         "parts": {name: fmean(values) for name, values in sorted(parts.items())},
-        "env_parts": list(unpaid),
+        "env_parts": sorted({name for names in unpaid.values() for name in names}),
         "unscored": sum(episode.reward is None for episode in episodes),
         "unscored_by": dict(sorted(missing_rewards.items())),
         "tool_calls": sum(episode.tool_call_count for episode in episodes),
@@ -66,8 +72,29 @@ def step_metrics(step: int, stage: int, batch: Batch) -> Metrics:
         "entropy": negative_logprob / action_tokens if action_tokens else None,
         "tokens_sampled": sum(episode.sampled for episode in with_branches),
         "staleness": step - 1 - int(min(versions, default=step - 1)),
+        **_source_metrics(groups),
         **batch.metrics,
     }
+
+
+def _source_metrics(groups: Sequence[Group]) -> Metrics:
+    """Returns, for a step of a mix, the main metrics of each entry that had a task in it."""
+    by_source = defaultdict(list)
+    for group in groups:
+        if source := group.episodes[0].task.source:
+            by_source[source].append(group)
+    sources = {}
+    for source, own_groups in sorted(by_source.items()):
+        episodes = [episode for group in own_groups for episode in group.episodes]
+        rewards = [episode.reward for episode in episodes if episode.reward is not None]
+        common = _episode_metrics(episodes)
+        sources[source] = {
+            "reward": fmean(rewards) if rewards else None,
+            "signal": fmean(group.has_signal for group in own_groups),
+            "episodes": len(episodes),
+            **{key: common[key] for key in ("length", "unscored", "parts")},
+        }
+    return {"sources": sources} if sources else {}
 
 
 def eval_metrics(
@@ -83,7 +110,7 @@ def eval_metrics(
     return held_out_score(by_row, declared_range, repeats, rows_by_value) | _episode_metrics(episodes)
 
 
-def _turn_record(turn: Turn) -> dict[str, Any]:
+def _turn_record(turn: Turn, marked_reply: Any = None) -> dict[str, Any]:
     record = {
         "observation": turn.observation,
         "action": turn.action,
@@ -100,6 +127,8 @@ def _turn_record(turn: Turn) -> dict[str, Any]:
         record["continues"] = turn.link.continues
     if turn.link and turn.link.cause:
         record["branched_because"] = turn.link.cause
+    if marked_reply:
+        record["teacher"] = marked_reply
     record.update(turn.trace or {})
     return record
 
@@ -119,11 +148,13 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
     trained = {*(target.episode for target in plan.targets), *plan.merged} if plan else set()
     for group_index, group in enumerate(groups):
         for index_in_group, episode in enumerate(group.episodes):
+            turns = zip_longest(episode.turns, plan.marked_replies.get(episode, ()) if plan else ())
             yield {
                 "step": step,
                 "group": group_index,
                 "attempt": index_in_group,
                 "task": episode.task.place,
+                **({"source": episode.task.source} if episode.task.source else {}),
                 "answer": episode.task.answer,
                 "reward": episode.reward,
                 "parts": {**episode.parts, **episode.measures},
@@ -134,7 +165,7 @@ def episode_records(step: int, groups: Sequence[Group], plan: Plan | None = None
                 "length": episode.length,
                 **({} if episode.branch_of is None else {"branch_of": episode.branch_of}),
                 # An episode of numeric actions can have thousands of turns. Its trace holds them compactly.
-                "turns": [_turn_record(turn) for turn in episode.turns] if episode.is_text else [],
+                "turns": [_turn_record(*pair) for pair in turns] if episode.is_text else [],
                 "last_observation": _unseen(episode) if episode.is_text else None,
                 **_agent_answer(episode),
                 **({"trace": episode.trace} if episode.trace else {}),

@@ -84,8 +84,13 @@ def score_details(score: Metrics, before: Metrics | None = None) -> list[str]:
 def _reward_details(metrics: Metrics) -> str:
     """Formats what a step's line shows after the reward: its parts, failed tool calls and missing scores."""
     details = []
-    if 1 < len(metrics["parts"]) <= _MOST_PARTS:
+    if sources := metrics.get("sources"):
+        shown = [(name, own["reward"]) for name, own in sources.items() if own["reward"] is not None]
+        details += [f"{name} {reward:.2f}" for name, reward in shown[:_MOST_PARTS]]
+    elif 1 < len(metrics["parts"]) <= _MOST_PARTS:
         details += [f"{name} {value:.2f}" for name, value in metrics["parts"].items()]
+    if "teacher_kl" in metrics and metrics["signal"] is not None:
+        details.append(f"teacher KL {metrics['teacher_kl']:.3f}")
     if failed := metrics.get("tool_errors"):
         details.append(f"{failed} of {metrics['tool_calls']} calls failed")
     details += [f"{count} with no `{name}`" for name, count in metrics.get("unscored_by", {}).items()]
@@ -98,7 +103,7 @@ def _update_remark(metrics: Metrics) -> str:
         return "  (no update)"
     if metrics.get("signal") == 0 and not metrics.get("grad_norm"):
         return "  (rewards all alike, so only the critic was updated)"
-    if metrics.get("signal") == 0:
+    if metrics.get("signal") == 0 and "teacher_kl" not in metrics:
         return "  (rewards all alike, but updated)"
     return ""
 

@@ -46,6 +46,8 @@ def _model_change(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
         return ""
     if keys == {"critic_sha256"}:
         return "the critic's model is another"
+    if keys == {"teacher_sha256"}:
+        return "the teacher's model is another"
     if "policy" in keys:
         return f"the policy was {old.get('policy', 'causal')} and is now {new.get('policy', 'causal')}"
     if keys == {"policy_sha256"}:

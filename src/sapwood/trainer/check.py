@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from sapwood.config.recipe import Recipe
 from sapwood.episode import Episode, Group, Stop, Task
@@ -16,7 +17,7 @@ from sapwood.protocols import Metrics, Objective, Target
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.outside.branches import NEW_CONVERSATION, branch_count, token_counts
 from sapwood.rollout.player import Timers
-from sapwood.runs.health import tool_warnings
+from sapwood.runs.health import moved_too_far, tool_warnings
 from sapwood.runs.journal import why_unscored
 from sapwood.runs.terminal import Terminal
 from sapwood.trainer.estimates import TrialTimes, estimate_costs
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 _TRIAL_GROUPS, _MOST_TRIAL_GROUPS = 8, 32
 _FEW_HELD_OUT = 30
 _WASTEFUL_RATIO = 1.5
+_LEAST_TEACHER_KL = 1e-3
+
+T = TypeVar("T")
 
 
 def check_recipe(recipe: Recipe) -> Iterator[Finding]:
@@ -71,32 +75,51 @@ def _check_stage(runtime: "StageRuntime") -> Iterator[Finding]:
         )
     # A larger step may fill its micro-batches further, and so take more memory.
     trial_groups = max(_TRIAL_GROUPS, min(inputs.recipe.rollout.prompts, _MOST_TRIAL_GROUPS))
-    order = TaskOrder(inputs.tasks.train, inputs.recipe.seed)
+    order = runtime.order(inputs.recipe.seed)
     tasks = [order.task(draw) for draw in range(trial_groups)]
-    is_offline = inputs.data.origin.is_offline
+    for name, weight in inputs.recipe.mix_weights.items():  # A small entry must be tried too.
+        own = TaskOrder([task for task in inputs.tasks.train if task.source == name], inputs.recipe.seed)
+        missing = _TRIAL_GROUPS - sum(task.source == name for task in tasks)
+        tasks += map(own.task, range(missing if weight else 0))
     try:
-        # With an environment, a reward may need the one that was played, so it cannot be probed.
-        if inputs.recipe.env is None and not is_offline and runtime.spec.is_language_model:
-            template = as_language_model(runtime.spec, "a probe").actors.template
-            yield from probe_rewards(
-                inputs, tasks, lambda text: template.encode(template.escape_special_tokens(text))
-            )
+        yield from _for_each_entry(tasks, lambda task: task, partial(_probe_findings, runtime))
         runtime.start()
         yield from (Finding("warning", notice) for notice in runtime.notices)
+        is_offline = inputs.data.origin.is_offline
         yield from _offline_trial(runtime, tasks) if is_offline else _rollout_trial(runtime, tasks)
     except BudgetReached as cap:
-        yield Finding("problem", f"Even a trial of {trial_groups} groups does not fit {cap}. Raise the cap.")
+        yield Finding("problem", f"Even a trial of {len(tasks)} groups does not fit {cap}. Raise the cap.")
     except RunFailed as error:
         yield Finding("problem", f"The run would fail: {error}")
 
 
+def _for_each_entry(
+    items: Sequence[T], task_of: Callable[[T], Task], find: Callable[[str | None, list[T]], Iterable[Finding]]
+) -> Iterator[Finding]:
+    """Yields the findings for the items of each entry of a mix, under its name, or else for all items."""
+    for name in dict.fromkeys(task_of(item).source for item in items):
+        for finding in find(name, [item for item in items if task_of(item).source == name]):
+            yield replace(finding, text=f"{finding.text} (in mix.{name})") if name else finding
+
+
+def _probe_findings(runtime: "StageRuntime", name: str | None, tasks: Sequence[Task]) -> Iterator[Finding]:
+    entry = runtime.inputs.entries[name]
+    # With an environment, a reward may need the one that was played, so it cannot be probed.
+    if entry.recipe.env is None and not entry.data.origin.is_offline and runtime.spec.is_language_model:
+        template = as_language_model(runtime.spec, "a probe").actors.template
+        yield from probe_rewards(
+            entry, tasks, lambda text: template.encode(template.escape_special_tokens(text))
+        )
+
+
 def _offline_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[Finding]:
     """Shows one demonstration, and times an update on all of them."""
-    groups = list(map(runtime.demonstrations.group, tasks))
+    groups = list(map(runtime.demonstration, tasks))
     shown = runtime.spec.show_episode(groups[0].episodes[0])
     yield Finding("ok", "A demonstration. Only what is «marked» is trained:", shown)
-    _, seconds = _update_twice(runtime, runtime.algorithm, runtime.algorithm.plan(groups).targets)
-    seconds /= len(tasks)
+    targets = runtime.algorithm.plan(groups).targets
+    _update(runtime, runtime.algorithm, targets)
+    seconds = _timed_update(runtime, runtime.algorithm, targets) / len(tasks)
     times = TrialTimes(len(tasks), step=seconds * runtime.recipe.rollout.prompts, group=seconds)
     yield from estimate_costs(runtime, times, episode_tokens=0)
 
@@ -110,21 +133,11 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
     played = [episode for group in groups for episode in group.episodes]
     scored = [episode for episode in played if episode.reward is not None]
 
-    if inputs.brancher and (failure := inputs.brancher.first_failure(played)):
-        yield Finding("problem", failure)
-    if len(scored) < len(played):
-        text = f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}"
-        yield Finding("warning" if scored else "problem", text)
-    yield from _tool_findings(runtime, played)
-    yield from _branch_findings([episode for episode in scored if episode.agent])
-    for name, count in Counter(name for episode in played for name in episode.missing_rewards).items():
-        yield Finding("warning", f"Reward `{name}` gave no number for {count} of {len(played)} episodes.")
+    yield from _for_each_entry(
+        groups, lambda group: group.episodes[0].task, partial(_episode_findings, runtime)
+    )
     if not scored:
         return
-    best = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
-    heading = f"An episode with reward {best.reward:.3g}. Only what is «marked» is trained:"
-    yield Finding("ok", heading, runtime.spec.show_episode(best))
-    yield from _signal_findings(runtime, groups, scored)
 
     # The update is timed as if every group had signal. Its steps are thrown away.
     one_step = [episode for group in groups[:prompts] for episode in group.episodes if episode in scored]
@@ -133,7 +146,15 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
         Target(episode, (-1.0) ** index, 1 / episode.length / len(timed))
         for index, episode in enumerate(timed)
     ]
-    metrics, seconds = _update_twice(runtime, runtime.algorithm.for_timing(), targets)
+    # The first update is the one that the run would make, if these episodes give it anything to learn.
+    real_targets = runtime.algorithm.plan(groups).targets
+    runtime.step_size.measures_widely = True
+    metrics = _update(runtime, runtime.algorithm, real_targets) if real_targets else {}
+    runtime.step_size.measures_widely = False
+    yield from _update_findings(runtime, metrics, fmean(episode.length for episode in scored))
+    if not metrics.get("optimizer_steps"):
+        metrics = _update(runtime, runtime.algorithm.for_timing(), targets)
+    seconds = _timed_update(runtime, runtime.algorithm.for_timing(), targets)
     update_seconds = seconds / len(timed) * len(played) / len(groups)
     if (gap := metrics["logprob_gap"]) is not None:
         yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
@@ -141,20 +162,63 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
     yield from estimate_costs(runtime, times, fmean(episode.sampled for episode in scored))
 
 
-def _update_twice(
-    runtime: "StageRuntime", objective: Objective, targets: Sequence[Target]
-) -> tuple[Metrics, float]:
-    """Returns the first update's metrics and the second's seconds.
+def _episode_findings(
+    runtime: "StageRuntime", name: str | None, groups: Sequence[Group]
+) -> Iterator[Finding]:
+    entry = runtime.inputs.entries[name]
+    played = [episode for group in groups for episode in group.episodes]
+    scored = [episode for episode in played if episode.reward is not None]
+    if entry.brancher and (failure := entry.brancher.first_failure(played)):
+        yield Finding("problem", failure)
+    if len(scored) < len(played):
+        text = f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}"
+        yield Finding("warning" if scored else "problem", text)
+    yield from _tool_findings(runtime, played)
+    yield from _branch_findings([episode for episode in scored if episode.agent])
+    for reward, count in Counter(reward for episode in played for reward in episode.missing_rewards).items():
+        yield Finding("warning", f"Reward `{reward}` gave no number for {count} of {len(played)} episodes.")
+    if scored:
+        best = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
+        heading = f"An episode with reward {best.reward:.3g}. Only what is «marked» is trained:"
+        yield Finding("ok", heading, runtime.spec.show_episode(best))
+        yield from _signal_findings(runtime, groups, scored, entry.scorer.rewards)
 
-    The optimizer's state is made at the end of the first, so only the second holds it beside the activations.
+
+def _update_findings(runtime: "StageRuntime", metrics: Metrics, episode_tokens: float) -> Iterator[Finding]:
+    """Says how far the trial's update moved the policy, and how far a teacher is from it."""
+    if (teacher_kl := metrics.get("teacher_kl")) is not None:
+        text = f"Teacher: its KL divergence from the student is {teacher_kl:.2g} for each token."
+        is_same = teacher_kl < _LEAST_TEACHER_KL
+        yield (
+            Finding("warning", f"{text} So it has next to nothing to teach.")
+            if is_same
+            else Finding("ok", text)
+        )
+    if (kl := metrics.get("update_kl")) is None:
+        return
+    if problem := moved_too_far(metrics, episode_tokens):
+        yield Finding("warning", f"Step size: {problem}")
+    else:
+        text = f"a KL of {kl:.2g} for each episode, at a learning rate of {metrics['lr']:.2g}"
+        yield Finding("ok", f"Step size: the first update moves the policy by {text}.")
+
+
+def _update(runtime: "StageRuntime", objective: Objective, targets: Sequence[Target]) -> Metrics:
+    return runtime.learner.update(objective, targets, runtime.learning_rates(1))
+
+
+def _timed_update(runtime: "StageRuntime", objective: Objective, targets: Sequence[Target]) -> float:
+    """Returns the seconds of an update.
+
+    Make another one first. The optimizer's state is made at its end, and this one must hold that state beside
+    the activations.
     """
-    metrics = runtime.learner.update(objective, targets, 1.0)
     started = time.perf_counter()
-    runtime.learner.update(objective, targets, 1.0)
+    _update(runtime, objective, targets)
     seconds = time.perf_counter() - started
     if runtime.recipe.engine and not runtime.recipe.engine.url:  # The server must fit beside that state too.
         runtime.sampler.load(runtime.learner.weights(), 1)
-    return metrics, seconds
+    return seconds
 
 
 def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:
@@ -192,7 +256,7 @@ def _branch_findings(episodes: Sequence[Episode]) -> Iterator[Finding]:
 
 
 def _signal_findings(
-    runtime: "StageRuntime", groups: Sequence[Group], scored: Sequence[Episode]
+    runtime: "StageRuntime", groups: Sequence[Group], scored: Sequence[Episode], rewards: Iterable[str]
 ) -> Iterator[Finding]:
     """Says whether the algorithm would have anything to learn from these episodes."""
     if (threshold := runtime.algorithm.reward_threshold) is not None:
@@ -214,14 +278,19 @@ def _signal_findings(
         " Add examples to the prompt, give partial credit, change how hard the tasks are, or raise "
         "rollout.group_size."
     )
-    yield Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
+    if not runtime.algorithm.needs_teacher:
+        yield (
+            Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
+        )
+    elif any(episode.parts for episode in scored):
+        yield Finding("ok", text)
     cut_off = fmean(episode.stop in (Stop.LENGTH, Stop.CONTEXT) for episode in scored)
     if cut_off > 0.5:
         yield Finding(
             "warning", f"{cut_off:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
         )
     if useful:
-        yield from _rewards_without_signal(groups, runtime.inputs.scorer.rewards)
+        yield from _rewards_without_signal(groups, rewards)
 
 
 def _rewards_without_signal(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:

@@ -88,5 +88,7 @@ def find_checkpoint(run: Path, which: str, terminal: Terminal) -> int | None:
 
 def check_base_model(run: Path, recipe: Recipe) -> None:
     """A checkpoint holds only the weights that were trained, so the rest must be as they were."""
-    if changes := find_changes(read_manifest(run), {"model": model_identity(recipe)}):
+    manifest = read_manifest(run)
+    manifest["model"].pop("teacher_sha256", None)  # The student loads without its teacher, which may be gone.
+    if changes := find_changes(manifest, {"model": model_identity(recipe, with_teacher=False)}):
         raise BadInput(f"{run}: {changes['model']}. If the model has moved, give model=FOLDER")

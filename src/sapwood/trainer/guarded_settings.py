@@ -4,7 +4,9 @@ from typing import Any
 
 from sapwood.config.recipe import Recipe
 from sapwood.config.record import to_table
+from sapwood.data.tasks import DataConfig
 from sapwood.rewards.code_hash import hash_code
+from sapwood.rollout.config import RolloutConfig
 from sapwood.settings import FREE_ON_RESUME, HASHED, Config, Mark
 from sapwood.utils.usercode import split_reference
 
@@ -40,8 +42,23 @@ def guarded_settings(recipe: Recipe) -> dict[str, Any]:
     return settings | {"stages": stages}
 
 
+def _guarded_mix(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns what the entries of a mix set, by dotted key. Their data and their code are hashed instead."""
+    settings = {"entries": ", ".join(entry["name"] for entry in entries)}
+    for entry in entries:
+        settings[f"{entry['name']}.weight"] = entry.get("weight", 1)
+        for section, section_class in (("data", DataConfig), ("rollout", RolloutConfig)):
+            table = entry.get(section)
+            for key, value in table.items() if isinstance(table, dict) else ():
+                if is_guarded(section_class, key):
+                    settings[f"{entry['name']}.{section}.{key}"] = value
+    return settings
+
+
 def _guarded_part(recorded: Any, section: Any) -> Any:
     """Returns a recorded section without its unguarded keys, and with a hash in place of the user's code."""
+    if isinstance(recorded, list) and recorded and all(isinstance(entry, dict) for entry in recorded):
+        return _guarded_mix(recorded)
     if not isinstance(recorded, dict) or not isinstance(section, Config):
         return recorded
     guarded = {key: value for key, value in recorded.items() if is_guarded(type(section), key)}

@@ -3,18 +3,18 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from sapwood.config.recipe import Recipe
 from sapwood.data.demonstrations import scripted_replies
-from sapwood.data.splits import overlap_warnings
 from sapwood.data.tasks import TaskSets
 from sapwood.envs.catalog import built_in_class, env_maker, find_tools, open_built_in
 from sapwood.episode import EpisodeOrigin, Task
 from sapwood.errors import BadInput
 from sapwood.policies.base import find_policy
 from sapwood.rewards.catalog import built_in_reward
+from sapwood.rewards.functions import TrainerState
 from sapwood.rewards.scorer import Scorer
 from sapwood.rollout.collector import Brancher
 from sapwood.rollout.config import RolloutConfig
@@ -42,7 +42,14 @@ class StageRewards:
         self.eval_scorer = self.scorer if recipe.eval.rewards is None else self._open(recipe.eval.rewards)
 
     def _open(self, rewards: Mapping[Any, Any]) -> Scorer:
-        scorer = Scorer(rewards, sandbox=self.recipe.sandbox, ledger=self.ledger, turns=self.recipe.max_turns)
+        recipe = self.recipe
+        scorer = Scorer(
+            rewards,
+            sandbox=recipe.sandbox,
+            ledger=self.ledger,
+            turns=recipe.max_turns,
+            needs_reward=not recipe.algorithm.needs_teacher,
+        )
         self._stack.callback(lambda: self.background.run(scorer.close()))
         return scorer
 
@@ -54,11 +61,14 @@ class StageRewards:
 
     def set_step(self, step: int) -> None:
         """Updates the `trainer_state` that rewards written for TRL may read."""
+        progress = TrainerState(
+            global_step=step,
+            max_steps=self.recipe.steps,
+            epoch=self._epochs_after(step),
+            num_train_epochs=math.ceil(self._epochs_after(self.recipe.steps)),
+        )
         for scorer in (self.scorer, self.eval_scorer):
-            scorer.progress.global_step = step
-            scorer.progress.max_steps = self.recipe.steps
-            scorer.progress.epoch = self._epochs_after(step)
-            scorer.progress.num_train_epochs = math.ceil(self._epochs_after(self.recipe.steps))
+            scorer.set_progress(progress)
 
     def _epochs_after(self, steps: int) -> float:
         """Returns how many passes over the training tasks that many steps make. This class has no tasks."""
@@ -155,10 +165,31 @@ class StageInputs(StageRewards):
         self._stack.callback(lambda: self.background.run(brancher.close()))
         return brancher
 
+    @property
+    def entries(self) -> dict[str | None, "StageInputs"]:
+        """The inputs of each entry of the stage's mix, by name, or else these under None."""
+        return {None: self}
+
+    def parts_of(self, name: str) -> list[str]:
+        """Returns the held-out sets that this one only gathers, as a mix's main set does."""
+        return []
+
+    def owner_of(self, name: str) -> tuple["StageInputs", str]:
+        """Returns the entry that a held-out set belongs to, and the set's name within it."""
+        return self, name
+
+    def set_model(self, model: str | None) -> None:
+        for inputs in {self, *self.entries.values()}:
+            inputs.recipe = inputs.recipe.model_copy(update={"model": model})
+
+    def _with_steps(self, recipe: Recipe) -> Recipe:
+        if not recipe.epochs:
+            return recipe
+        steps = math.ceil(recipe.epochs * len(self.tasks.train) / recipe.rollout.prompts)
+        return recipe.model_copy(update={"steps": steps})
+
     def _with_task_defaults(self, recipe: Recipe) -> Recipe:
-        if recipe.epochs:
-            steps = math.ceil(recipe.epochs * len(self.tasks.train) / recipe.rollout.prompts)
-            recipe = recipe.model_copy(update={"steps": steps})
+        recipe = self._with_steps(recipe)
         if self.data.built_in_env and (most_turns := self.data.built_in_env.most_turns):
             max_turns = recipe.rollout.max_turns or most_turns
             if max_turns < most_turns:
@@ -174,12 +205,14 @@ class StageInputs(StageRewards):
         env = [self.env_hashes] if self.env_hashes else []
         temperature = 0.0 if self.data.by_likelihood else self.recipe.eval_temperature
         sampling = [{"samples": self.recipe.eval.samples, "temperature": temperature}] if temperature else []
+        if temperature and (rollout := self.recipe.rollout).most_kept:
+            sampling[0] |= {"top_p": rollout.top_p, "top_k": rollout.most_kept}
         return hash_value([self.tasks.fingerprint[name], self.eval_scorer.fingerprint(), *env, *sampling])
 
 
 def _check_rewards(recipe: Recipe, is_offline: bool) -> None:
     """Checks that the episodes which are played can be scored."""
-    if not is_offline:
+    if not is_offline and not recipe.algorithm.needs_teacher:
         recipe.algorithm.check_rollouts(recipe)
         if not recipe.rewards and not recipe.can_pay_itself:
             raise BadInput('[rewards] is empty: add one, such as math = 1.0 or "rewards.py:correct" = 1.0')
@@ -196,28 +229,15 @@ def _check_rewards(recipe: Recipe, is_offline: bool) -> None:
 
 
 @contextmanager
-def naming_stage(recipe: Recipe, number: int) -> Iterator[None]:
-    """Adds the stage's number to any BadInput that is raised inside, if the recipe has stages."""
+def naming(place: str | None) -> Iterator[None]:
+    """Puts the place, if there is one, before any BadInput that is raised inside."""
     try:
         yield
     except BadInput as error:
-        if not recipe.stages:
+        if place is None:
             raise
-        raise BadInput(f"stages.{number}: {error}") from None
+        raise BadInput(f"{place}: {error}") from None
 
 
-def read_inputs(recipe: Recipe, stack: ExitStack) -> list[StageInputs]:
-    """Reads the inputs of every stage, so that a mistake in the last shows before the first has run."""
-    stages: list[StageInputs] = []
-    for number, stage_recipe in enumerate(recipe.each_stage()):
-        with naming_stage(recipe, number):
-            inputs = StageInputs(stage_recipe, stack, stages[-1] if stages else None)
-        if stage_recipe.data.train is not None:
-            other_tasks = {id(one.tasks): one.tasks for one in stages if one.tasks is not inputs.tasks}
-            for earlier in other_tasks.values():
-                inputs.warnings += overlap_warnings(earlier.train, inputs.tasks.held_out, None)
-        stages.append(inputs)
-    first = stages[0]
-    for unit in sorted(set(first.ledger.caps) - first.ledger.metered):
-        first.warnings.append(f"budget.{unit} has no effect: no judge or teacher of this recipe spends it.")
-    return stages
+def naming_stage(recipe: Recipe, number: int) -> AbstractContextManager[None]:
+    return naming(f"stages.{number}" if recipe.stages else None)

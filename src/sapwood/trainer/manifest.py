@@ -4,35 +4,40 @@ import json
 import platform
 import subprocess
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sapwood.config.recipe import Recipe
 from sapwood.policies.base import find_policy
+from sapwood.policies.teacher import named_teacher
 from sapwood.rewards.code_hash import hash_code
 from sapwood.rewards.judge import Judge
 from sapwood.runs.files import to_json
 from sapwood.runs.folder import FORMAT
+from sapwood.runs.hashes import hash_model, hash_value
 from sapwood.trainer.env_identity import env_identity
 from sapwood.trainer.guarded_settings import guarded_settings
 from sapwood.trainer.inputs import StageInputs
+from sapwood.utils.pretrained import model_folder
 from sapwood.utils.usercode import split_reference
 
 Manifest = dict[str, Any]
+T = TypeVar("T")
 
 _LIBRARIES = ("sapwood", "torch", "transformers", "peft", "math-verify")
 
 
 def new_manifest(stages: Sequence[StageInputs], recipe: Recipe) -> Manifest:
+    entries = [inputs.entries for inputs in stages]
     manifest = {
         "format": FORMAT,
         "model": model_identity(recipe),
-        "data": by_stage([inputs.tasks.fingerprint for inputs in stages]),
-        "reading": by_stage([inputs.tasks.reading for inputs in stages]),
-        "rewards": by_stage([inputs.fingerprint() for inputs in stages]),
-        "env": by_stage([env_identity(inputs.recipe) | inputs.env_hashes for inputs in stages]),
+        "data": hashes_of(entries, lambda inputs: inputs.tasks.fingerprint),
+        "reading": hashes_of(entries, lambda inputs: inputs.tasks.reading),
+        "rewards": hashes_of(entries, lambda inputs: inputs.fingerprint()),
+        "env": hashes_of(entries, lambda inputs: env_identity(inputs.recipe) | inputs.env_hashes),
         "algorithms": [_without_file(inputs.recipe.algorithm.name) for inputs in stages],
         "critics": [inputs.recipe.algorithm.needs_critic for inputs in stages],
         "settings": guarded_settings(recipe),
@@ -66,9 +71,12 @@ def upgraded(manifest: Manifest, run: Path) -> Manifest:
     return manifest | {"settings": settings}
 
 
-def model_identity(recipe: Recipe) -> dict[str, Any]:
+def model_identity(recipe: Recipe, with_teacher: bool = True) -> dict[str, Any]:
     """Returns the name and the hashes of the starting weights, and of the kind of policy."""
     identity = find_policy(recipe.policy).identity(recipe)
+    if with_teacher and (teachers := [name for name in map(named_teacher, recipe.each_stage()) if name]):
+        folders = [model_folder(name, "algorithm.teacher", weights=True) for name in teachers]
+        identity["teacher_sha256"] = hash_value(list(map(hash_model, folders)))
     if recipe.policy != "causal":
         identity["policy"] = _without_file(recipe.policy)
     if split_reference(recipe.policy):
@@ -76,12 +84,15 @@ def model_identity(recipe: Recipe) -> dict[str, Any]:
     return identity
 
 
-def by_stage(hashes: Sequence[Mapping[str, str]]) -> dict[str, str]:
-    """Merges a table of hashes for each stage into one. The names of later stages get a prefix."""
+def hashes_of(
+    stages: Sequence[Mapping[str | None, T]], hashes: Callable[[T], Mapping[str, str]]
+) -> dict[str, str]:
+    """Merges a table of hashes for each stage, or for each entry of its mix, into one with prefixed names."""
     return {
-        stage_prefix(number) + name: digest
-        for number, table in enumerate(hashes)
-        for name, digest in table.items()
+        stage_prefix(number, entry_name) + name: digest
+        for number, entries in enumerate(stages)
+        for entry_name, entry in entries.items()
+        for name, digest in hashes(entry).items()
     }
 
 
@@ -101,9 +112,9 @@ def for_one_stage(manifest: Manifest, number: int) -> Manifest:
     return manifest | tables
 
 
-def stage_prefix(stage: int) -> str:
-    """Returns what comes before the name of a stage's hash in the manifest."""
-    return f"stages.{stage}." if stage else ""
+def stage_prefix(stage: int, entry: str | None = None) -> str:
+    """Returns what comes before the name of a hash in the manifest, for a stage and an entry of its mix."""
+    return (f"stages.{stage}." if stage else "") + (f"mix.{entry}." if entry else "")
 
 
 def _without_file(name: str) -> str:

@@ -89,6 +89,8 @@ def _scores(algorithms: Sequence[Algorithm], evals: Sequence[Metrics], step: int
             continue
         last_step = step if stage == len(algorithms) - 1 else scores[-1]["step"]
         measures = _LIKELIHOOD_MEASURES if algorithm.is_supervised else {}
+        if algorithm.needs_teacher:
+            measures = {("teacher_kl",): "negative KL divergence from the teacher, for each token"}
         for score in scores:
             if score["step"] in (scores[0]["step"], last_step):
                 played = "reward, sampled" if score.get("temperature") else "reward, greedy"

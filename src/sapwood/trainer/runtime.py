@@ -3,37 +3,46 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sapwood.algorithms.base import Algorithm, StageFacts
+from sapwood.algorithms.distill import Distill
 from sapwood.cluster.connection import connected
 from sapwood.config.recipe import Recipe
 from sapwood.engines.base import Sampler
 from sapwood.engines.servers.managed import ManagedServer, ServedPolicy, find_program, start_server
 from sapwood.engines.servers.sampler import ServerSampler
-from sapwood.episode import Episode, EpisodeOrigin
+from sapwood.episode import Episode, EpisodeOrigin, Group, Task
 from sapwood.errors import BadInput
 from sapwood.learner import parameters
-from sapwood.models.base import TrainablePolicy, episode_logprobs
+from sapwood.learner.step_size import StepSize
+from sapwood.models.base import episode_logprobs
 from sapwood.models.lora import largest_rank
 from sapwood.policies.base import make_spec
 from sapwood.policies.causal import as_language_model, served_chat
 from sapwood.policies.learners import build_learner, load_policy
-from sapwood.protocols import Learner, LearningRates, Source
+from sapwood.policies.teacher import load_teacher
+from sapwood.protocols import Learner, LearningRates, Source, Target
+from sapwood.rollout.adaptive import AdaptiveSource
 from sapwood.rollout.agent import Agent
+from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.collector import GroupCollector
-from sapwood.rollout.demonstrations import DemonstrationEncoder, DemonstrationSource
+from sapwood.rollout.demonstrations import DemonstrationSource
 from sapwood.rollout.env_agent import EnvAgent
+from sapwood.rollout.hints import HintedPlayer, Hints
+from sapwood.rollout.mix import MixActors, MixAgent, MixOrder
 from sapwood.rollout.order import TaskOrder
 from sapwood.rollout.outside.opening import start_agent
 from sapwood.rollout.player import GroupPlayer, Player
 from sapwood.rollout.source import RolloutSource
+from sapwood.runs.disagreement import mark_replies
 from sapwood.runs.terminal import Terminal
-from sapwood.trainer.inputs import StageInputs
+from sapwood.trainer.inputs import StageInputs, naming
 from sapwood.utils.pretrained import model_folder
 
 
@@ -48,6 +57,7 @@ class StageRuntime:
     sampler: Sampler
     player: GroupPlayer
     logprobs: Callable[[Sequence[Episode]], list[np.ndarray]]
+    teacher_kl: Callable[[Sequence[Episode]], tuple[list[np.ndarray], int]]
 
     def __init__(
         self, inputs: StageInputs, terminal: Terminal, stack: ExitStack, samples_on_server: bool = True
@@ -66,16 +76,56 @@ class StageRuntime:
             as_language_model(self.spec, use)
         if recipe.engine and not recipe.engine.url and samples_on_server:
             find_program(recipe.engine)
-        if inputs.program:
-            served_chat(self.spec, "`agent`")
-        inputs.warnings += self.spec.check_tasks(inputs.data)
+        if recipe.optimizer.update_kl and inputs.data.origin.is_offline:
+            raise BadInput(
+                "optimizer.update_kl is measured on sampled episodes, and this algorithm samples none"
+            )
+        self._specs = {
+            name: make_spec(entry.recipe) if name else self.spec for name, entry in inputs.entries.items()
+        }
+        self._hints = self._read_hints()
+        for name in inputs.entries:
+            place = f"mix.{name}" if name else None
+            with naming(place):
+                inputs.warnings += [f"{place}: {text}" if place else text for text in self._check_tasks(name)]
         self._check_eval_sampling()
-        assert recipe.rollout.max_turns
-        self._max_turns = recipe.rollout.max_turns
-        self._longest_episode = self._max_turns * self.spec.actors.max_turn_tokens
+        max_turns = max(spec.recipe.rollout.max_turns or 1 for spec in self._specs.values())
+        self.recipe = recipe = recipe.with_settings(rollout={"max_turns": max_turns})
+        self._actors = self.spec.actors
+        if recipe.mix:
+            self._actors = MixActors({name: spec.actors for name, spec in self._specs.items()})
+        self._longest_episode = max_turns * self._actors.max_turn_tokens
         self._passes_when_closed = 0
+        self.step_size = StepSize(recipe.optimizer.update_kl, samples_ahead=recipe.rollout.max_staleness > 0)
         self.notices: list[str] = []  # Warnings from loading the model.
         self.facts: dict[str, Any] = {}  # The device, the precision and the numbers of weights.
+
+    def _check_tasks(self, name: str | None) -> list[str]:
+        """Checks the tasks of one entry of the mix, or with None of the whole stage. Returns any warnings."""
+        entry, spec = self.inputs.entries[name], self._specs[name]
+        if entry.program:
+            served_chat(spec, "`agent`")
+        warnings = spec.check_tasks(entry.data)
+        if self._hints:
+            chat = self._chat_of(name)
+            hints = replace(self._hints, chat_of=lambda _: chat)
+            prompts = [(task, entry.data.tools_of(task)) for task in entry.data.played_tasks]
+            chat.check_prompts(
+                [
+                    (replace(task, prompt=hints.added_to(task.messages, task, tools)), tools)
+                    for task, tools in prompts
+                ]
+            )
+        return warnings
+
+    def _chat_of(self, source: str | None) -> ChatSetup:
+        return as_language_model(self._specs[source], "a teacher").actors
+
+    def _read_hints(self) -> Hints | None:
+        algorithm = self.recipe.algorithm
+        if not isinstance(algorithm, Distill) or not (algorithm.hint or algorithm.teacher_system):
+            return None
+        return Hints(algorithm.hint, algorithm.teacher_system, lambda task: self._chat_of(task.source))
 
     def _check_eval_sampling(self) -> None:
         temperature = self.inputs.recipe.eval_temperature
@@ -94,7 +144,8 @@ class StageRuntime:
 
     def prepare_algorithm(self) -> None:
         """Sets `algorithm`, and tries any loss or advantage of the user's. Evaluation does without this."""
-        facts = StageFacts(self._longest_episode, bool(self.recipe.rewards), self.recipe.has_branches)
+        has_rewards = any(entry.recipe.rewards for entry in self.inputs.entries.values())
+        facts = StageFacts(self._longest_episode, has_rewards, self.recipe.has_branches)
         self.algorithm = self.recipe.algorithm.for_stage(facts)
 
     def start(self, checkpoint: Path | None = None) -> None:
@@ -103,13 +154,19 @@ class StageRuntime:
             self._start_cluster(checkpoint)
         else:
             self._start_here(checkpoint)
-        self.logprobs = self.learner.logprobs
+        self.logprobs, self.teacher_kl = self.learner.logprobs, self.learner.teacher_kl
+        if self.step_size.target or (
+            self.recipe.update.measure_kl and not self.inputs.data.origin.is_offline
+        ):
+            self.learner.step_size = self.step_size
 
     def start_sampling(self, checkpoint: Path | None) -> None:
         """Loads the model for evaluation alone, in this process and with no learner."""
         policy = self._load(checkpoint)
         self._play_with(self.spec.sampler(policy, overlap=False))
         self.logprobs = partial(episode_logprobs, policy)
+        teacher = cache(partial(load_teacher, self.recipe, policy))  # Only a score without rewards needs it.
+        self.teacher_kl = lambda episodes: teacher().divergences(policy, episodes)
 
     def check_freeze(self, stage: Recipe) -> None:
         """Checks any stage's `freeze` against the names of the weights, which are known once started."""
@@ -123,7 +180,7 @@ class StageRuntime:
         """Frees the device for the next stage."""
         self._passes_when_closed = self.forward_passes
         self._stack.close()
-        for part in ("learner", "sampler", "player", "logprobs"):
+        for part in ("learner", "sampler", "player", "logprobs", "teacher_kl"):
             vars(self).pop(part, None)
         gc.collect()  # The sampler and the model refer to each other.
 
@@ -132,9 +189,24 @@ class StageRuntime:
         """The number of forward passes that sampling has made in this stage."""
         return self.sampler.forward_passes if hasattr(self, "sampler") else self._passes_when_closed
 
-    @property
-    def demonstrations(self) -> DemonstrationEncoder:
-        return as_language_model(self.spec, "a demonstration").demonstrations(self.inputs.data)
+    def demonstration(self, task: Task) -> Group:
+        """Returns the episodes that the task's row holds."""
+        spec = as_language_model(self._specs[task.source], "a demonstration")
+        return spec.demonstrations(self.inputs.entries[task.source].data).group(task)
+
+    def mark_replies(
+        self, targets: Sequence[Target], teacher_scores: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> dict[Episode, Any]:
+        """Returns each trained episode's replies, with the places marked where the teacher disagreed."""
+        template = as_language_model(self.spec, "a teacher").actors.template
+        return {
+            target.episode: mark_replies(target.episode, *scores, lambda ids: template.decode(ids, True))
+            for target, scores in zip(targets, teacher_scores, strict=True)
+        }
+
+    def order(self, seed: int, state: Mapping[str, Any] | None = None) -> TaskOrder:
+        tasks, weights = self.inputs.tasks.train, self.recipe.mix_weights
+        return MixOrder(tasks, weights, seed, state) if weights else TaskOrder(tasks, seed, state)
 
     @property
     def collector(self) -> GroupCollector:
@@ -148,14 +220,15 @@ class StageRuntime:
     ) -> Source:
         """Returns the source of batches for a stage that began after step `start`, from a saved `state`."""
         inputs, rollout = self.inputs, self.recipe.rollout
-        order = TaskOrder(inputs.tasks.train, seed, state)
+        order = self.order(seed, state)
         if inputs.data.origin.is_offline:
-            return DemonstrationSource(self.demonstrations, order, rollout.prompts)
+            return DemonstrationSource(self.demonstration, order, rollout.prompts)
         carry_over = self.spec.carry_over(lambda step: inputs.data.epoch_of(step - start), state)
         last_step = start + self.recipe.steps
-        return RolloutSource(
-            rollout, order, self.collector, inputs.background, last_step, check_stop, carry_over
-        )
+        arguments = (rollout, order, self.collector, inputs.background, last_step, check_stop, carry_over)
+        if self.recipe.data.sampling == "adaptive":
+            return AdaptiveSource(*arguments, state=state)
+        return RolloutSource(*arguments)
 
     def learning_rates(self, step: int) -> LearningRates:
         """Returns the learning rates of a step that is counted from 1 within the stage."""
@@ -202,9 +275,14 @@ class StageRuntime:
         from sapwood.cluster.player import ClusterPlayer
         from sapwood.cluster.samplers import ClusterSamplers
         from sapwood.cluster.start import start_workers
+        from sapwood.cluster.worker_config import Played
 
         scorers = [inputs.scorer, inputs.eval_scorer]
-        started = start_workers(recipe, scorers, inputs.data.all_tasks, self._stack, checkpoint)
+        entries = {
+            name: Played(self._specs[name].recipe, [entry.scorer, entry.eval_scorer], entry.data.all_tasks)
+            for name, entry in inputs.entries.items()
+        }
+        started = start_workers(recipe, entries, self._stack, checkpoint)
         workers, policy = started.workers, started.policy_info
         counts = {"learners": recipe.cluster.learners, "samplers": recipe.cluster.samplers or 0}
         self._note_facts(policy.facts | counts, policy.why_no_tree)
@@ -218,9 +296,7 @@ class StageRuntime:
             self.sampler = samplers = ClusterSamplers(workers, started.setup, learner, server, restarts, warn)
             self._stack.callback(samplers.close)
             self._stack.callback(inputs.background.cancel_all)
-            self.player = ClusterPlayer(
-                workers, samplers, scorers, inputs.ledger, self._longest_episode, warn
-            )
+            self._use(ClusterPlayer(workers, samplers, scorers, inputs.ledger, self._longest_episode, warn))
 
     def _connect_to_server(self, gap_tolerance: float, managed: ManagedServer | None = None) -> ServerSampler:
         recipe = self.recipe
@@ -236,7 +312,7 @@ class StageRuntime:
             managed,
         )
 
-    def _load(self, checkpoint: Path | None) -> TrainablePolicy:
+    def _load(self, checkpoint: Path | None) -> Any:
         policy = load_policy(self.spec, checkpoint)
         self._note_facts(policy.facts(), policy.why_no_tree)
         self._weight_names = list(parameters.kept(policy.model))
@@ -253,15 +329,23 @@ class StageRuntime:
     def _play_with(self, sampler: Sampler) -> None:
         inputs = self.inputs
         self._stack.callback(sampler.close)
-        agent: Agent = EnvAgent(inputs.new_env, self._max_turns)
-        if inputs.program:
-            chat = served_chat(self.spec, "`agent`")
-            agent = start_agent(inputs.program, chat, self.recipe, inputs.background, self._stack)
+        agents = {name: self._open_agent(name) for name in inputs.entries}
+        agent = MixAgent(agents) if self.recipe.mix else agents[None]
         self._stack.callback(inputs.background.cancel_all)
         self.sampler = sampler
-        self.player = Player(
-            self.recipe.rollout, agent, self.spec.actors, sampler, inputs.ledger, self.terminal.warn
+        self._use(
+            Player(self.recipe.rollout, agent, self._actors, sampler, inputs.ledger, self.terminal.warn)
         )
+
+    def _open_agent(self, name: str | None) -> Agent:
+        entry, spec = self.inputs.entries[name], self._specs[name]
+        if entry.program:
+            chat = served_chat(spec, "`agent`")
+            return start_agent(entry.program, chat, spec.recipe, entry.background, self._stack)
+        return EnvAgent(entry.new_env, spec.recipe.rollout.max_turns or 1)
+
+    def _use(self, player: GroupPlayer) -> None:
+        self.player = HintedPlayer(player, self._hints) if self._hints else player
 
 
 def _check_cluster(recipe: Recipe) -> None:

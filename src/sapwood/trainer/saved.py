@@ -21,11 +21,12 @@ from sapwood.runs.journal import MAIN_SET
 from sapwood.runs.records import episode_records
 from sapwood.runs.terminal import Terminal
 from sapwood.settings import PYTHON_OBJECT
+from sapwood.trainer.all_inputs import read_stage
 from sapwood.trainer.changes import find_changes
-from sapwood.trainer.evaluation import evaluate
+from sapwood.trainer.evaluation import evaluate_sets
 from sapwood.trainer.exporting import check_base_model, find_checkpoint
 from sapwood.trainer.inputs import StageInputs
-from sapwood.trainer.manifest import Manifest, for_one_stage
+from sapwood.trainer.manifest import Manifest, for_one_stage, hashes_of
 from sapwood.trainer.position import StagePosition
 from sapwood.trainer.starting_model import SavedModel, starting_model
 from sapwood.trainer.summary import summarise
@@ -65,17 +66,17 @@ def evaluate_saved(
         raise BadInput(f"--checkpoint needs a run folder, and {source} is not one")
 
     # Evaluation makes no branches and no groups, so it takes a group size that every algorithm allows.
-    recipe = subject.recipe.without_branches().with_settings(rollout={"group_size": 2})
+    recipe = subject.recipe.without_branches().with_settings(rollout={"group_size": 4})
     with ExitStack() as stack:
         stack.callback(terminal.close)
-        inputs = StageInputs(recipe, stack)
+        inputs = read_stage(recipe, stack)
         if not inputs.tasks.held_out:
             raise BadInput("there are no held-out tasks: set data.eval, or a data.eval_fraction above 0")
         if subject.manifest:
             _compare_with_run(subject, subject.manifest, inputs, terminal)
         else:  # The model that is named now is wanted, and not a copy that a run in `out` has kept.
             model = starting_model(recipe.model_copy(update={"out": None}), terminal, stack, keep=False)
-            inputs.recipe = inputs.recipe.model_copy(update={"model": model})
+            inputs.set_model(model)
         inputs.set_step(subject.step - subject.stage_start if subject.step else 0)
 
         from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
@@ -84,7 +85,8 @@ def evaluate_saved(
         runtime.start_sampling(None if subject.step is None else Checkpoints(run).path(subject.step))
         for notice in (*inputs.warnings, *runtime.notices):
             terminal.warn(notice)
-        results = {name: evaluate(runtime, name, announce=True) for name in inputs.tasks.held_out}
+        sets = evaluate_sets(runtime, list(inputs.tasks.held_out), announce=True)
+        results = {name: (groups, score) for name, groups, score in sets}
     if out is not None:
         _write_folder(out, source, subject, results)
         terminal.say(f"The episodes are in {out}. Read them with: sapwood view {out}")
@@ -127,8 +129,9 @@ def subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, termina
 def _compare_with_run(subject: Subject, manifest: Manifest, inputs: StageInputs, terminal: Terminal) -> None:
     """Warns of data and rewards that are not the run's."""
     tasks, data = inputs.tasks, subject.recipe.data
-    hashes = tasks.fingerprint
-    if subject.split and data.eval is not None and data.train is not None:
+    hashes = hashes_of([inputs.entries], lambda entry: entry.tasks.fingerprint)
+    rewards = hashes_of([inputs.entries], lambda entry: entry.fingerprint())
+    if subject.split and not subject.recipe.mix and data.eval is not None and data.train is not None:
         # All of data.train now counts as training tasks, but the run never trained on the part it held out.
         as_in_run = {"eval": None, "extra_eval": {}, **subject.split}
         in_run = read_tasks(subject.recipe.with_settings(data=as_in_run))
@@ -136,7 +139,7 @@ def _compare_with_run(subject: Subject, manifest: Manifest, inputs: StageInputs,
         too_many = overlap_warnings(tasks.train, tasks.held_out, data.split_by)
         inputs.warnings = [warning for warning in inputs.warnings if warning not in too_many]
         inputs.warnings += overlap_warnings(in_run.train, tasks.held_out, data.split_by)
-    for kind, change in find_changes(manifest, {"data": hashes, "rewards": inputs.fingerprint()}).items():
+    for kind, change in find_changes(manifest, {"data": hashes, "rewards": rewards}).items():
         terminal.warn(f"This is not what the run used: {kind}: {change}.")
 
 
@@ -159,7 +162,7 @@ def _write_folder(
 def _check_nothing_is_missing(run: Path, recipe: Recipe) -> None:
     """A run's recipe.toml holds neither Python objects nor secrets, and evaluation may need them."""
     table = to_table(recipe)
-    keys = ("data", "rewards", "tools", "env", "env_options", "agent", "eval")
+    keys = ("data", "rewards", "tools", "env", "env_options", "agent", "eval", "mix")
     if lost := [key for key in keys if PYTHON_OBJECT in str(table.get(key))]:
         raise BadInput(
             f"{run}: took its {' and '.join(lost)} from Python objects, which the folder does not hold. Name "

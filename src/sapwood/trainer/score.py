@@ -95,6 +95,8 @@ def _token_ids(place: str, row: Mapping[str, Any]) -> list[int]:
 
 def score_file(recipe: Recipe, source: str) -> Iterator[Episode]:
     """Yields a scored episode for each row, in order. Every row is checked before the first is scored."""
+    if recipe.mix:
+        raise BadInput("each entry of a mix has its own rewards; score with mix=none and one entry's rewards")
     if not recipe.rewards:
         raise BadInput("[rewards] is empty, so there is nothing to score with")
     tools = []

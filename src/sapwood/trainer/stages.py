@@ -5,8 +5,9 @@ from typing import Any
 
 from sapwood.config.recipe import Recipe
 from sapwood.runs.terminal import Terminal
+from sapwood.trainer.all_inputs import read_inputs
 from sapwood.trainer.callbacks import load_callback
-from sapwood.trainer.inputs import naming_stage, read_inputs
+from sapwood.trainer.inputs import naming_stage
 from sapwood.trainer.manifest import Manifest, new_manifest
 from sapwood.trainer.resume import RunPlan
 from sapwood.trainer.starting_model import starting_model
@@ -24,10 +25,10 @@ class Stages:
         self.callbacks = [list(map(self._callback, inputs.recipe.callbacks)) for inputs in self.inputs]
         self.all_callbacks = list(self._callbacks.values())
 
-        model = {"model": starting_model(recipe, terminal, stack, keep=not is_trial)}
-        recipe = recipe.model_copy(update=model)
+        model = starting_model(recipe, terminal, stack, keep=not is_trial)
+        recipe = recipe.model_copy(update={"model": model})
         for inputs in self.inputs:
-            inputs.recipe = inputs.recipe.model_copy(update=model)
+            inputs.set_model(model)
 
         from sapwood.trainer.runtime import StageRuntime  # Only now, since torch takes seconds to import.
 
@@ -37,8 +38,8 @@ class Stages:
                 runtime = StageRuntime(inputs, terminal, stack)
                 runtime.prepare_algorithm()
             self.runtimes.append(runtime)
-        # A default that depends on a stage's other settings cannot be recorded above the stages.
-        self.recipe = recipe if recipe.stages else self.runtimes[0].recipe
+        # A default that depends on the settings of a stage or of a mix's entry cannot be recorded above it.
+        self.recipe = recipe if recipe.stages or recipe.mix else self.runtimes[0].recipe
 
     def _callback(self, entry: Any) -> Any:
         """Makes each callback once, so that one which several stages name keeps its state."""

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from sapwood.errors import Diverged, RunFailed
@@ -12,7 +13,7 @@ from sapwood.runs.journal import best_step, of_stage, why_unscored
 from sapwood.runs.records import episode_records, step_metrics
 from sapwood.trainer.callbacks import CallbackList
 from sapwood.trainer.divergence import fail_if_diverged
-from sapwood.trainer.evaluation import evaluate, worst_cost
+from sapwood.trainer.evaluation import evaluate_sets, worst_cost
 from sapwood.trainer.movement import MovementCheck
 from sapwood.trainer.position import early_stop
 from sapwood.trainer.runtime import StageRuntime
@@ -99,6 +100,9 @@ class StageSupervisor:
 
     def record(self, batch: Batch, plan: Plan, metrics: Metrics) -> None:
         now = time.perf_counter()
+        if teacher_scores := metrics.pop("teacher_scores", None):
+            plan = replace(plan, marked_replies=self._runtime.mark_replies(plan.targets, teacher_scores))
+            self._ledger.spend("step", {"teacher_passes": metrics["teacher_passes"]})
         line = step_metrics(self.step + 1, self._stage, batch) | plan.metrics | metrics
         line["seconds"] = now - self._last_step_ended
         self._last_step_ended = now
@@ -144,6 +148,7 @@ class StageSupervisor:
         state = {
             "source": self.source.state(),
             "stopping": self.callbacks.wants_stop,
+            "step_size": self._runtime.step_size.state(),
             "critic": self._recipe.critic_name,
         }
         self._run.checkpoints.save(self.step, self._runtime.learner.save, state)
@@ -186,12 +191,15 @@ class StageSupervisor:
         done = {
             (score["step"], score["set"], score["basis"]) for score in of_stage(journal.evals, self._stage)
         }
-        for name in self._inputs.tasks.held_out:
-            if (self.step, name, self._inputs.basis(name)) not in done:
-                self._prepare_user_code()
-                groups, score = evaluate(self._runtime, name, self.check_stop)
-                line = journal.write_eval(self.step, name, groups, score, self._inputs.rows_by_value[name])
-                self.callbacks.emit("evaluation", self.step, metrics=line)
+        due = [
+            name
+            for name in self._inputs.tasks.held_out
+            if (self.step, name, self._inputs.basis(name)) not in done
+        ]
+        sets = evaluate_sets(self._runtime, due, self.check_stop, before_each=self._prepare_user_code)
+        for name, groups, score in sets:
+            line = journal.write_eval(self.step, name, groups, score, self._inputs.rows_by_value[name])
+            self.callbacks.emit("evaluation", self.step, metrics=line)
 
     def _warn_of_abandoned_calls(self) -> None:
         if names := self._inputs.background.leftovers.unstoppable():

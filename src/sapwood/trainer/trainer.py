@@ -185,6 +185,7 @@ class Trainer:
         run.journal.begin_stage(stage, start + sum(self._plan.stage_steps[stage:]), watchers)
 
         saved = self._checkpoints.state(run.step) if run.step > start else {}
+        runtime.step_size.restore(saved.get("step_size", {}))
         callbacks = CallbackList(self._stages.callbacks[stage], self._folder.path, stage)
         # A callback's wish to stop outlasts an interruption, unless the user has changed `steps` since.
         earlier = self._found.manifest

@@ -59,8 +59,9 @@ class UserData:
     def __init__(self, stages: Sequence[StageInputs]) -> None:
         self._functions: dict[tuple[str, str], UserFunction] = {}
         for number, inputs in enumerate(stages):
-            for kind, name, function in _functions_of(inputs):
-                self._functions[kind, stage_prefix(number) + name] = function
+            for entry_name, entry in inputs.entries.items():
+                for kind, name, function in _functions_of(entry):
+                    self._functions[kind, stage_prefix(number, entry_name) + name] = function
 
     def record(self) -> dict[str, Any]:
         """Returns the manifest's `user_data`."""

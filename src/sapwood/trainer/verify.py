@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sapwood import registry
 from sapwood.config.reading import read_recipe
+from sapwood.config.recipe import Recipe
 from sapwood.config.record import to_table
 from sapwood.errors import BadInput, RunFailed
 from sapwood.runs.checkpoints import Checkpoints
@@ -20,7 +21,7 @@ from sapwood.trainer.changes import find_changes
 from sapwood.trainer.env_identity import env_identity
 from sapwood.trainer.guarded_settings import guarded_settings
 from sapwood.trainer.inputs import StageRewards
-from sapwood.trainer.manifest import by_stage, model_identity, upgraded
+from sapwood.trainer.manifest import hashes_of, model_identity, upgraded
 from sapwood.trainer.summary import first_and_last
 from sapwood.trainer.task_sets import read_tasks
 
@@ -73,14 +74,21 @@ def _without_secrets(rewards: dict[Any, Any] | None) -> dict[Any, Any] | None:
     return cleaned
 
 
+def _reward_hashes(recipe: Recipe) -> dict[str, str]:
+    recipe = recipe.with_settings(eval={"rewards": _without_secrets(recipe.eval.rewards)})
+    recipe = recipe.model_copy(update={"rewards": _without_secrets(recipe.rewards)})
+    with ExitStack() as stack:
+        return StageRewards(recipe, stack).fingerprint()
+
+
 class _Checks:
     """Each public method returns a list of problems, or None if the run's folder lacks what it needs."""
 
     def __init__(self, run: Path, manifest: dict[str, Any], overrides: Sequence[str]) -> None:
         self.run, self.manifest, self.folder = run, manifest, RunFolder(run)
         self.recipe = read_recipe(run / "recipe.toml", overrides)
-        self.stages = self.recipe.each_stage()
-        self.tables = [to_table(stage) for stage in self.stages]
+        self.stages = [stage.each_entry() for stage in self.recipe.each_stage()]
+        self.tables = [to_table(entry) for entries in self.stages for entry in entries.values()]
 
     def _changed(self, now: dict[str, Any]) -> list[str]:
         changes = find_changes(self.manifest, now)
@@ -99,23 +107,17 @@ class _Checks:
     def data(self) -> list[str] | None:
         if self._came_from_python("data"):
             return None
-        return self._changed({"data": by_stage([read_tasks(stage).fingerprint for stage in self.stages])})
+        return self._changed({"data": hashes_of(self.stages, lambda own: read_tasks(own).fingerprint)})
 
     def rewards(self) -> list[str] | None:
         if self._came_from_python("rewards", "eval"):
             return None
-        fingerprints = []
-        for stage in self.stages:
-            recipe = stage.with_settings(eval={"rewards": _without_secrets(stage.eval.rewards)})
-            recipe = recipe.model_copy(update={"rewards": _without_secrets(stage.rewards)})
-            with ExitStack() as stack:
-                fingerprints.append(StageRewards(recipe, stack).fingerprint())
-        return self._changed({"rewards": by_stage(fingerprints)})
+        return self._changed({"rewards": hashes_of(self.stages, _reward_hashes)})
 
     def env(self) -> list[str] | None:
         if self._came_from_python("env", "env_options", "tools", "agent", *registry.names("section")):
             return None
-        return self._changed({"env": by_stage([env_identity(stage) for stage in self.stages])})
+        return self._changed({"env": hashes_of(self.stages, env_identity)})
 
     def records(self) -> list[str]:
         summary, metrics = read_json(self.run / "summary.json"), self.folder.lines("metrics.jsonl")

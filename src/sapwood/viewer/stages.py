@@ -13,7 +13,7 @@ from sapwood.runs.intervals import paired_change
 Line = Mapping[str, Any]
 
 # A stage with no rewards is scored by likelihood, and its evaluations then have exactly these parts.
-_LIKELIHOODS = {("logprob",): "logprob", ("chosen", "rejected"): "margin"}
+_LIKELIHOODS = {("teacher_kl",): "teacher", ("logprob",): "logprob", ("chosen", "rejected"): "margin"}
 
 
 def _lookup(value: Any, *keys: str | int) -> Any:
@@ -70,7 +70,7 @@ def _comparison(lines: Sequence[Line], summarised: Any) -> dict[str, Any]:
 
 
 def _measure(metrics: Sequence[Line], evals: Sequence[Line]) -> str:
-    """Returns what a stage's held-out score is: "reward", "logprob" or "margin"."""
+    """Returns what a stage's held-out score is: "reward", "logprob", "margin" or "teacher"."""
     parts = _lookup(evals, -1, "parts")
     if not isinstance(parts, dict) or any(line.get("reward") is not None for line in metrics):
         return "reward"

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from sapwood.settings import Config
 
@@ -21,6 +21,7 @@ class OptimizerConfig(Config):
 
     name: Literal["adamw", "muon"] = "adamw"
     lr: NonNegativeFloat | None = None  # The recipe chooses a default, by whether LoRA is on.
+    update_kl: PositiveFloat | None = None  # If set, the rate adjusts so that each update moves this far.
     adamw_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat = 0.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -32,6 +33,8 @@ class OptimizerConfig(Config):
     def _has_effect(self) -> Self:
         if self.adamw_lr is not None and self.name != "muon":
             raise ValueError('`adamw_lr` is for name = "muon"; set `lr` instead')
+        if self.update_kl and self.lr == 0:
+            raise ValueError("`update_kl` scales `lr`, so that must be above 0")
         return self
 
     def lr_factor(self, step: int, steps: int) -> float:

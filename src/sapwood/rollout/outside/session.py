@@ -138,7 +138,7 @@ class AgentSession:
     def _record(self, entry: _Admitted, turn: Turn, stopped: bool) -> None:
         opened, call = entry.opened, entry.opened.call
         parent = opened.parent.number if opened.parent else None
-        link = Link(parent, why_branched(opened, self._calls))
+        link = Link(parent, why_branched(opened, self._calls), call.tools)
         self._model.record(replace(turn, link=link))
         self._calls.append(call)
         node, result = self._transcript.close(opened, turn, stopped, entry.name)

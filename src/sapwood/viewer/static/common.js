@@ -118,7 +118,7 @@ const visible = (text) => text
 // A name from the records, which cannot reorder the numbers beside it even if it runs right to left.
 const isolated = (name) => h("bdi", visible(asText(name)));
 
-const MEASURES = { reward: "score", logprob: "log-probability", margin: "preference margin" };
+const MEASURES = { reward: "score", logprob: "log-probability", margin: "preference margin", teacher: "negative KL to the teacher" };
 const isStaged = (run) => run.stages.length > 1;
 const stageOf = (run, record) => run.stages.find(({ index }) => index === (record.stage ?? 0));
 const setTitle = (set, measure) => (set === "held_out" ? `Held-out ${MEASURES[measure]}` : `${capital(MEASURES[measure])} on ${set}`);

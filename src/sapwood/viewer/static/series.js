@@ -6,6 +6,7 @@ const KNOWN_CHARTS = [
   ["Learning", "length", "Length", "Sampled tokens in an episode"],
   ["Learning", "entropy", "Entropy", "A fall towards 0 means that the policy has stopped exploring"],
   ["Learning", "kl", "KL to the reference", "How far the policy has moved from its start"],
+  ["Learning", "teacher_kl", "KL to the teacher", "For each token that the student sampled"],
   ["Learning", "signal", "Groups with signal", "Share of groups whose rewards differ; the others teach nothing"],
   ["Learning", "reward_std", "Reward spread", "Standard deviation of the reward"],
   ["Learning", "unscored", "Unscored episodes", "The environment or a grader failed"],
@@ -15,6 +16,7 @@ const KNOWN_CHARTS = [
   ["Update", "loss", "Loss"],
   ["Update", "grad_norm", "Gradient norm"],
   ["Update", "lr", "Learning rate"],
+  ["Update", "update_kl", "KL of each update", "How far one update moved the policy, for each episode"],
   ["Update", "clip_share", "Clipped share"],
   ["Update", "logprob_gap", "Log-probability gap", "Between the sampler and the learner"],
   ["Update", "staleness", "Staleness", "Updates between an episode's sampling and its training"],
@@ -180,17 +182,24 @@ function chartsOf(shown) {
   });
   const known = KNOWN_CHARTS.filter(([, key]) => keys.includes(key)).map((chart) => plain(...chart));
   const unknown = keys.filter((key) => !/^(parts\.|stops\.|seconds_)/.test(key) && !known.some((chart) => chart.key === key));
+  const ofSources = unknown.filter((key) => /^sources\.[^.]+\.(reward|signal|length)$/.test(key));
+  const sourceChart = (key) => {
+    const [, source, metric] = key.split(".");
+    return plain("Learning", key, `${KNOWN_CHARTS.find(([, known]) => known === metric)[2]}: ${source}`, "One entry of the mix");
+  };
   const evals = evalCharts(shown);
   const stops = { section: "Learning", title: "Stop reasons", hint: "Share of episodes", stacked: true };
   const time = { section: "Time and work", title: "Time split", hint: "Seconds. They overlap when sampling runs ahead" };
   return [
     ...evals.filter((chart) => !chart.minor),
     ...known.filter((chart) => chart.key === "reward"),
+    ...ofSources.filter((key) => key.endsWith(".reward")).map(sourceChart),
     ...keys.filter((key) => key.startsWith("parts.")).map((key) => plain("Learning", key, `Reward part: ${key.slice(6)}`, "Before weighting", { part: key.slice(6) })),
     ...known.filter((chart) => chart.key !== "reward"),
+    ...ofSources.filter((key) => !key.endsWith(".reward")).map(sourceChart),
     ...evals.filter((chart) => chart.minor),
     ...splitCharts(shown, keys, "stops.", stops, stopShares),
     ...splitCharts(shown, keys, "seconds_", time, (run, key) => run.columns.get(key)),
-    ...unknown.map((key) => plain("Other", key, key)),
+    ...unknown.filter((key) => !ofSources.includes(key)).map((key) => plain("Other", key, key)),
   ];
 }

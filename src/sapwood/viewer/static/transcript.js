@@ -14,7 +14,8 @@ const isUnscored = (episode) => !isNumber(episode.reward) && !isSupervised(episo
 const isPair = ({ file, episodes }) => !file.set && episodes.length === 2 && episodes.every((episode) => isGiven(episode) && isNumber(episode.reward) && !Object.keys(episode.parts ?? {}).length);
 const groupRewards = ({ episodes }) => episodes.map((episode) => episode.reward).filter(isNumber);
 const hasSignal = (group) => unique(groupRewards(group)).length > 1;
-const lacksSignal = (group) => !hasSignal(group) && !group.episodes.every(isSupervised);
+const hasTeacher = (episode) => episode.turns?.some((turn) => turn.teacher);
+const lacksSignal = (group) => !hasSignal(group) && !group.episodes.every(isSupervised) && !group.episodes.some(hasTeacher);
 const promptOf = (episodes) => episodes.find((episode) => episode.turns?.length)?.turns[0].observation;
 
 const textBox = (text) => h("pre", text === "" ? h("em.muted", "empty") : h("span", visible(text)));
@@ -55,6 +56,15 @@ function fillOrder({ tokens, steps }) {
   };
   const slider = h("input", { type: "range", min: 0, max: last + 1, value: last + 1, oninput, ariaLabel: "Steps shown" });
   return h("div.fill", h("div.tokens", chips), h("label", slider, label));
+}
+
+// The reply once more, shaded where a distillation's teacher disagreed, with the token that it would have taken.
+function teacherMarks(pieces) {
+  const mark = ([token, kl, choice]) => h("span.disagreed",
+    { style: `--strength: ${Math.min(1, kl / 3).toFixed(2)}`, title: `KL divergence from the teacher: ${number(kl)}` },
+    h("span", visible(asText(token))), choice !== token && h("sub", isolated(asText(choice).trim() || JSON.stringify(choice))));
+  if (!pieces.some(Array.isArray)) return h("div.label", "the teacher agreed");
+  return h("div.teacher", h("div.label", "where the teacher disagreed"), h("pre", pieces.map((piece) => (Array.isArray(piece) ? mark(piece) : h("span", visible(asText(piece)))))));
 }
 
 // A row's calls, and those that a family writes in channels of special tokens, are not in the content.
@@ -100,6 +110,7 @@ function actionBlock(episode, turn) {
     h("div.label", label.filter(Boolean).join(" · ")),
     isMessage(turn.action) ? messageBoxes(turn.action) : textBox(asText(turn.action, 1)),
     logprobs.length > 0 && !turn.given && surpriseStrip(logprobs),
+    Array.isArray(turn.teacher) && teacherMarks(turn.teacher),
     turn.fill && fillOrder(turn.fill),
     turn.verdict && verdictLine(turn.verdict));
 }

@@ -53,6 +53,8 @@ class ServedEnv:
     def __init__(self, name: str, overrides: Sequence[str], stack: ExitStack) -> None:
         recipe = _find_recipe(name, overrides)
         self._recipe = recipe
+        if recipe.mix:
+            raise BadInput(f"{name}: a mix cannot be served; serve a recipe with one of its entries")
         if is_url(recipe.env):
             raise BadInput(f"{name}: its `env` is a server already")
         if not recipe.rewards and recipe.env is None:
