@@ -49,7 +49,7 @@ SIGNATURES = {
     "Env.step": "(self, action)",
     "Env.close": "(self)",
     "Step": "(observation=None, reward=0.0, done=False)",
-    "Task": "(place, prompt, answer=None, columns=<factory>, seed=0)",
+    "Task": "(place, prompt, answer=None, columns=<factory>, seed=0, *, source=None)",
     "Event": "(path, stage, step, stop_stage, epoch=None, metrics=<factory>, episode=None)",
     "Run": "(path, summary)",
     "Sandbox": "(**options)",
@@ -82,20 +82,21 @@ COMMANDS = {
 }
 RECIPE_KEYS = {
     "": "policy model out steps seed device precision accept_changes tools env env_options rewards "
-    "agent freeze callbacks stages epochs",
-    "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat",
-    "rollout": "prompts group_size temperature max_tokens max_turns max_tool_tokens context stop "
+    "agent freeze callbacks stages mix epochs",
+    "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat "
+    "sampling",
+    "rollout": "prompts group_size temperature top_p top_k max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch cache_tokens max_envs timeout",
     "algorithm": "name loss advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "
-    "value_clip credit imitation beta min_reward",
+    "value_clip credit imitation beta min_reward minibatches teacher hint teacher_system reward_weight",
     "critic": "model lr weight_decay",
     "teacher": "function branches model url key_env max_tokens max_tokens_field temperature concurrency "
     "timeout retries input_price output_price extra_body",
-    "optimizer": "name lr adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
+    "optimizer": "name lr update_kl adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter quantize",
     "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
     "diffusion": "steps block order likelihood scored_steps trust_remote_code",
-    "update": "pack_tokens activation_checkpointing",
+    "update": "pack_tokens activation_checkpointing measure_kl",
     "eval": "every rewards samples temperature by stop_at patience min_gain",
     "checkpoint": "every keep",
     "budget": "sampled_tokens judge_requests judge_tokens teacher_requests teacher_tokens minutes dollars",
@@ -137,7 +138,7 @@ def test_hooks_and_stage_keys():
     hooks += "evaluation stage_end train_end"
     assert [name[3:] for name in vars(sapwood.Callback) if name.startswith("on_")] == hooks.split()
     keys = "name steps epochs rewards env env_options tools agent freeze callbacks data rollout algorithm "
-    keys += "optimizer "
+    keys += "optimizer mix "
     assert set(Recipe.stage_keys()) == set(
         f"{keys}critic eval update sandbox teacher memory diffusion".split()
     )

@@ -49,6 +49,7 @@ def run_sapwood(job: dict, out: Path) -> dict:
         algorithm={"name": "dapo"},
         optimizer={"name": "adamw", "lr": RATE},
         checkpoint={"every": 0},
+        update={"measure_kl": False},  # TRL has no such metric.
     )
     lines = [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
     times = ("seconds", "seconds_sampling", "seconds_update", "seconds_optimizer")

@@ -43,7 +43,7 @@ def refused(here, monkeypatch, capsys):
             "recipe.toml: rollout: unknown key `group_sise`; did you mean `group_size`?",
         ),
         ("rollout.group_size=1", "rollout.group_size: must be at least 2"),
-        ("rollout.top_p=0.9", "`top_p` is not offered"),
+        ("rollout.min_p=0.1", "`min_p` is not offered"),
         ("rollout.max_turns=3", "needs `tools` or an `env`"),
         ("rollout.context=5000", "rollout.context: the model's own context is only 1024"),
         ("optimizer.adamw_lr=1", 'is for name = "muon"'),

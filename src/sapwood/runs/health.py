@@ -51,7 +51,7 @@ def moved_too_far(update: Metrics, episode_tokens: float) -> str | None:
     return (
         f"One update moved the policy by a KL of {kl:.3g} for each episode, at a learning rate of "
         f"{update['lr']:.2g}. Such steps often leave a model with one fixed behaviour and no signal. "
-        "Set optimizer.update_kl = 0.2, which finds a learning rate by itself, or lower optimizer.lr."
+        "Set optimizer.update_kl = 0.4, which finds a learning rate by itself, or lower optimizer.lr."
     )
 
 

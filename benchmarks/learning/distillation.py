@@ -1,0 +1,63 @@
+"""Distillation into SmolLM2-135M, from a SmolLM2-360M that GRPO trained on the task, against GRPO itself.
+
+python distillation.py    trains the teacher, tunes both methods on validation tasks, and tests with 3 seeds
+"""
+
+from statistics import fmean
+
+from runs import MODELS, RESULTS, TEST_SEEDS, TUNING_SEED, Curves, mean_curve, train
+from tasks import calculator
+
+# GRPO has the settings of `quickstart`, which were tuned for this task. Both methods get about the same time.
+GRPO = {
+    "steps": 12,
+    "algorithm": {"name": "dapo", "entropy": 0.05},
+    "rollout": {"prompts": 12, "group_size": 6},
+    "eval": {"every": 2},
+}
+DISTILL = {
+    "steps": 16,
+    "algorithm": {"name": "distill", "teacher": str(RESULTS / "teacher"), "reward_weight": 0},
+    "rollout": {"prompts": 16, "group_size": 1},
+    "eval": {"every": 2},
+}
+METHODS = {"grpo": (GRPO, [3e-4, 6e-4, 1.2e-3]), "distill": (DISTILL, [6e-4, 1.2e-3, 2.4e-3])}
+GOALS = (0.8, 0.9)
+
+
+def teacher() -> Curves:
+    settings = {"model": MODELS["smol360"], "steps": 16, "seed": TUNING_SEED, "eval": {"every": 0}}
+    return train("teacher", calculator("validation"), GRPO, settings, {"optimizer": {"lr": 6e-4}}, keep=True)
+
+
+def run(method: str, rate: float, seed: int = TUNING_SEED) -> Curves:
+    recipe = calculator("validation" if seed == TUNING_SEED else "test")
+    settings = {
+        "model": MODELS["smol"],
+        "seed": seed,
+        "optimizer": {"lr": rate},
+        "update": {"measure_kl": False},
+    }
+    return train(f"distillation {method} {rate} {seed}", recipe, METHODS[method][0], settings)
+
+
+def best_rate(method: str) -> float:
+    return max(METHODS[method][1], key=lambda rate: fmean(run(method, rate).scores().values()))
+
+
+if __name__ == "__main__":
+    taught = teacher()
+    print(f"teacher: {taught.last_score:.2f} after {taught.spent('seconds', len(taught.steps)):.0f} s")
+    for method in METHODS:
+        rate = best_rate(method)
+        by_seed = [run(method, rate, seed) for seed in TEST_SEEDS]
+        curve = mean_curve(by_seed)
+        points = [
+            (round(curve.spent("seconds", step)), round(score, 2)) for step, score in curve.scores().items()
+        ]
+        print(f"{method} at {rate:g}: seconds and mean score {points}")
+        for goal in GOALS:
+            print(
+                f"  seconds to {goal}: {curve.cost_of(goal, 'seconds')}; by seed",
+                [one.cost_of(goal, "seconds") for one in by_seed],
+            )
