@@ -9,7 +9,7 @@ from runs import MODELS, TEST_SEEDS, TUNING_SEED, Curves, train
 from step_size import best_rate, task_for
 
 NAMES = ("calculator", "routing")
-STEPS_FOR_EACH = 8
+STEPS_FOR_EACH = 6
 
 
 def entries(seed: int, trained: tuple[str, ...]) -> list[dict]:

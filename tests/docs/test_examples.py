@@ -64,7 +64,8 @@ def shrunk(table):
         part.pop("epochs", None)
         part["steps"] = 1
         rollout = part.setdefault("rollout", {})
-        rollout |= {"prompts": 2, "group_size": min(rollout.get("group_size", 2), 2)}
+        largest_group = 4 if part.get("data", {}).get("sampling") == "adaptive" else 2
+        rollout |= {"prompts": 2, "group_size": min(rollout.get("group_size", 2), largest_group)}
     table.setdefault("data", {})["eval_limit"] = 2
     if table.get("policy") not in ("control", "diffusion"):
         table["rollout"]["max_tokens"] = 4

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import sapwood
+from sapwood.episode import Episode, Task
 from sapwood.learner.local import LocalLearner
 from sapwood.learner.optim.config import OptimizerConfig
 from sapwood.learner.step_size import Distance, StepSize
@@ -47,8 +49,8 @@ def test_a_corrected_update_is_the_one_that_its_logged_rate_gives(models, name, 
 class Quadratic:
     """A learner whose update has a KL of `sensitivity` times the square of its scale, plus rounding."""
 
-    def __init__(self, size, sensitivity, rounding=0.0):
-        self.scale, self.sensitivity, self.rounding = size.scale, sensitivity, rounding
+    def __init__(self, scale, sensitivity, rounding=0.0):
+        self.scale, self.sensitivity, self.rounding = scale, sensitivity, rounding
 
     def distance(self):
         return Distance(self.sensitivity * self.scale**2 + self.rounding, self.rounding)
@@ -59,11 +61,18 @@ class Quadratic:
 
 def test_rounding_a_schedule_and_a_policy_that_is_sure_do_not_mislead_it():
     size = StepSize(0.1)
-    assert size.settle(Quadratic(size, 1.6, rounding=5.0), 1.0) == pytest.approx((0.1, 0.25))
-    assert size.settle(Quadratic(size, 1.6), 0.5) == pytest.approx((0.025, 0.5))
-    for _ in range(50):
-        size.settle(Quadratic(size, 0.0), 1.0)
-    assert size.scale == pytest.approx(0.5)  # Twice what the first update settled on.
+
+    def step(sensitivity, schedule=1.0, tasks=8, rounding=0.0):
+        """Returns the logged KL, and the scale of the step that was made."""
+        episodes = [Episode(Task(f"row {number}", ""), ()) for number in range(tasks)]
+        learner = Quadratic(schedule * size.factor(episodes, schedule), sensitivity, rounding)
+        return size.settle(learner, episodes, schedule)[0], learner.scale
+
+    assert step(1.6, schedule=0.01, rounding=5.0) == pytest.approx((1e-5, 0.0025))
+    assert step(1.6) == pytest.approx((0.1, 0.25))
+    assert step(1.6, tasks=2) == pytest.approx((0.025, 0.125))
+    assert step(160.0) == pytest.approx((0.1, 0.025))
+    assert [step(0.0)[1] for _ in range(50)][-1] == pytest.approx(0.5)  # Twice the first update's scale.
 
 
 def test_a_run_keeps_to_the_target_and_resumes_exactly(settings_for, tmp_path):
@@ -91,8 +100,6 @@ def test_measuring_changes_no_weight_and_a_large_step_is_warned_of(settings_for,
 
 
 def test_the_critic_keeps_its_own_rate(settings_for, tmp_path):
-    from safetensors.torch import load_file
-
     critics = []
     for out, optimizer in (("plain", {}), ("held", {"update_kl": 1e-4})):
         algorithm = {"name": "ppo", "epochs": 1}

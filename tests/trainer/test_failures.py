@@ -63,17 +63,17 @@ def test_diverged_weights_are_not_kept_and_the_advice_works(
 ):
     data = {} if evaluates else {"eval": None, "eval_fraction": 0}
     settings = settings_for(steps=steps, checkpoint={"every": every}, data=data)
-    step, updates = LocalLearner._step, []
+    step, updates = LocalLearner.step, []
 
-    def diverge_at_the_third(learner, metrics):
-        changed = step(learner, metrics)
+    def diverge_at_the_third(learner, *place):
+        changed = step(learner, *place)
         updates.append(changed)
         if len(updates) == 3:
             for weight in learner.parameters.values():
                 weight.data.mul_(torch.inf)
         return changed
 
-    monkeypatch.setattr(LocalLearner, "_step", diverge_at_the_third)
+    monkeypatch.setattr(LocalLearner, "step", diverge_at_the_third)
     with pytest.raises(sapwood.RunFailed, match=r"has diverged.*lower optimizer\.lr") as failure:
         sapwood.train(**settings)
     assert checkpoints(tmp_path / "run") == kept and not (tmp_path / "run/model").exists()

@@ -1,6 +1,6 @@
 """What an algorithm is: the settings of `[algorithm]`, what it needs from a run, and what it computes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -30,6 +30,7 @@ class StageFacts:
     longest_episode: int = 1  # The most action tokens that an episode can have.
     has_rewards: bool = True  # [rewards] scores each episode at its end. If not, only the environment pays.
     has_branches: bool = False  # Groups hold episodes that branch off from others.
+    unrewarded_sources: Collection[str | None] = ()  # The entries of a mix that have no [rewards].
 
 
 class Algorithm(Config):

@@ -83,7 +83,8 @@ class Ppo(PolicyGradient):
         assert episode.reward is not None
         values = critic_values[:-1].astype(np.float64)
         # If [rewards] scored a truncated episode, that score is final, and there is nothing to bootstrap.
-        final_value = 0.0 if self._stage.has_rewards else float(critic_values[-1])
+        is_final = self._stage.has_rewards and episode.task.source not in self._stage.unrewarded_sources
+        final_value = 0.0 if is_final else float(critic_values[-1])
 
         turn_lengths = np.array([len(turn.logprobs) for turn in episode.turns])
         rewards = np.zeros(len(values))

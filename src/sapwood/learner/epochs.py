@@ -79,7 +79,7 @@ class BaseLearner(ABC):
         rates = rates if isinstance(rates, LearningRates) else LearningRates(rates)
         update = Update(objective, targets, rates, minibatches.split(episodes, objective.minibatch_count))
         if size := self.step_size:
-            rates = replace(rates, policy_scale=size.scale * size.caution(episodes))
+            rates = replace(rates, policy_scale=size.factor(episodes, rates.factor))
             update = replace(
                 update, rates=rates, probe=size.probe(episodes), may_be_rescaled=bool(size.target)
             )
@@ -101,8 +101,8 @@ class BaseLearner(ABC):
             if results[-1].ends_update or not epoch_metrics["optimizer_steps"]:
                 break
         if self.step_size and "policy" in changed_groups:
-            caution = self.step_size.caution([target.episode for target in update.targets])
-            metrics["update_kl"], correction = self.step_size.settle(self, update.rates.factor * caution)
+            episodes = [target.episode for target in update.targets]
+            metrics["update_kl"], correction = self.step_size.settle(self, episodes, update.rates.factor)
             metrics["lr"] *= correction
         closing = self.finish()
         return metrics | closing | {"update_passes": metrics["update_passes"] + closing["update_passes"]}

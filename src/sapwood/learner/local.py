@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,24 +17,24 @@ from sapwood.episode import Episode
 from sapwood.errors import RunFailed
 from sapwood.learner import parameters, state
 from sapwood.learner.epochs import BaseLearner, StepResult, Update
-from sapwood.learner.memory import WEIGHT_ADVICE, MemoryPlan
+from sapwood.learner.memory import MemoryPlan
 from sapwood.learner.minibatches import Minibatch, TokenValues
+from sapwood.learner.optimizer_step import OptimizerStep
 from sapwood.learner.peak_memory import peak_memory
 from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.learner.step_size import Distance
 from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs, in_float32
 from sapwood.models.prefix import sharing_prefixes
 from sapwood.models.teacher import Teacher
-from sapwood.protocols import NOT_FINITE, LearningRates, Metrics, Target
+from sapwood.protocols import NOT_FINITE, Metrics, Target
 from sapwood.utils.hardware import is_out_of_memory
 from sapwood.utils.stopwatch import Stopwatch
 from sapwood.utils.transfer import tensor_like
 
 T = TypeVar("T")
 
-# The `skipped` metric gives one of these, or NOT_FINITE, as the reason why no optimizer step was taken.
+# The `skipped` metric gives this as one reason why no optimizer step was taken.
 NO_SIGNAL = "no signal: no episode did better or worse than its group"
-ZERO_GRADIENT = "the gradient was zero"
 
 _TEACHER_FIELDS = ("teacher_kl", "teacher_choice")  # The episodes' records show these fields of `Scores`.
 
@@ -71,7 +71,6 @@ class LocalLearner(BaseLearner):
     _extra_passes: int  # The passes that `step` does not count, over all ranks.
     _is_estimate: bool  # The scores only estimate the sampler's log-probabilities, so no gap is reported.
     _is_exact: bool  # The scores cover every token, and are the same however the episodes are packed.
-    _paused: list[Tensor]  # These parameters have a learning rate of 0 in this step, and keep their state.
 
     def __init__(
         self,
@@ -82,16 +81,14 @@ class LocalLearner(BaseLearner):
     ) -> None:
         self.policy = policy
         self.optimizer = optimizer
-        self.max_grad_norm = max_grad_norm
         self.ranks = ranks or Ranks()
         self._trainable = parameters.trainable(policy.model)
         self._checkpointed = parameters.kept(policy.model)
         self.parameters = parameters.only("policy", self._trainable)  # A sampler needs only these.
-        self._base_learning_rates = [group["lr"] for group in optimizer.param_groups]
-        self._has_stepped = False
+        self._optimizer_step = OptimizerStep(optimizer, self._trainable, max_grad_norm, self.ranks)
 
     def begin(self, update: Update) -> Metrics:
-        self._set_learning_rates(update.rates)
+        self._optimizer_step.set_learning_rates(update.rates)
         metrics: Metrics = {
             "loss": None,
             "grad_norm": None,
@@ -163,17 +160,6 @@ class LocalLearner(BaseLearner):
                 self.teacher.pack_tokens = self.memory_plan.pack_tokens
             is_retry = True
 
-    def _set_learning_rates(self, rates: LearningRates) -> None:
-        """Sets each parameter group's learning rate for this step, and notes the groups that are paused."""
-        self._paused = []
-        for group, base in zip(self.optimizer.param_groups, self._base_learning_rates, strict=True):
-            part = group.get("part", "model")
-            override = rates.own.get(part)
-            scale = 1.0 if part == "critic" else rates.policy_scale
-            group["lr"] = (base if override is None else override) * rates.factor * scale
-            if override == 0:
-                self._paused += group["params"]
-
     def _local_rows(self) -> list[Tensor]:
         """Returns views of this rank's rows of the policy's trainable weights."""
         return [self.ranks.part(parameter.detach()) for parameter in self.parameters.values()]
@@ -240,7 +226,7 @@ class LocalLearner(BaseLearner):
         if target_kl and not is_first:
             is_past_target_kl = metrics["step_kl"] > target_kl and math.isfinite(metrics["loss"])
         with Stopwatch() as stopwatch:
-            changed_groups = [] if is_past_target_kl else self._step(metrics)
+            changed_groups = [] if is_past_target_kl else self._optimizer_step.take(metrics)
             self.optimizer.zero_grad()
             torch.get_device_module(self._device).synchronize()
         metrics["optimizer_steps"] = 1 if changed_groups else 0
@@ -340,57 +326,12 @@ class LocalLearner(BaseLearner):
 
         The check applies only before the first optimizer step, when both are sure to have the same weights.
         """
-        if not self._has_stepped and gap > self.policy.gap_tolerance:
+        if not self._optimizer_step.has_stepped and gap > self.policy.gap_tolerance:
             raise RunFailed(
                 f"the sampler and the learner disagree before any update: their log-probabilities differ by "
                 f"{gap:.3g} on average, and rounding explains {self.policy.gap_tolerance:.3g}. "
                 'Try precision = "float32"; with a server, check its model and its log-probability settings'
             )
-
-    def _step(self, metrics: Metrics) -> list[str]:
-        """Clips the gradients, steps the optimizer, and returns the groups that changed.
-
-        It adds the gradient norms, and any reason for skipping the step, to `metrics`. The policy and the
-        critic are clipped separately, or a critic's large errors would shrink the policy's step.
-        """
-        for parameter in self._paused:
-            parameter.grad = None
-        members: dict[str, list[Any]] = defaultdict(list)
-        for name, parameter in self._trainable.items():
-            if parameter.grad is not None:
-                members[parameters.group_of(name)].append(parameter)
-        norms = {}
-        for group in members:
-            norms[group] = self.ranks.gradient_norm([parameter.grad for parameter in members[group]])
-            metrics["grad_norm" if group == "policy" else f"{group}_grad_norm"] = norms[group]
-        if not all(map(math.isfinite, [metrics["loss"], *norms.values()])):
-            metrics["skipped"] = NOT_FINITE
-            return []
-        for group, norm in norms.items():
-            if norm == 0:
-                # Given a gradient of zeros, the optimizer would take a full-size step on leftover momentum.
-                for parameter in members[group]:
-                    parameter.grad = None
-            elif 0 < self.max_grad_norm < norm:
-                gradients = [self.ranks.part(parameter.grad) for parameter in members[group]]
-                torch._foreach_mul_(gradients, self.max_grad_norm / norm)
-        changed_groups = [group for group, norm in norms.items() if norm != 0]
-        if changed_groups:
-            self._take_optimizer_step()
-            self._has_stepped = True
-        else:
-            metrics["skipped"] = ZERO_GRADIENT
-        return changed_groups
-
-    def _take_optimizer_step(self) -> None:
-        try:
-            self.optimizer.step()
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunFailed(
-                f"the optimizer's state does not fit in memory. To need less, {WEIGHT_ADVICE}"
-            ) from None
 
     def weights(self) -> Mapping[str, Tensor]:
         """Returns the policy's trainable weights by name, for the sampler."""

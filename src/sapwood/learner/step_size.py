@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from sapwood.episode import Episode
+from sapwood.errors import RunFailed
 from sapwood.learner.minibatches import by_task
 
 _MEASURED_SHARE = 8  # One task in this many is measured.
@@ -60,20 +61,26 @@ class StepSize:
         count = min(len(tasks), max(least, len(tasks) // _MEASURED_SHARE))
         return sorted(index for number in range(count) for index in tasks[number * len(tasks) // count])
 
-    def caution(self, episodes: Sequence[Episode]) -> float:
-        """Returns a factor below 1 for an update on only a few tasks, whose gradient is mostly noise."""
-        return math.sqrt(min(1.0, len(by_task(episodes)) / _TASKS_FOR_FULL_STEP)) if self.target else 1.0
+    def factor(self, episodes: Sequence[Episode], schedule: float) -> float:
+        """Returns the factor on the policy's scheduled learning rate, for an update on these episodes.
 
-    def settle(self, learner: Measurable, factor: float) -> tuple[float | None, float]:
+        The schedule is undone here and applied by `settle`, since a warm-up's steps are too short to measure.
+        """
+        return self.scale * math.sqrt(_share_of_target(episodes)) / schedule if self.target else 1.0
+
+    def settle(
+        self, learner: Measurable, episodes: Sequence[Episode], schedule: float
+    ) -> tuple[float | None, float]:
         """Corrects the update that was just made, and chooses the next one's scale.
 
-        `factor` is the schedule's times `caution`. Returns the update's KL, and the factor by which it was
-        lengthened or shortened.
+        Returns the update's KL, and the factor by which it was lengthened or shortened.
         """
         kl = self._measure(learner)
-        if kl is None or not self.target:
+        if not self.target:
             return kl, 1.0
-        goal = self.target * factor**2  # The KL grows with the square of the step.
+        if kl is None:
+            raise RunFailed("optimizer.update_kl: this policy's log-probabilities are only estimates")
+        goal = self.target * _share_of_target(episodes)
         total, too_far = 1.0, math.inf
         for attempt in range(_MOST_CORRECTIONS):
             # Only the first update is ever lengthened. It finds the scale, so that `lr` hardly matters.
@@ -90,7 +97,9 @@ class StepSize:
         # Once a policy is sure of itself, even a large step barely moves it on its own batch.
         self.ceiling = self.ceiling or _HEADROOM * self.scale
         self.scale = min(self.ceiling, self.scale * _bounded(math.sqrt(_factor_to(goal, kl)), _MOST_GROWTH))
-        return kl, total
+        if schedule != 1:
+            learner.rescale_update(schedule)
+        return kl * schedule**2, total * schedule
 
     def _measure(self, learner: Measurable) -> float | None:
         distance = learner.distance()
@@ -102,7 +111,13 @@ class StepSize:
         return max(0.0, distance.update - self.rounding) if math.isfinite(distance.update) else math.inf
 
 
+def _share_of_target(episodes: Sequence[Episode]) -> float:
+    """An update on only a few tasks aims lower, since its gradient is mostly noise."""
+    return min(1.0, len(by_task(episodes)) / _TASKS_FOR_FULL_STEP)
+
+
 def _factor_to(goal: float, kl: float) -> float:
+    """The KL grows with the square of the step."""
     return math.sqrt(goal / kl) if kl else math.inf
 
 

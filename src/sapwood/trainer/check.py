@@ -1,7 +1,6 @@
 """`sapwood check`: tries a recipe without training it, and says what would go wrong and what to do."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,16 +9,15 @@ from statistics import fmean
 from typing import TYPE_CHECKING, TypeVar
 
 from sapwood.config.recipe import Recipe
-from sapwood.episode import Episode, Group, Stop, Task
+from sapwood.episode import Task
 from sapwood.errors import BudgetReached, RunFailed
 from sapwood.policies.causal import as_language_model
 from sapwood.protocols import Metrics, Objective, Target
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.outside.branches import NEW_CONVERSATION, branch_count, token_counts
 from sapwood.rollout.player import Timers
-from sapwood.runs.health import moved_too_far, tool_warnings
-from sapwood.runs.journal import why_unscored
+from sapwood.runs.health import moved_too_far
 from sapwood.runs.terminal import Terminal
+from sapwood.trainer.episode_findings import episode_findings
 from sapwood.trainer.estimates import TrialTimes, estimate_costs
 from sapwood.trainer.findings import Finding
 from sapwood.trainer.inputs import naming_stage
@@ -28,14 +26,12 @@ from sapwood.trainer.probes import probe_rewards
 from sapwood.trainer.resume import FolderState, check_changes
 from sapwood.trainer.stages import Stages
 from sapwood.trainer.trainer import check_output
-from sapwood.utils.ties import differ, reaches
 
 if TYPE_CHECKING:
     from sapwood.trainer.runtime import StageRuntime
 
 _TRIAL_GROUPS, _MOST_TRIAL_GROUPS = 8, 32
 _FEW_HELD_OUT = 30
-_WASTEFUL_RATIO = 1.5
 _LEAST_TEACHER_KL = 1e-3
 
 T = TypeVar("T")
@@ -114,7 +110,7 @@ def _probe_findings(runtime: "StageRuntime", name: str | None, tasks: Sequence[T
 
 def _offline_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[Finding]:
     """Shows one demonstration, and times an update on all of them."""
-    groups = list(map(runtime.demonstration, tasks))
+    groups = list(map(runtime.entries.demonstration, tasks))
     shown = runtime.spec.show_episode(groups[0].episodes[0])
     yield Finding("ok", "A demonstration. Only what is «marked» is trained:", shown)
     targets = runtime.algorithm.plan(groups).targets
@@ -134,7 +130,7 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
     scored = [episode for episode in played if episode.reward is not None]
 
     yield from _for_each_entry(
-        groups, lambda group: group.episodes[0].task, partial(_episode_findings, runtime)
+        groups, lambda group: group.episodes[0].task, partial(episode_findings, runtime)
     )
     if not scored:
         return
@@ -160,28 +156,6 @@ def _rollout_trial(runtime: "StageRuntime", tasks: Sequence[Task]) -> Iterator[F
         yield Finding("ok", f"Sampler and learner agree: log-probabilities differ by {gap:.1g} on average.")
     times = TrialTimes(len(tasks), step=(sampling_seconds + update_seconds) * prompts, group=sampling_seconds)
     yield from estimate_costs(runtime, times, fmean(episode.sampled for episode in scored))
-
-
-def _episode_findings(
-    runtime: "StageRuntime", name: str | None, groups: Sequence[Group]
-) -> Iterator[Finding]:
-    entry = runtime.inputs.entries[name]
-    played = [episode for group in groups for episode in group.episodes]
-    scored = [episode for episode in played if episode.reward is not None]
-    if entry.brancher and (failure := entry.brancher.first_failure(played)):
-        yield Finding("problem", failure)
-    if len(scored) < len(played):
-        text = f"Only {len(scored)} of {len(played)} episodes were scored. Mend this: {why_unscored(groups)}"
-        yield Finding("warning" if scored else "problem", text)
-    yield from _tool_findings(runtime, played)
-    yield from _branch_findings([episode for episode in scored if episode.agent])
-    for reward, count in Counter(reward for episode in played for reward in episode.missing_rewards).items():
-        yield Finding("warning", f"Reward `{reward}` gave no number for {count} of {len(played)} episodes.")
-    if scored:
-        best = max(scored, key=lambda episode: (episode.reward, len(episode.turns)))
-        heading = f"An episode with reward {best.reward:.3g}. Only what is «marked» is trained:"
-        yield Finding("ok", heading, runtime.spec.show_episode(best))
-        yield from _signal_findings(runtime, groups, scored, entry.scorer.rewards)
 
 
 def _update_findings(runtime: "StageRuntime", metrics: Metrics, episode_tokens: float) -> Iterator[Finding]:
@@ -219,88 +193,3 @@ def _timed_update(runtime: "StageRuntime", objective: Objective, targets: Sequen
     if runtime.recipe.engine and not runtime.recipe.engine.url:  # The server must fit beside that state too.
         runtime.sampler.load(runtime.learner.weights(), 1)
     return seconds
-
-
-def _tool_findings(runtime: "StageRuntime", played: Sequence[Episode]) -> Iterator[Finding]:
-    if calls := sum(episode.tool_call_count for episode in played):
-        failures = sum(len(episode.failed_calls) for episode in played)
-        syntax = as_language_model(runtime.spec, "a tool").actors.format.syntax
-        form = syntax.name if syntax else "read by the tokenizer"
-        yield Finding("ok", f"Tools: {failures} of {calls} calls failed. Their form is: {form}.")
-    elif any(episode.tools for episode in played):
-        yield Finding("warning", "No episode called a tool. Ask for it in the prompt, or add an example.")
-    yield from (Finding("warning", text) for _, text in tool_warnings(played))
-
-
-def _branch_findings(episodes: Sequence[Episode]) -> Iterator[Finding]:
-    """Says how an outside agent's calls branch, and whether it rewrites what could have been shared."""
-    if not episodes:
-        return
-    distinct, longest = (fmean(counts) for counts in zip(*map(token_counts, episodes), strict=True))
-    causes = Counter(turn.link.cause for episode in episodes for turn in episode.turns if turn.link)
-    del causes[None]
-    reasons = "".join(f" In {count} calls, {cause}." for cause, count in causes.most_common())
-    yield Finding(
-        "ok",
-        f"Agent: on average an episode has {fmean(len(episode.turns) for episode in episodes):.1f} calls in "
-        f"{fmean(map(branch_count, episodes)):.1f} branches, with {distinct:,.0f} distinct tokens.{reasons}",
-    )
-    del causes[NEW_CONVERSATION]
-    if causes and distinct > _WASTEFUL_RATIO * longest:
-        yield Finding(
-            "warning",
-            f"The agent rewrites its history, which defeats sharing: {causes.most_common(1)[0][0]}, and all "
-            f"after that is computed again. An episode costs {distinct / longest:.1f} times the tokens of "
-            "its longest call. Training is still right, but an agent that only appends messages is faster.",
-        )
-
-
-def _signal_findings(
-    runtime: "StageRuntime", groups: Sequence[Group], scored: Sequence[Episode], rewards: Iterable[str]
-) -> Iterator[Finding]:
-    """Says whether the algorithm would have anything to learn from these episodes."""
-    if (threshold := runtime.algorithm.reward_threshold) is not None:
-        kept = sum(reaches(episode.reward, threshold) for episode in scored)
-        text = f"Signal: {kept} of {len(scored)} episodes reach algorithm.min_reward."
-        yield (
-            Finding("ok", text) if kept else Finding("problem", f"{text} Lower it, or add a `demonstration`.")
-        )
-        return
-    if runtime.algorithm.needs_critic:  # Then an episode is compared with all others, and not with its group.
-        groups = [Group(tuple(scored))] * len(groups)
-    useful = sum(group.has_signal for group in groups)
-    mean = fmean(episode.reward or 0 for episode in scored)
-    text = (
-        f"Signal: {useful} of {len(groups)} groups ({useful / len(groups):.0%}) have rollouts that differ in "
-        f"reward; the mean is {mean:.3g}."
-    )
-    advice = (
-        " Add examples to the prompt, give partial credit, change how hard the tasks are, or raise "
-        "rollout.group_size."
-    )
-    if not runtime.algorithm.needs_teacher:
-        yield (
-            Finding("ok", text) if useful > 1 else Finding("warning" if useful else "problem", text + advice)
-        )
-    elif any(episode.parts for episode in scored):
-        yield Finding("ok", text)
-    cut_off = fmean(episode.stop in (Stop.LENGTH, Stop.CONTEXT) for episode in scored)
-    if cut_off > 0.5:
-        yield Finding(
-            "warning", f"{cut_off:.0%} of replies are cut off. Raise rollout.max_tokens, or ask for less."
-        )
-    if useful:
-        yield from _rewards_without_signal(groups, rewards)
-
-
-def _rewards_without_signal(groups: Sequence[Group], names: Iterable[str]) -> Iterator[Finding]:
-    """A length penalty gives most groups a signal, and would hide that the task itself gives none."""
-    for name in names:
-        by_group = [[episode.parts.get(name) for episode in group.episodes] for group in groups]
-        applies = any(value is not None for values in by_group for value in values)
-        if applies and not any(map(differ, by_group)):
-            yield Finding(
-                "warning",
-                f"None of that signal is from `{name}`, which scored the rollouts of each group alike. "
-                "If it is the reward that matters, add examples to the prompt, or use easier tasks.",
-            )

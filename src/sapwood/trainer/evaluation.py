@@ -123,7 +123,7 @@ def _score_by_likelihood(
     for start in range(0, len(tasks), _LIKELIHOOD_TASKS):
         show(start)
         chunk = tasks[start : start + _LIKELIHOOD_TASKS]
-        written = [group.episodes for group in map(runtime.demonstration, chunk)]
+        written = [group.episodes for group in map(runtime.entries.demonstration, chunk)]
         logprobs = iter(runtime.logprobs([episode for episodes in written for episode in episodes]))
         for episodes in written:
             groups.append(Group((_with_score(episodes[0], [next(logprobs) for _ in episodes]),)))

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,38 +10,34 @@ from typing import Any
 import numpy as np
 
 from sapwood.algorithms.base import Algorithm, StageFacts
-from sapwood.algorithms.distill import Distill
 from sapwood.cluster.connection import connected
 from sapwood.config.recipe import Recipe
 from sapwood.engines.base import Sampler
 from sapwood.engines.servers.managed import ManagedServer, ServedPolicy, find_program, start_server
 from sapwood.engines.servers.sampler import ServerSampler
-from sapwood.episode import Episode, EpisodeOrigin, Group, Task
+from sapwood.episode import Episode, EpisodeOrigin
 from sapwood.errors import BadInput
 from sapwood.learner import parameters
 from sapwood.learner.step_size import StepSize
 from sapwood.models.base import episode_logprobs
 from sapwood.models.lora import largest_rank
 from sapwood.policies.base import make_spec
-from sapwood.policies.causal import as_language_model, served_chat
+from sapwood.policies.causal import as_language_model
 from sapwood.policies.learners import build_learner, load_policy
 from sapwood.policies.teacher import load_teacher
 from sapwood.protocols import Learner, LearningRates, Source, Target
 from sapwood.rollout.adaptive import AdaptiveSource
-from sapwood.rollout.agent import Agent
-from sapwood.rollout.chat import ChatSetup
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.demonstrations import DemonstrationSource
-from sapwood.rollout.env_agent import EnvAgent
-from sapwood.rollout.hints import HintedPlayer, Hints
-from sapwood.rollout.mix import MixActors, MixAgent, MixOrder
+from sapwood.rollout.hints import HintedPlayer
+from sapwood.rollout.mix import MixOrder
 from sapwood.rollout.order import TaskOrder
-from sapwood.rollout.outside.opening import start_agent
 from sapwood.rollout.player import GroupPlayer, Player
 from sapwood.rollout.source import RolloutSource
 from sapwood.runs.disagreement import mark_replies
 from sapwood.runs.terminal import Terminal
-from sapwood.trainer.inputs import StageInputs, naming
+from sapwood.trainer.entries import Entries
+from sapwood.trainer.inputs import StageInputs
 from sapwood.utils.pretrained import model_folder
 
 
@@ -80,52 +75,14 @@ class StageRuntime:
             raise BadInput(
                 "optimizer.update_kl is measured on sampled episodes, and this algorithm samples none"
             )
-        self._specs = {
-            name: make_spec(entry.recipe) if name else self.spec for name, entry in inputs.entries.items()
-        }
-        self._hints = self._read_hints()
-        for name in inputs.entries:
-            place = f"mix.{name}" if name else None
-            with naming(place):
-                inputs.warnings += [f"{place}: {text}" if place else text for text in self._check_tasks(name)]
+        self.entries = entries = Entries(inputs, self.spec)
         self._check_eval_sampling()
-        max_turns = max(spec.recipe.rollout.max_turns or 1 for spec in self._specs.values())
-        self.recipe = recipe = recipe.with_settings(rollout={"max_turns": max_turns})
-        self._actors = self.spec.actors
-        if recipe.mix:
-            self._actors = MixActors({name: spec.actors for name, spec in self._specs.items()})
-        self._longest_episode = max_turns * self._actors.max_turn_tokens
+        self.recipe = recipe = recipe.with_settings(rollout={"max_turns": entries.max_turns})
+        self._longest_episode = entries.max_turns * entries.actors.max_turn_tokens
         self._passes_when_closed = 0
         self.step_size = StepSize(recipe.optimizer.update_kl, samples_ahead=recipe.rollout.max_staleness > 0)
         self.notices: list[str] = []  # Warnings from loading the model.
         self.facts: dict[str, Any] = {}  # The device, the precision and the numbers of weights.
-
-    def _check_tasks(self, name: str | None) -> list[str]:
-        """Checks the tasks of one entry of the mix, or with None of the whole stage. Returns any warnings."""
-        entry, spec = self.inputs.entries[name], self._specs[name]
-        if entry.program:
-            served_chat(spec, "`agent`")
-        warnings = spec.check_tasks(entry.data)
-        if self._hints:
-            chat = self._chat_of(name)
-            hints = replace(self._hints, chat_of=lambda _: chat)
-            prompts = [(task, entry.data.tools_of(task)) for task in entry.data.played_tasks]
-            chat.check_prompts(
-                [
-                    (replace(task, prompt=hints.added_to(task.messages, task, tools)), tools)
-                    for task, tools in prompts
-                ]
-            )
-        return warnings
-
-    def _chat_of(self, source: str | None) -> ChatSetup:
-        return as_language_model(self._specs[source], "a teacher").actors
-
-    def _read_hints(self) -> Hints | None:
-        algorithm = self.recipe.algorithm
-        if not isinstance(algorithm, Distill) or not (algorithm.hint or algorithm.teacher_system):
-            return None
-        return Hints(algorithm.hint, algorithm.teacher_system, lambda task: self._chat_of(task.source))
 
     def _check_eval_sampling(self) -> None:
         temperature = self.inputs.recipe.eval_temperature
@@ -144,8 +101,10 @@ class StageRuntime:
 
     def prepare_algorithm(self) -> None:
         """Sets `algorithm`, and tries any loss or advantage of the user's. Evaluation does without this."""
-        has_rewards = any(entry.recipe.rewards for entry in self.inputs.entries.values())
-        facts = StageFacts(self._longest_episode, has_rewards, self.recipe.has_branches)
+        entries = self.inputs.entries
+        unrewarded = [name for name, entry in entries.items() if not entry.recipe.rewards]
+        has_rewards = len(unrewarded) < len(entries)
+        facts = StageFacts(self._longest_episode, has_rewards, self.recipe.has_branches, unrewarded)
         self.algorithm = self.recipe.algorithm.for_stage(facts)
 
     def start(self, checkpoint: Path | None = None) -> None:
@@ -189,11 +148,6 @@ class StageRuntime:
         """The number of forward passes that sampling has made in this stage."""
         return self.sampler.forward_passes if hasattr(self, "sampler") else self._passes_when_closed
 
-    def demonstration(self, task: Task) -> Group:
-        """Returns the episodes that the task's row holds."""
-        spec = as_language_model(self._specs[task.source], "a demonstration")
-        return spec.demonstrations(self.inputs.entries[task.source].data).group(task)
-
     def mark_replies(
         self, targets: Sequence[Target], teacher_scores: Sequence[tuple[np.ndarray, np.ndarray]]
     ) -> dict[Episode, Any]:
@@ -202,6 +156,7 @@ class StageRuntime:
         return {
             target.episode: mark_replies(target.episode, *scores, lambda ids: template.decode(ids, True))
             for target, scores in zip(targets, teacher_scores, strict=True)
+            if scores[0].any()  # `target_kl` may have ended the update before this episode.
         }
 
     def order(self, seed: int, state: Mapping[str, Any] | None = None) -> TaskOrder:
@@ -222,7 +177,7 @@ class StageRuntime:
         inputs, rollout = self.inputs, self.recipe.rollout
         order = self.order(seed, state)
         if inputs.data.origin.is_offline:
-            return DemonstrationSource(self.demonstration, order, rollout.prompts)
+            return DemonstrationSource(self.entries.demonstration, order, rollout.prompts)
         carry_over = self.spec.carry_over(lambda step: inputs.data.epoch_of(step - start), state)
         last_step = start + self.recipe.steps
         arguments = (rollout, order, self.collector, inputs.background, last_step, check_stop, carry_over)
@@ -279,7 +234,9 @@ class StageRuntime:
 
         scorers = [inputs.scorer, inputs.eval_scorer]
         entries = {
-            name: Played(self._specs[name].recipe, [entry.scorer, entry.eval_scorer], entry.data.all_tasks)
+            name: Played(
+                self.entries.specs[name].recipe, [entry.scorer, entry.eval_scorer], entry.data.all_tasks
+            )
             for name, entry in inputs.entries.items()
         }
         started = start_workers(recipe, entries, self._stack, checkpoint)
@@ -329,23 +286,17 @@ class StageRuntime:
     def _play_with(self, sampler: Sampler) -> None:
         inputs = self.inputs
         self._stack.callback(sampler.close)
-        agents = {name: self._open_agent(name) for name in inputs.entries}
-        agent = MixAgent(agents) if self.recipe.mix else agents[None]
+        agent = self.entries.open_agent(self._stack)
         self._stack.callback(inputs.background.cancel_all)
         self.sampler = sampler
         self._use(
-            Player(self.recipe.rollout, agent, self._actors, sampler, inputs.ledger, self.terminal.warn)
+            Player(
+                self.recipe.rollout, agent, self.entries.actors, sampler, inputs.ledger, self.terminal.warn
+            )
         )
 
-    def _open_agent(self, name: str | None) -> Agent:
-        entry, spec = self.inputs.entries[name], self._specs[name]
-        if entry.program:
-            chat = served_chat(spec, "`agent`")
-            return start_agent(entry.program, chat, spec.recipe, entry.background, self._stack)
-        return EnvAgent(entry.new_env, spec.recipe.rollout.max_turns or 1)
-
     def _use(self, player: GroupPlayer) -> None:
-        self.player = HintedPlayer(player, self._hints) if self._hints else player
+        self.player = HintedPlayer(player, self.entries.hints) if self.entries.hints else player
 
 
 def _check_cluster(recipe: Recipe) -> None:

@@ -31,6 +31,7 @@ class DiffusionSpec(CausalSpec):
             "engine": recipe.engine,
             "rollout.cache_tokens": recipe.rollout.cache_tokens,
             "teacher": recipe.has_branches,
+            "optimizer.update_kl": recipe.optimizer.update_kl,
             "rollout.stop": recipe.rollout.stop,
             f'algorithm.name = "{recipe.algorithm.name}"': recipe.algorithm.needs_critic,
         }
