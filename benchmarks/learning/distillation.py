@@ -21,7 +21,12 @@ DISTILL = {
     "rollout": {"prompts": 16, "group_size": 1},
     "eval": {"every": 2},
 }
-METHODS = {"grpo": (GRPO, [3e-4, 6e-4, 1.2e-3]), "distill": (DISTILL, [6e-4, 1.2e-3, 2.4e-3])}
+METHODS = {"grpo": GRPO, "distill": DISTILL}
+# Each is a learning rate and a number of mini-batches.
+CANDIDATES = {
+    "grpo": [(3e-4, 1), (6e-4, 1), (1.2e-3, 1), (3e-4, 3)],
+    "distill": [(6e-4, 1), (1.2e-3, 1), (2.4e-3, 1), (4e-4, 4)],
+}
 GOALS = (0.8, 0.9)
 
 
@@ -30,32 +35,33 @@ def teacher() -> Curves:
     return train("teacher", calculator("validation"), GRPO, settings, {"optimizer": {"lr": 6e-4}}, keep=True)
 
 
-def run(method: str, rate: float, seed: int = TUNING_SEED) -> Curves:
+def run(method: str, rate: float, minibatches: int, seed: int = TUNING_SEED) -> Curves:
     recipe = calculator("validation" if seed == TUNING_SEED else "test")
     settings = {
         "model": MODELS["smol"],
         "seed": seed,
+        "algorithm": {"minibatches": minibatches},
         "optimizer": {"lr": rate},
         "update": {"measure_kl": False},
     }
-    return train(f"distillation {method} {rate} {seed}", recipe, METHODS[method][0], settings)
+    return train(f"distillation {method} {rate} {minibatches} {seed}", recipe, METHODS[method], settings)
 
 
-def best_rate(method: str) -> float:
-    return max(METHODS[method][1], key=lambda rate: fmean(run(method, rate).scores().values()))
+def best(method: str) -> tuple[float, int]:
+    return max(CANDIDATES[method], key=lambda candidate: fmean(run(method, *candidate).scores().values()))
 
 
 if __name__ == "__main__":
     taught = teacher()
     print(f"teacher: {taught.last_score:.2f} after {taught.spent('seconds', len(taught.steps)):.0f} s")
     for method in METHODS:
-        rate = best_rate(method)
-        by_seed = [run(method, rate, seed) for seed in TEST_SEEDS]
+        candidate = best(method)
+        by_seed = [run(method, *candidate, seed) for seed in TEST_SEEDS]
         curve = mean_curve(by_seed)
         points = [
             (round(curve.spent("seconds", step)), round(score, 2)) for step, score in curve.scores().items()
         ]
-        print(f"{method} at {rate:g}: seconds and mean score {points}")
+        print(f"{method} with {candidate}: seconds and mean score {points}")
         for goal in GOALS:
             print(
                 f"  seconds to {goal}: {curve.cost_of(goal, 'seconds')}; by seed",

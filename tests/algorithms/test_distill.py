@@ -10,7 +10,7 @@ from sapwood.episode import Group
 from sapwood.learner.local import LocalLearner
 from sapwood.models import logprobs
 from sapwood.models.files import ModelFiles
-from sapwood.models.teacher import Teacher
+from sapwood.models.teacher import TeacherModel
 from support import tiny
 from support.batches import long_groups, objective, policy_for, random_groups, sampled_by
 
@@ -44,7 +44,7 @@ def distil(student, teacher, groups, temperature=1.0, pack_tokens=2048, **option
     policy = policy_for(student, temperature=temperature, pack_tokens=pack_tokens)
     before = {name: weight.detach().clone() for name, weight in policy.model.named_parameters()}
     learner = LocalLearner(policy, torch.optim.SGD(policy.model.parameters(), lr=1.0), max_grad_norm=0)
-    learner.teacher = Teacher(
+    learner.teacher = TeacherModel(
         ModelFiles.read(teacher), policy.device, temperature=temperature, pack_tokens=pack_tokens
     )
     goal = objective(name="distill", teacher=teacher, **options)

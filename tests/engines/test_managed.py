@@ -103,9 +103,9 @@ def train(settings_for):
 
 
 def test_with_lora_only_the_adapter_is_sent_and_the_two_take_turns(host, train, monkeypatch, models):
-    epoch, was_asleep = LocalLearner.epoch, []
+    step, was_asleep = LocalLearner.step, []
     monkeypatch.setattr(
-        LocalLearner, "epoch", lambda *given: was_asleep.append(host.server.sleeping) or epoch(*given)
+        LocalLearner, "step", lambda *given: was_asleep.append(host.server.sleeping) or step(*given)
     )
     lines = train({"take_turns": True}, lora={"rank": 9, "targets": ["q_proj"]})
     assert was_asleep == [True, True] and not host.server.sleeping and not host.server.loaded

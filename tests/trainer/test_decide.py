@@ -129,7 +129,8 @@ def test_exactly_these_settings_may_differ_on_a_resume():
             free |= {f"{key}.{name}" for name in section.model_fields if not is_guarded(section, name)}
     for name in registry.names("algorithm"):
         algorithm = registry.load("algorithm", name)
-        assert all(is_guarded(algorithm, key) for key in algorithm.model_fields)
+        unguarded = [key for key in algorithm.model_fields if not is_guarded(algorithm, key)]
+        assert unguarded == (["teacher"] if name == "distill" else [])  # Its files are hashed instead.
     expected = (
         "out steps epochs device precision accept_changes callbacks update eval checkpoint budget sandbox "
         "log engine cluster rollout.max_staleness rollout.max_batch rollout.max_envs rollout.timeout "

@@ -8,7 +8,7 @@ import torch
 
 import sapwood
 from sapwood.models import policy
-from sapwood.models.teacher import Teacher
+from sapwood.models.teacher import TeacherModel
 from support import runs, tiny
 from support.outside import TOOLS, openai_client, say
 
@@ -25,7 +25,7 @@ def distilling(models, settings_for):
 @pytest.fixture
 def seen_by_teacher(monkeypatch):
     """Each turn's context as the student and as the teacher read it."""
-    pairs, as_seen, decode = [], Teacher._as_seen, tiny.tokenizer().decode
+    pairs, as_seen, decode = [], TeacherModel._as_seen, tiny.tokenizer().decode
 
     def record(teacher, episode):
         seen = as_seen(teacher, episode)
@@ -33,7 +33,7 @@ def seen_by_teacher(monkeypatch):
             pairs.append([decode(turn.payload["context"]) for turn in turns])
         return seen
 
-    monkeypatch.setattr(Teacher, "_as_seen", record)
+    monkeypatch.setattr(TeacherModel, "_as_seen", record)
     return pairs
 
 
@@ -110,9 +110,9 @@ def test_only_the_teacher_sees_hints_in_every_turn_and_they_stay_text(distilling
 
 
 def test_a_hints_special_tokens_are_not_special(distilling, monkeypatch):
-    openings, as_seen = [], Teacher._as_seen
+    openings, as_seen = [], TeacherModel._as_seen
     monkeypatch.setattr(
-        Teacher, "_as_seen", lambda teacher, one: openings.append(one) or as_seen(teacher, one)
+        TeacherModel, "_as_seen", lambda teacher, one: openings.append(one) or as_seen(teacher, one)
     )
     sapwood.train(**distilling({"hint": "<|bos|>"}, steps=1))
     assert openings and not any(tiny.BOS in one.turns[0].payload["teacher_opening"] for one in openings)

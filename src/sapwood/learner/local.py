@@ -25,7 +25,7 @@ from sapwood.learner.ranks import AssignedBatch, Ranks
 from sapwood.learner.step_size import Distance
 from sapwood.models.base import MicroBatch, Policy, Scores, episode_logprobs, in_float32
 from sapwood.models.prefix import sharing_prefixes
-from sapwood.models.teacher import Teacher
+from sapwood.models.teacher import TeacherModel
 from sapwood.protocols import NOT_FINITE, Metrics, Target
 from sapwood.utils.hardware import is_out_of_memory
 from sapwood.utils.stopwatch import Stopwatch
@@ -62,7 +62,7 @@ class LocalLearner(BaseLearner):
     """Trains a policy in this process, with gradients accumulated over micro-batches."""
 
     memory_plan: MemoryPlan | None = None  # Without one, running out of memory ends the run.
-    teacher: Teacher | None = None
+    teacher: TeacherModel | None = None
     _update_plan: Update
     _minibatches: list[Minibatch]
     _known: dict[str, TokenValues]  # What the update has computed for each token, by its field in `Scores`.

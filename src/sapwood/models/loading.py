@@ -86,6 +86,10 @@ def load_model(
         left_out = {layer for part in whole for layer in part.modules()}
         if not quantize(model, left_out, device or torch.device("cpu")):
             raise BadInput(f"lora.quantize: {type(model).__name__} has no plain linear layer to quantize")
+    if frozen and dtype == torch.bfloat16:  # Autocast would round these again in every pass.
+        for layer in model.modules():
+            if type(layer) is nn.Linear and layer is not model.get_output_embeddings():
+                layer.weight.data = layer.weight.data.bfloat16()
     settle_dtypes(model)
     # The model is never in training mode: dropout would make the learner disagree with the sampler.
     return model.eval(), wrapper

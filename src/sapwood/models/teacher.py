@@ -24,7 +24,7 @@ class _TeacherNetwork(ScoringNetwork):
         return self.hidden(inputs, layout)[to_device(inputs.slots, self.device)]
 
 
-class Teacher(CausalPolicy):
+class TeacherModel(CausalPolicy):
     network = _TeacherNetwork
     is_frozen = True
     passes = 0  # The forward passes that it has made.

@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # These import torch.
     from sapwood.config.recipe import Recipe
     from sapwood.models.files import ModelFiles
     from sapwood.models.policy import CausalPolicy
-    from sapwood.models.teacher import Teacher
+    from sapwood.models.teacher import TeacherModel
 
 
 def named_teacher(recipe: "Recipe") -> str | None:
@@ -41,10 +41,10 @@ def teacher_files(recipe: "Recipe", student: "ModelFiles") -> "ModelFiles":
     return teacher
 
 
-def load_teacher(recipe: "Recipe", student: "CausalPolicy") -> "Teacher":
-    from sapwood.models.teacher import Teacher
+def load_teacher(recipe: "Recipe", student: "CausalPolicy") -> "TeacherModel":
+    from sapwood.models.teacher import TeacherModel
 
-    teacher = Teacher(
+    teacher = TeacherModel(
         teacher_files(recipe, student.files),
         student.device,
         precision="float32" if student.facts()["precision"] == "float32" else "bfloat16",

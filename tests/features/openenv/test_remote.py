@@ -224,8 +224,8 @@ class Shop:
 
 @pytest.mark.parametrize("template", [{}, {"template": WITH_TOOLS}], ids=["tags", "native"])
 def test_through_sapwoods_own_server_an_episode_is_what_it_is_locally(tmp_path, template):
-    (tmp_path / "shop.py").write_text(SHOP)
-    shop, task = f"{tmp_path}/shop.py:Shop", Task("row 1", "", seed=4)
+    (tmp_path / "served_shop.py").write_text(SHOP)
+    shop, task = f"{tmp_path}/served_shop.py:Shop", Task("row 1", "", seed=4)
     call = (
         '<call>{"name": "price", "arguments": {"item": "tea"}}</call>' if template else "<price>tea</price>"
     )

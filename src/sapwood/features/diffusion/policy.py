@@ -143,10 +143,11 @@ class DiffusionPolicy(CausalPolicy):
             old = logprobs.detach()
         return Scores(logprobs, entropies, weights=scored_logprobs.new_tensor(inputs.weights), old=old)
 
+    @torch.no_grad()
     def score_reference(self, micro_batch: MicroBatch) -> Tensor:
-        return self._spread(
-            micro_batch.inputs, super().score_reference(micro_batch), micro_batch.inputs.unscored
-        )
+        assert self.reference is not None
+        logprobs, _ = self._forward(self.reference, micro_batch, self.temperature, False)
+        return self._spread(micro_batch.inputs, logprobs, micro_batch.inputs.unscored)
 
     def export(self, folder: Path, adapter: bool = False, prove: bool = True, bfloat16: bool = False) -> None:
         """Writes the model or adapter, and beside it the settings that `DiffusionModel` generates with."""
