@@ -9,7 +9,7 @@ have one step.
 import random
 from statistics import fmean
 
-from runs import MODELS, TEST_SEEDS, TUNING_SEED, Curves, mean_curve, train
+from runs import MODELS, TEST_SEEDS, TUNING_SEED, Curves, train
 from tasks import calculator
 
 ARMS = {
@@ -17,7 +17,7 @@ ARMS = {
     "adaptive": {"steps": 12, "eval": {"every": 3}, "data": {"sampling": "adaptive"}},
 }
 RATES = {"uniform": [1.5e-4, 3e-4, 6e-4], "adaptive": [3e-4, 6e-4]}
-GOALS = (0.7, 0.8)
+GOAL = 0.8
 
 
 def with_hard_rows(rows: list[dict]) -> list[dict]:
@@ -31,17 +31,19 @@ def with_hard_rows(rows: list[dict]) -> list[dict]:
     return [harder(row) if draw.random() < 0.6 else row for row in rows]
 
 
-def run(arm: str, rate: float, seed: int = TUNING_SEED) -> Curves:
+def run(arm: str, rate: float, seed: int = TUNING_SEED, entropy: float = 0) -> Curves:
     recipe = calculator("validation" if seed == TUNING_SEED else "test")
     recipe["data"]["train"] = with_hard_rows(recipe["data"]["train"])
     settings = {
         "model": MODELS["smol"],
         "seed": seed,
+        "algorithm": {"entropy": entropy},
         "optimizer": {"lr": rate},
+        "eval": {} if seed == TUNING_SEED else {"stop_at": GOAL},
         "rollout": {"prompts": 8, "group_size": 8},
         "update": {"measure_kl": False},
     }
-    return train(f"sampling {arm} {rate} {seed}", recipe, ARMS[arm], settings)
+    return train(f"sampling {arm} {rate} {entropy} {seed}", recipe, ARMS[arm], settings)
 
 
 def best_rate(arm: str) -> float:
@@ -49,16 +51,11 @@ def best_rate(arm: str) -> float:
 
 
 if __name__ == "__main__":
-    for arm in ARMS:
-        rate = best_rate(arm)
-        by_seed = [run(arm, rate, seed) for seed in TEST_SEEDS]
-        curve = mean_curve(by_seed)
-        points = [
-            (round(curve.spent("tokens_sampled", step)), round(score, 2))
-            for step, score in curve.scores().items()
-        ]
-        signal = fmean(step["signal"] for step in curve.steps)
-        print(f"{arm} at {rate:g}: signal {signal:.2f}; tokens and score {points}")
-        for goal in GOALS:
-            print(f"  to {goal}:", {key: curve.cost_of(goal, key) for key in ("tokens_sampled", "seconds")})
-            print("    tokens by seed:", [one.cost_of(goal, "tokens_sampled") for one in by_seed])
+    rate = best_rate("uniform")
+    attempts = [("uniform", rate, 0), ("adaptive", best_rate("adaptive"), 0), ("adaptive", rate, 0)]
+    for arm, lr, entropy in dict.fromkeys([*attempts, ("adaptive", rate, 0.05)]):
+        by_seed = [run(arm, lr, seed, entropy) for seed in TEST_SEEDS]
+        signal = fmean(step["signal"] for one in by_seed for step in one.steps)
+        print(f"{arm} at {lr:g}, entropy {entropy}: signal {signal:.2f}")
+        for metric in ("tokens_sampled", "seconds"):
+            print(f"  {metric} to {GOAL}, by seed:", [one.cost_of(GOAL, metric) for one in by_seed])

@@ -5,7 +5,7 @@ python distillation.py    trains the teacher, tunes both methods on validation t
 
 from statistics import fmean
 
-from runs import MODELS, RESULTS, TEST_SEEDS, TUNING_SEED, Curves, mean_curve, train
+from runs import MODELS, RESULTS, TEST_SEEDS, TUNING_SEED, Curves, train
 from tasks import calculator
 
 # GRPO has the settings of `quickstart`, which were tuned for this task. Both methods get about the same time.
@@ -43,6 +43,7 @@ def run(method: str, rate: float, minibatches: int, seed: int = TUNING_SEED) -> 
         "algorithm": {"minibatches": minibatches},
         "optimizer": {"lr": rate},
         "update": {"measure_kl": False},
+        "eval": {} if seed == TUNING_SEED else {"stop_at": GOALS[-1]},
     }
     return train(f"distillation {method} {rate} {minibatches} {seed}", recipe, METHODS[method], settings)
 
@@ -57,13 +58,6 @@ if __name__ == "__main__":
     for method in METHODS:
         candidate = best(method)
         by_seed = [run(method, *candidate, seed) for seed in TEST_SEEDS]
-        curve = mean_curve(by_seed)
-        points = [
-            (round(curve.spent("seconds", step)), round(score, 2)) for step, score in curve.scores().items()
-        ]
-        print(f"{method} with {candidate}: seconds and mean score {points}")
+        print(f"{method} with {candidate}: last scores", [round(one.last_score, 2) for one in by_seed])
         for goal in GOALS:
-            print(
-                f"  seconds to {goal}: {curve.cost_of(goal, 'seconds')}; by seed",
-                [one.cost_of(goal, "seconds") for one in by_seed],
-            )
+            print(f"  seconds to {goal}, by seed:", [one.cost_of(goal, "seconds") for one in by_seed])
