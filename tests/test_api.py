@@ -108,6 +108,7 @@ RECIPE_KEYS = {
 REWARD_OPTIONS = {
     "a function": "timeout concurrency reward_kwargs",
     "math": "timeout workers",
+    "tool_calls": "partial_credit",
     "tool_syntax": "",
     "exact": "",
     "f1": "",
@@ -210,6 +211,7 @@ def test_bundled_recipes():
         "agent",
         "code",
         "diffusion",
+        "functions",
         "gsm8k",
         "memory",
         "optimizer",

@@ -108,6 +108,11 @@ def calls_in_text(text: str, tools: Schemas) -> list[Call]:
     return _scan(text, THINK, opened=False, syntax=TagCalls(), tools=tools, special=any_of(())).calls
 
 
+def json_calls_in_text(text: str) -> list[Call]:
+    """Returns the calls that a text writes as JSON in `<tool_call>` tags, whatever tools there are."""
+    return calls_in_text(text, [{"function": {"name": "tool_call"}}])
+
+
 class Reader:
     """Turns the token ids that a model sampled into an assistant's message, following its chat format."""
 

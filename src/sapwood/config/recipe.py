@@ -234,6 +234,8 @@ class Recipe(Config):
             )
         if rollout.top_k == 1:
             raise ValueError("rollout.top_k: at 1 every rollout is the greedy one, so nothing can be learned")
+        if self.data.sampling == "balanced" and self.mix:
+            raise ValueError('data.sampling: a mix has weights of its own, so it cannot be "balanced"')
         if self.data.sampling == "adaptive":
             if not self.algorithm.compares_groups:
                 raise ValueError(

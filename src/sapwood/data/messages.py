@@ -76,7 +76,7 @@ def read_message(message: Any, where: str) -> Message:
     }
     calls = []
     for key in _CALL_KEYS:
-        calls += _read_calls(first_of(message, (key,))[1], where)
+        calls += read_calls(first_of(message, (key,))[1], where)
 
     content = without_arrays(content)
     reasoning = ""
@@ -135,13 +135,13 @@ def _read_call_turn(content: Any, where: str) -> tuple[str, list[dict[str, Any]]
             reasoning = think_block[1].strip()
             content = content[think_block.end() :]
         pieces = _CALL_TAGS.split(content)
-    calls = [call for piece in pieces for call in _read_calls(piece, where)]
+    calls = [call for piece in pieces for call in read_calls(piece, where)]
     if not calls:
         raise BadInput(f"{where} is a `function_call` that holds no call")
     return reasoning, calls
 
 
-def _read_calls(value: Any, where: str) -> list[dict[str, Any]]:
+def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
     """Reads one tool call or a list of them, either of which may be encoded as text."""
     value = decode_nested(value)
     if is_blank(value) or value == "null":

@@ -42,6 +42,12 @@ def _prompt_and_history_key(task: Task) -> bytes:
     return _prompt_key(task)
 
 
+def _question_key(task: Task) -> bytes:
+    """Returns a hash of all that the row asks. With other tools, the same words are another question."""
+    tools = lookup(task.columns, "tools")
+    return _prompt_and_history_key(task) + (b"" if is_blank(tools) else _hash(str(tools)))
+
+
 def _value_key(task: Task, column: str) -> bytes:
     """Returns a hash of the task's value in the `data.split_by` column."""
     value = lookup(task.columns, column)
@@ -130,7 +136,7 @@ def overlap_warnings(
     """Returns warnings about held-out tasks whose prompt or `split_by` value also occurs in training."""
     if not held_out:
         return []
-    key_functions = {"also occurs in training": _prompt_and_history_key}
+    key_functions = {"also occurs in training": _question_key}
     if split_by is not None:
         key_functions[f"shares its `{split_by}` with training"] = lambda task: _value_key(task, split_by)
     warnings = []

@@ -59,7 +59,7 @@ class DataConfig(Config):
     system: Annotated[str | None, HASHED] = None
     examples: Annotated[list[Example], HASHED] = Field(default=[])
     chat: bool = True
-    sampling: Literal["uniform", "adaptive"] = "uniform"
+    sampling: Literal["uniform", "adaptive", "balanced"] = "uniform"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

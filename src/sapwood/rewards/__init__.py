@@ -7,6 +7,7 @@ PROVIDES = {
         "f1": "qa:F1",
         "format": "shape:Format",
         "length": "shape:Length",
+        "tool_calls": "tool_calls.reward:ToolCalls",
         "tool_syntax": "tool_syntax:ToolSyntax",
         "judge": "judge.reward:Judge",
     }

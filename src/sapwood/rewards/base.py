@@ -85,6 +85,10 @@ class Reward:
         """Returns a reply that ought to score best, if the row holds one. `sapwood check` tries it."""
         return None
 
+    def accepts_silence(self, task: Task) -> bool:
+        """Whether an empty reply is right for this row, so that `sapwood check` should try another."""
+        return False
+
     def worst_cost(self, task: Task, reply_tokens: int) -> Mapping[str, float]:
         """Returns the most that scoring one episode can charge to the ledger."""
         return {}

@@ -16,6 +16,7 @@ from sapwood.policies.base import find_policy
 from sapwood.rewards.catalog import built_in_reward
 from sapwood.rewards.functions import TrainerState
 from sapwood.rewards.scorer import Scorer
+from sapwood.rollout.balanced import balance_warnings
 from sapwood.rollout.collector import Brancher
 from sapwood.rollout.config import RolloutConfig
 from sapwood.rollout.outside.opening import open_program
@@ -128,6 +129,8 @@ class StageInputs(StageRewards):
         self.env_hashes = env_identity(recipe.without_branches())
         self.recipe = self._with_task_defaults(recipe)
         self.warnings = list(self.tasks.warnings)
+        if recipe.data.sampling == "balanced":
+            self.warnings += balance_warnings(self.tasks.train)
         if self.program and recipe.rollout.max_tool_tokens != RolloutConfig().max_tool_tokens:
             self.warnings.append(
                 "rollout.max_tool_tokens has no effect on an `agent`, which runs its own tools."

@@ -10,7 +10,7 @@ from sapwood.rewards.shape import Length
 from sapwood.rewards.tool_syntax import ToolSyntax
 from sapwood.trainer.findings import Finding
 from sapwood.trainer.inputs import StageRewards
-from sapwood.trainer.score import written_episode
+from sapwood.trainer.score import with_tool_calls, written_episode
 
 # The kinds of reply that are tried, named as the findings name them.
 _REFERENCE = "the reference"
@@ -28,6 +28,8 @@ def probe_rewards(
     trials = []
     supply_reference = set()  # The names of the rewards that gave a reference reply of their own.
     for task in tasks:
+        if any(reward.accepts_silence(task) for reward in scorer.rewards.values()):
+            continue
         reward_references = {name: reward.reference_reply(task) for name, reward in scorer.rewards.items()}
         row_reference = task.columns.get("reference")
         supply_reference |= {name for name, reply in reward_references.items() if reply and not row_reference}
@@ -38,7 +40,7 @@ def probe_rewards(
             _COPY: task.messages[-1]["content"],
         }
         episodes = {
-            kind: written_episode(task, reply, encode(reply))
+            kind: with_tool_calls(written_episode(task, reply, encode(reply)))
             for kind, reply in replies.items()
             if reply is not None
         }

@@ -27,6 +27,7 @@ from sapwood.policies.learners import build_learner, load_policy
 from sapwood.policies.teacher import load_teacher
 from sapwood.protocols import Learner, LearningRates, Source, Target
 from sapwood.rollout.adaptive import AdaptiveSource
+from sapwood.rollout.balanced import BalancedOrder
 from sapwood.rollout.collector import GroupCollector
 from sapwood.rollout.demonstrations import DemonstrationSource
 from sapwood.rollout.hints import HintedPlayer
@@ -161,6 +162,8 @@ class StageRuntime:
 
     def order(self, seed: int, state: Mapping[str, Any] | None = None) -> TaskOrder:
         tasks, weights = self.inputs.tasks.train, self.recipe.mix_weights
+        if self.recipe.data.sampling == "balanced":
+            return BalancedOrder(tasks, seed, state)
         return MixOrder(tasks, weights, seed, state) if weights else TaskOrder(tasks, seed, state)
 
     @property

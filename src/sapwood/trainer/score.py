@@ -65,7 +65,7 @@ def _episode_from_row(place: str, row: Mapping[str, Any], recipe: Recipe, tools:
         completion = [completion]
     reply = checked_messages(completion, place) if isinstance(completion, list) else as_text(completion)
     episode = written_episode(task, reply, _token_ids(place, row))
-    return _with_tool_calls(episode, tools or _row_schemas(task))
+    return with_tool_calls(episode, tools)
 
 
 def _row_schemas(task: Task) -> Schemas:
@@ -75,8 +75,9 @@ def _row_schemas(task: Task) -> Schemas:
         return []
 
 
-def _with_tool_calls(episode: Episode, tools: Schemas) -> Episode:
+def with_tool_calls(episode: Episode, tools: Schemas = ()) -> Episode:
     """Returns the episode with the tool calls in its text parsed, and with its malformed calls recorded."""
+    tools = tools or _row_schemas(episode.task)
     turns, failed = [], []
     for turn in episode.turns:
         calls = turn.action.get("tool_calls") or calls_in_text(turn.action["content"], tools)
@@ -100,7 +101,7 @@ def score_file(recipe: Recipe, source: str) -> Iterator[Episode]:
     if not recipe.rewards:
         raise BadInput("[rewards] is empty, so there is nothing to score with")
     tools = []
-    if "tool_syntax" in recipe.rewards:
+    if "tool_syntax" in recipe.rewards or "tool_calls" in recipe.rewards:
         tools = [tool.schema for tool in find_tools(recipe.tools, recipe.sandbox)]
     rows = read_rows(source, wanted=["completion"])
     episodes = [_episode_from_row(place, row, recipe, tools) for place, row in rows]
