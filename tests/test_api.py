@@ -114,7 +114,7 @@ REWARD_OPTIONS = {
     "f1": "",
     "format": "tags pattern",
     "length": "max_tokens free_tokens",
-    "unit_tests": "format_weight passed_weight efficiency_weight",
+    "unit_tests": "format_weight passed_weight efficiency_weight require_all",
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
     "input_price output_price rubric max_score max_attempt_bytes extra_body",
     "search": "process judge by",

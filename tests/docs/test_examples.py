@@ -40,6 +40,15 @@ FILES = {
     "corpus.jsonl": [{"id": "0", "text": "One and one make two."}],
     "talks.jsonl": list(memory.quizzes(2, 3, 0, 20, "docs")),
     "problems.jsonl": [{"prompt": f"Write f: {n}.", "tests": [f"assert f() == {n}"]} for n in range(20)],
+    "rows.jsonl": [
+        row
+        | {
+            "kind": "sum",
+            "tools": [{"name": f"f{n}"}],
+            "answer": [{"name": f"f{n}", "arguments": {}}][: n % 2],
+        }
+        for n, row in enumerate(SUMS)
+    ],
     "e2e.jsonl": [{"triples": [["a", "b", "c" * n]], "reference": "a b c"} for n in range(1, 20)],
 }
 # What a page's fragment of a recipe is added to.

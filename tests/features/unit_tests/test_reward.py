@@ -35,6 +35,13 @@ def test_weights():
     assert values(ADD, RIGHT, "add = lambda a, b: 0", "no code", reward=reward) == [0.875, 0.125, 0]
 
 
+def test_require_all_pays_nothing_for_some_of_the_tests_and_leaves_older_runs_their_hash():
+    strict = make({"require_all": True})
+    assert values(ADD, RIGHT, "add = lambda a, b: 4", reward=strict) == [1, 0]
+    assert make().identity == {"format_weight": 0.0, "passed_weight": 1.0, "efficiency_weight": 0.0}
+    assert strict.identity != make().identity
+
+
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_cheats_score_zero(cheat):
     assert values(ADD, CHEATS[cheat]) == [0]

@@ -28,11 +28,12 @@ _TAG_BYTES = 8
 
 
 class UnitTestsConfig(Config):
-    """The options of the `unit_tests` reward, which are the weights of its three parts."""
+    """The options of the `unit_tests` reward."""
 
     format_weight: float = Field(default=0.0, ge=0)
     passed_weight: float = Field(default=1.0, ge=0)
     efficiency_weight: float = Field(default=0.0, ge=0)
+    require_all: bool = False
 
 
 def _largest_message(call: CallTest) -> int:
@@ -59,6 +60,10 @@ class UnitTests(Reward):
 
     def __init__(self, config: UnitTestsConfig, sandbox: SandboxConfig) -> None:
         self._config = config
+        # Runs from before `require_all` existed have hashed the other options alone.
+        self.identity = config.model_dump(
+            mode="json", exclude=None if config.require_all else {"require_all"}
+        )
         self.value_range = (0.0, config.format_weight + config.passed_weight + config.efficiency_weight)
         self._sandbox = Sandbox(**sandbox.model_dump())
         self._line_budgets: dict[Suite, int] = {}
@@ -104,7 +109,7 @@ class UnitTests(Reward):
             if failures:
                 passed = len(suite) - len(failures)
                 note = f"passed {passed} of {len(suite)}; first failure: {failures[0]}"
-                return self._verdict(1.0, passed / len(suite), 0.0, note)
+                return self._verdict(1.0, 0.0 if self._config.require_all else passed / len(suite), 0.0, note)
             if result.lines is None:
                 return self._verdict(1.0, 1.0, 0.0, "its work could not be counted")
             if result.lines <= _FREE_LINES or code == suite.reference:
