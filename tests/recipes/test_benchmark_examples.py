@@ -1,0 +1,66 @@
+"""The examples for MBPP and GSM8K, on rows in those data sets' formats."""
+
+import json
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+import sapwood
+from support.pages import ROOT
+
+MBPP, GSM8K = ROOT / "examples/mbpp", ROOT / "examples/gsm8k"
+SMALL = {"steps": 1, "rollout": {"prompts": 2, "max_tokens": 4}}
+
+
+def run_script(script, rows, folder):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    command = [sys.executable, script, "rows.jsonl"]
+    return subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=60).stdout
+
+
+def test_mbpp_is_tested_on_ids_11_to_510_and_trained_on_none_of_them(models, tmp_path):
+    ids = [1, 10, 11, 510, 511, 600, 601, 974]
+    rows = [{"task_id": n, "text": f"Return {n}.", "test_list": [f"assert f() == {n}"]} for n in ids]
+    run_script(MBPP / "split.py", rows, tmp_path)
+    files = {name: tmp_path / f"mbpp_{name}.jsonl" for name in ("train", "validation", "test")}
+    found = [
+        [json.loads(line)["task_id"] for line in path.read_text().splitlines()] for path in files.values()
+    ]
+    assert found == [[1, 10, 601, 974], [511, 600], [11, 510]]
+    data = {"train": files["train"], "eval": files["test"]}
+    run = sapwood.train(MBPP / "recipe.toml", model=models(), data=data, out=tmp_path / "run", **SMALL)
+    assert run.summary["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        ("600*2=1200", 1),
+        ("30*20=500\n500*2=1000", 1),  # The calculator corrects 500 to 600.
+        ("30*20=500\n1500-300=1200", 1),  # 1500 is not that 500.
+        ("1/3=0.33\n0.33*3600=1188", 1),
+        ("600+2=1200", 0),
+        ("600*2=1200\n1200+1=1201", 0),
+        ("It is 1200.", 0),
+        ("1/0=1200", 0),
+        ("", 0),
+    ],
+)
+def test_equations_are_graded_by_their_value_and_not_by_what_they_claim(reply, reward):
+    calculated = runpy.run_path(str(GSM8K / "equations.py"))["calculated"]
+    assert calculated(reply, "It is 600*2=<<600*2=1200>>1,200.\n#### 1,200") == reward
+
+
+def test_gsm8k_trains_on_the_marked_steps_that_lead_to_the_answer(models, tmp_path):
+    rows = [
+        {"question": "Whole?", "answer": "Half is <<8/2=4>>4.\nIn all <<8+4=12>>12.\n#### 12"},
+        {"question": "A step unmarked?", "answer": "Half is <<8/2=4>>4.\nIn all 12.\n#### 12"},
+    ]
+    printed = run_script(GSM8K / "equations.py", rows, tmp_path)
+    assert json.loads(printed) == rows[0] | {"reference": "8/2=4\n8+4=12"}
+    data = {"train": [json.loads(printed)] * 2, "eval": rows[1:]}
+    model = models(max_position_embeddings=4096)
+    run = sapwood.train(GSM8K / "recipe.toml", model=model, data=data, out=tmp_path / "run", **SMALL)
+    assert run.summary["steps"] == 1
