@@ -17,6 +17,7 @@ def by_definition(rewards, estimator):
         "leave_one_out": [r - (sum(rewards) - r) / (count - 1) for r in rewards],
         "raw": rewards,
         "max_abs": [(r - mean) / max(abs(other - mean) for other in rewards) for r in rewards],
+        "mean": [(r - mean) / (mean - min(rewards)) for r in rewards],
         "rank": [2 * rank / (count - 1) - 1 for rank in ranks],
     }[estimator]
 
@@ -47,6 +48,11 @@ def test_matches_the_definition_in_any_order(tenths, estimator):
     expected = dict(zip(rewards, by_definition(rewards, estimator), strict=True))
     random.Random(0).shuffle(rewards)
     assert group_advantages(rewards, estimator) == pytest.approx([expected[r] for r in rewards], abs=1e-9)
+
+
+def test_the_mean_estimator_weighs_a_success_by_how_rare_it_is():
+    assert group_advantages([1, 0, 0, 0], "mean") == [3, -1, -1, -1]
+    assert group_advantages([1, 1, 1, 0], "mean") == pytest.approx([1 / 3, 1 / 3, 1 / 3, -1])
 
 
 def test_an_unscored_attempt_does_not_move_the_others():

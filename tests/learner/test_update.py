@@ -55,7 +55,7 @@ def test_the_gradient_is_reinforce_on_the_plain_model(models, groups):
     assert metrics["update_passes"] == 1 and metrics["logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
+@pytest.mark.parametrize("name", ["grpo", "dapo", "dr_grpo", "gspo", "cispo", "maxrl"])
 def test_the_gradient_does_not_depend_on_how_the_batch_is_cut_or_padded(models, groups, name):
     def gradient(groups, recompute=False, **options):
         policy = policy_for(models(), **options)

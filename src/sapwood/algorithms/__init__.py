@@ -7,6 +7,7 @@ PROVIDES = {
         "dr_grpo": "dr_grpo:DrGrpo",
         "gspo": "gspo:Gspo",
         "cispo": "cispo:Cispo",
+        "maxrl": "maxrl:MaxRl",
         "ppo": "ppo:Ppo",
         "distill": "distill:Distill",
         "sft": "sft:Sft",

@@ -26,6 +26,7 @@ ESTIMATORS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "leave_one_out": lambda rewards: _centred(rewards) * len(rewards) / (len(rewards) - 1),
     "raw": lambda rewards: rewards,
     "max_abs": lambda rewards: _centred(rewards) / np.abs(_centred(rewards)).max(),
+    "mean": lambda rewards: _centred(rewards) / (rewards - rewards.min()).mean(),
     "rank": _rank,
 }
 
