@@ -1,6 +1,8 @@
 """Says how much of a run's gain on MBPP or GSM8K is only format or length.
 
-python benchmarks/format_share.py RUN
+python benchmarks/format_share.py BEFORE AFTER
+
+Each is a file of held-out episodes, from a run or from `sapwood eval --out`.
 
 A reply is malformed if it was cut off, holds no code or equations that can be read, or misnames its function.
 A gain on the tasks whose replies were well formed both before and after is not one of format.
@@ -38,8 +40,7 @@ def report(name: str, pairs: list[tuple[dict, dict]]) -> None:
     )
 
 
-def main(run: Path) -> None:
-    first, *_, last = map(read, sorted(run.glob("episodes/eval-*-held_out.jsonl")))
+def main(first: dict[str, dict], last: dict[str, dict]) -> None:
     for name, episodes in (("Before", first.values()), ("After", last.values())):
         malformed = sum(not is_well_formed(episode) for episode in episodes)
         length = sum(episode["length"] for episode in episodes) / len(episodes)
@@ -50,4 +51,4 @@ def main(run: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(read(Path(sys.argv[1])), read(Path(sys.argv[2])))

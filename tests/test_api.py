@@ -20,6 +20,7 @@ from sapwood.config.recipe import Recipe
 from sapwood.envs import catalog
 from sapwood.features.memory.recall_env import RecallOptions
 from sapwood.features.search.env import SearchOptions
+from sapwood.features.unit_tests.workspace.env import WorkspaceOptions
 from sapwood.recipes import bundled
 from sapwood.rewards.functions import FunctionConfig
 from sapwood.sandbox.sandbox import Result
@@ -117,6 +118,7 @@ REWARD_OPTIONS = {
     "unit_tests": "format_weight passed_weight efficiency_weight require_all",
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
     "input_price output_price rubric max_score max_attempt_bytes extra_body",
+    "workspace": "passed_weight efficiency_weight require_all free_calls",
     "search": "process judge by",
     "recall": "measure fact earlier embedding cosine",
     "grounding": "reference capitals negations entailment judge",
@@ -200,9 +202,10 @@ def test_rewards_and_their_options():
 
 
 def test_environments_and_their_options():
-    assert sorted(registry.names("env")) == ["optimizer", "recall", "search"]
+    assert sorted(registry.names("env")) == ["optimizer", "recall", "search", "workspace"]
     assert " ".join(RecallOptions.model_fields) == "strategy turns teacher_forcing"
     assert " ".join(inspect.signature(catalog.find_env("optimizer")).parameters) == "type text shaped"
+    assert " ".join(WorkspaceOptions.model_fields) == "size_mb runtime"
     assert " ".join(SearchOptions.model_fields) == "corpus retriever top_k rounds passage_characters timeout"
 
 
@@ -217,6 +220,7 @@ def test_bundled_recipes():
         "optimizer",
         "qa",
         "quickstart",
+        "repair",
         "search",
         "search_3b",
         "support",

@@ -25,7 +25,7 @@ from sapwood.config import reading
 from sapwood.data import tasks
 from sapwood.data.files import read_rows
 from sapwood.features.openenv.serving.server import Server
-from sapwood.recipes import memory
+from sapwood.recipes import memory, repair
 from sapwood.utils import pretrained
 from sapwood.viewer.server import Viewer
 from support import masked
@@ -49,6 +49,7 @@ FILES = {
         }
         for n, row in enumerate(SUMS)
     ],
+    "projects.jsonl": repair.generate(20, slice(None), seed=0),
     "e2e.jsonl": [{"triples": [["a", "b", "c" * n]], "reference": "a b c"} for n in range(1, 20)],
 }
 # What a page's fragment of a recipe is added to.

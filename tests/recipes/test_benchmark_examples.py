@@ -22,7 +22,15 @@ def run_script(script, rows, folder):
 
 def test_mbpp_is_tested_on_ids_11_to_510_and_trained_on_none_of_them(models, tmp_path):
     ids = [1, 10, 11, 510, 511, 600, 601, 974]
-    rows = [{"task_id": n, "text": f"Return {n}.", "test_list": [f"assert f() == {n}"]} for n in ids]
+    rows = [
+        {
+            "task_id": n,
+            "text": f"Return {n}.",
+            "code": f"def f(): \r\n\treturn {n}",
+            "test_list": [f"assert f() == {n}"],
+        }
+        for n in ids
+    ]
     run_script(MBPP / "split.py", rows, tmp_path)
     files = {name: tmp_path / f"mbpp_{name}.jsonl" for name in ("train", "validation", "test")}
     found = [
@@ -30,8 +38,10 @@ def test_mbpp_is_tested_on_ids_11_to_510_and_trained_on_none_of_them(models, tmp
     ]
     assert found == [[1, 10, 601, 974], [511, 600], [11, 510]]
     data = {"train": files["train"], "eval": files["test"]}
-    run = sapwood.train(MBPP / "recipe.toml", model=models(), data=data, out=tmp_path / "run", **SMALL)
-    assert run.summary["steps"] == 1
+    assert json.loads(files["test"].read_text().splitlines()[0])["reference"] == "def f():\n    return 11"
+    stages = [{"algorithm": {"name": name}, "steps": 1} for name in ("sft", "dapo")]
+    settings = {"data": data, "stages": stages, "rollout": {"max_tokens": 4}, "out": tmp_path / "run"}
+    assert sapwood.train(MBPP / "recipe.toml", model=models(), **settings).summary["steps"] == 2
 
 
 @pytest.mark.parametrize(
@@ -64,3 +74,15 @@ def test_gsm8k_trains_on_the_marked_steps_that_lead_to_the_answer(models, tmp_pa
     model = models(max_position_embeddings=4096)
     run = sapwood.train(GSM8K / "recipe.toml", model=model, data=data, out=tmp_path / "run", **SMALL)
     assert run.summary["steps"] == 1
+
+
+def test_a_spoilt_solution_fails_two_tests_and_a_problem_without_such_a_fault_is_left_out(tmp_path):
+    tests = [f"assert f({n}) == {n + 1}" for n in range(3)]
+    rows = [
+        {"task_id": 1, "text": "Add one.", "code": "def f(n):\r\n\treturn n + 1", "test_list": tests},
+        {"task_id": 2, "text": "No fault fits.", "code": "f = lambda n: -~n", "test_list": tests},
+        {"task_id": 3, "text": "Wrong already.", "code": "f = lambda n: n + 5", "test_list": tests},
+    ]
+    spoilt = json.loads(run_script(MBPP / "spoil.py", rows, tmp_path))
+    assert spoilt["files"]["solution.py"].removeprefix("def f(n):\n\treturn ") in ("n - 1", "n * 1", "n + 2")
+    assert (spoilt["task_id"], spoilt["tests"]) == (1, tests) and tests[0] in spoilt["prompt"]

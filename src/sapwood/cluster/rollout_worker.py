@@ -221,7 +221,9 @@ class RolloutWorker:
         if recipe.agent is not None:
             return start_agent(open_program(recipe, stack), chat, recipe, self._background, stack)
         tools = find_tools(recipe.tools, recipe.sandbox)
-        new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
+        new_env = env_maker(
+            recipe.env, recipe.env_options, tools, recipe.rollout.timeout, sandbox=recipe.sandbox
+        )
         return EnvAgent(new_env, recipe.max_turns)
 
     def _open_scorers(self, config: WorkerConfig, ledger: Ledger, stack: ExitStack) -> list[Scorer]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
+from sapwood.sandbox import SandboxConfig
 
 if TYPE_CHECKING:
     from sapwood.config.recipe import Recipe
@@ -61,6 +62,7 @@ class BuiltInEnv(ABC):
     """An environment with a built-in name. One instance for each stage makes its episodes' environments."""
 
     source_options: ClassVar[tuple[str, ...]] = ()  # The options that may name a file or hold rows.
+    sandbox = SandboxConfig()  # Replaced by the recipe's, before any episode is made.
     most_turns: int | None = None  # The turns that its longest task takes, if `check` has found that out.
 
     @abstractmethod

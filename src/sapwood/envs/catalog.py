@@ -85,7 +85,12 @@ def check_options(env_class: type, options: Mapping[str, Any]) -> None:
 
 
 def env_maker(
-    env: Any, options: Mapping[str, Any], tools: Sequence[Tool], timeout: float, chat: bool = True
+    env: Any,
+    options: Mapping[str, Any],
+    tools: Sequence[Tool],
+    timeout: float,
+    chat: bool = True,
+    sandbox: SandboxConfig | None = None,
 ) -> Callable[[], Any]:
     """Returns a function that makes the environment of one episode.
 
@@ -96,6 +101,7 @@ def env_maker(
         return registry.load("hook", "remote_env")(env, options, tools, timeout)
     built_in = env if isinstance(env, BuiltInEnv) else open_built_in(env, options)
     if built_in:
+        built_in.sandbox = sandbox or built_in.sandbox
         return (
             partial(ChatEnv, built_in.episode_factory(chat), tools, timeout)
             if chat

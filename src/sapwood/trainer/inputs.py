@@ -121,6 +121,7 @@ class StageInputs(StageRewards):
             self.tools,
             recipe.rollout.timeout,
             chat=is_language_model,
+            sandbox=recipe.sandbox,
         )
         self.program = None if recipe.agent is None else open_program(recipe, stack)
         if built_in_env:

@@ -1,3 +1,6 @@
-"""A reward that runs the model's code in the sandbox, against tests that the code cannot see."""
+"""Runs the code of a reply, or of an agent's workspace, in the sandbox against tests that it cannot see."""
 
-PROVIDES = {"reward": {"unit_tests": "reward:UnitTests"}}
+PROVIDES = {
+    "env": {"workspace": "workspace.env:WorkspaceEnv"},
+    "reward": {"unit_tests": "reward:UnitTests", "workspace": "workspace.reward:WorkspaceReward"},
+}

@@ -54,7 +54,7 @@ def grade(code: str, imports: str, suite: Suite, seconds: float, spawn: Spawn) -
     solution = program(("wire", "meter", "candidate"), "serve", code, imports)
     overridden_built_ins = sorted(suite.wanted & vars(builtins).keys())
     snippet_tester = partial(
-        program, ("wire", "tester"), "run", suite.setup, suite.modules, overridden_built_ins
+        program, ("wire", "tester"), "run", suite.setup, suite.modules, overridden_built_ins, suite.project
     )
     call_tester = partial(program, ("wire", "tester", "caller"), "run", suite.function)
 

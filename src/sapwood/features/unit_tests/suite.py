@@ -29,6 +29,7 @@ class Suite:
     calls: tuple[CallTest, ...] = ()
     function: str = ""  # The calls go to the function of this name.
     assumes_imports: bool = False  # The usual modules are imported for the solution.
+    project: tuple[str, ...] | None = None  # For a workspace, the modules that its snippets import from it.
 
     def __len__(self) -> int:
         return len(self.snippets) + len(self.calls) + len(self.cases)
@@ -124,6 +125,33 @@ def _build_suite(row: Mapping[str, Any]) -> Suite:
     )
 
 
+def build_project_suite(row: Mapping[str, Any], project_modules: set[str]) -> Suite:
+    """Returns the suite of a workspace, whose snippets import what they test from the project."""
+    tests = read_tests(row)
+    if tests.cases or tests.calls:
+        raise BadInput("each of `tests` must be a Python snippet that imports from the project")
+    setup = _text_column(row, "test_setup_code")
+    setup_tree = _parse(setup, "`test_setup_code`")
+    snippets = {
+        number: _with_calls(test.strip(), f"test {number}", "") for number, test in tests.snippets.items()
+    }
+    trees = {number: _parse(snippet, f"test {number}") for number, snippet in snippets.items()}
+    for number, tree in trees.items():
+        _check_asserts(number, tree, setup_tree)
+    test_code = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
+    names = bound(test_code)
+    free = loaded(test_code) - names - _BUILT_INS
+    modules = free & _names_before_dots(test_code) & sys.stdlib_module_names
+    if free - modules and "*" not in names:
+        raise BadInput(f"the tests use `{min(free - modules)}`, and never import it from the project")
+    return Suite(
+        snippets=tuple(snippets.values()),
+        setup=setup,
+        modules=tuple(sorted(modules)),
+        project=tuple(sorted(project_modules)),
+    )
+
+
 def _stub_in_prompt(prompt: Any, entry_point: str) -> str:
     """Returns the prompt if it is code that defines the entry point, as in HumanEval, or else no text."""
     tree = try_parse(prompt) if isinstance(prompt, str) else None
@@ -138,14 +166,18 @@ def _names_before_dots(tree: ast.Module) -> set[str]:
     return {owner.id for owner in owners if isinstance(owner, ast.Name)}
 
 
-def _check_can_fail(
-    number: int, test: ast.Module, setup: ast.Module, wanted: set[str], modules: set[str]
-) -> None:
-    """Raises BadInput for a snippet whose outcome does not depend on the solution."""
+def _check_asserts(number: int, test: ast.Module, setup: ast.Module) -> None:
     if not _reaches_assertion(test, setup):
         raise BadInput(f"test {number} runs no `assert`, so it cannot fail")
     if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in ast.walk(test)):
         raise BadInput(f"test {number} asserts a tuple, which is always true; remove the brackets")
+
+
+def _check_can_fail(
+    number: int, test: ast.Module, setup: ast.Module, wanted: set[str], modules: set[str]
+) -> None:
+    """Raises BadInput for a snippet whose outcome does not depend on the solution."""
+    _check_asserts(number, test, setup)
     outside_names = loaded(test) - bound(test) - _BUILT_INS - modules
     if not wanted or not (outside_names or wanted & loaded(test)):
         raise BadInput(

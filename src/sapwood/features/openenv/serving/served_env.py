@@ -83,7 +83,9 @@ class ServedEnv:
             all_tasks = [task for task_set in self._task_sets.values() for task in task_set]
             rewards.check_tasks(rewards.scorer, all_tasks)
         tools = find_tools(recipe.tools, recipe.sandbox)
-        new_env = env_maker(recipe.env, recipe.env_options, tools, recipe.rollout.timeout)
+        new_env = env_maker(
+            recipe.env, recipe.env_options, tools, recipe.rollout.timeout, sandbox=recipe.sandbox
+        )
         self.new_episode = partial(ChatEpisode, EnvAgent(new_env, recipe.max_turns), rewards.scorer)
 
     def task(self, seed: int, arguments: Mapping[str, Any]) -> Task:

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def _import(name: str, members: Any) -> Any:
+    module = __import__(name, fromlist=members)
+    if members == ("*",):  # The tester's proxy cannot list the module's names in any other way.
+        vars(module).setdefault("__all__", [key for key in vars(module) if not key.startswith("_")])
+    return module
+
+
 def serve(code: str, imports: str) -> None:
     """Runs `imports` and the solution, and then answers requests until the process is ended.
 
@@ -45,6 +52,7 @@ def serve(code: str, imports: str) -> None:
     actions: dict[str, Any] = {
         "entry_point": entry_point,
         "look_up": look_up,
+        "import": _import,
         "call": lambda function, arguments, keywords: function(*arguments, **keywords),
         "getitem": operator.getitem,
         "setitem": operator.setitem,

@@ -105,6 +105,21 @@ class _BuiltInsThenSolution(dict):
         return ask("look_up", name)
 
 
+def _importer(project: list[str]) -> Callable[..., Any]:
+    """Returns an `__import__` that gets the project's modules, and any that it has gained, as proxies."""
+    from importlib.util import find_spec
+
+    def import_module(
+        name: str, names: Any = None, local_names: Any = None, members: Any = (), level: int = 0
+    ) -> Any:
+        top = name.partition(".")[0]
+        if top in project or not find_spec(top):
+            return ask("import", name, members)
+        return __import__(name, names, local_names, members, level)
+
+    return import_module
+
+
 def connect() -> None:
     """Opens this process's channel, over which `ask` and `report` write."""
     global _channel
@@ -123,11 +138,15 @@ def report(run_step: Callable[[Any], object], steps: list[Any]) -> None:
         _channel.send(failure, OUTCOME)
 
 
-def run(setup: str, modules: list[str], overridden: list[str], tests: list[str]) -> None:
+def run(
+    setup: str, modules: list[str], overridden: list[str], project: list[str] | None, tests: list[str]
+) -> None:
     """Runs the set-up code and the snippets. `overridden` names the built-ins that the solution redefines."""
     connect()
     built_ins = _BuiltInsThenSolution(
         {name: value for name, value in vars(builtins).items() if name not in overridden}
     )
+    if project is not None:
+        built_ins["__import__"] = _importer(project)
     names = {"__name__": "tests", "__builtins__": built_ins} | {name: __import__(name) for name in modules}
     report(lambda code: exec(compile(code, "test", "exec"), names), [setup, *tests])

@@ -1,0 +1,41 @@
+"""The recipe `repair` and its generated faults."""
+
+import re
+
+import pytest
+
+import sapwood
+from sapwood.recipes import repair
+
+SETS = (repair.projects, repair.validation, repair.held_out)
+
+
+def outcomes(code, tests):
+    names = {}
+    exec(code, names)
+    return [eval(test.removeprefix("assert "), names) for test in tests]
+
+
+@pytest.mark.parametrize("rows", SETS)
+def test_the_fault_fails_two_tests_and_the_right_function_passes_all(rows):
+    for row in rows():
+        module = row["test_setup_code"].split()[1]
+        code = row["files"][f"{module}.py"]
+        signature = re.match(r"def (.*):", code)[1]
+        assert outcomes(code, row["tests"]).count(False) >= 2
+        assert all(outcomes(f"def {signature}: return {repair.FUNCTIONS[signature]}", row["tests"]))
+
+
+def test_no_two_sets_share_a_function():
+    names = [
+        {re.match(r"def (\w+)", code)[1] for row in rows() for code in row["files"].values()} for rows in SETS
+    ]
+    assert sum(map(len, names)) == len(set().union(*names)) == len(repair.FUNCTIONS)
+
+
+def test_it_trains_with_no_files_and_logs_each_tier(models, tmp_path):
+    small = {"rollout": {"prompts": 2, "group_size": 2, "max_tokens": 4}, "data": {"eval_limit": 2}}
+    run = sapwood.train("repair", model=models(max_position_embeddings=8192), out=tmp_path, steps=1, **small)
+    logged = (tmp_path / "metrics.jsonl").read_text()
+    assert run.status == "finished"
+    assert all(f'"{part}"' in logged for part in ("tool_syntax", "workspace/passed", "workspace/efficiency"))
