@@ -8,7 +8,7 @@ from statistics import fmean
 from runs import MODELS, RESULTS, TEST_SEEDS, TUNING_SEED, Curves, train
 from tasks import calculator
 
-# GRPO has the settings of `quickstart`, which were tuned for this task. Both methods get about the same time.
+# GRPO has the tuned settings of `quickstart.1.toml`. Both methods get about the same time.
 GRPO = {
     "steps": 12,
     "algorithm": {"name": "dapo", "entropy": 0.05},

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -82,20 +82,32 @@ def merged(*tables: Mapping) -> dict:
     return result
 
 
-def train(name: str, *settings: Mapping, keep: bool = False) -> Curves:
-    """Returns the curves of the run with this name, and trains it first if there are none yet."""
-    path = RESULTS / (re.sub(r"[^\w.=-]+", "_", name) + ".json")
+def _path_of(name: str) -> Path:
+    return RESULTS / (re.sub(r"[^\w.=-]+", "_", name) + ".json")
+
+
+def cached(name: str, measure: Callable[[], dict]) -> Curves:
+    """Returns the curves with this name, and measures them first if there are none yet."""
+    path = _path_of(name)
     if not path.exists():
         RESULTS.mkdir(exist_ok=True)
+        path.write_text(json.dumps(measure()))
+    return Curves(**json.loads(path.read_text()))
+
+
+def train(name: str, *settings: Mapping, keep: bool = False) -> Curves:
+    """Returns the curves of a run with these settings. With `keep`, its folder stays in $RESULTS."""
+
+    def measure() -> dict:
         with tempfile.TemporaryDirectory() as scratch:
-            out = path.with_suffix("") if keep else Path(scratch, "run")
+            out = _path_of(name).with_suffix("") if keep else Path(scratch, "run")
             recipe = merged(COMMON, *settings)
             callbacks = [] if keep else [_SkipExport(len(recipe.get("stages", [None])) - 1)]
             with contextlib.suppress(SystemExit):
                 sapwood.train(**recipe, out=str(out), callbacks=callbacks)
-            lines = {
+            return {
                 key: [json.loads(line) for line in (out / file).read_text().splitlines()]
                 for key, file in (("steps", "metrics.jsonl"), ("evals", "evals.jsonl"))
             }
-        path.write_text(json.dumps(lines))
-    return Curves(**json.loads(path.read_text()))
+
+    return cached(name, measure)

@@ -5,9 +5,10 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
-from sapwood.recipes import quickstart, support
+from sapwood.recipes import bundled, quickstart, support
 
 TEAMS = {"damaged": "broken", "unwanted": "cancel", "moved": "address"}
 EVAL_TASKS = {"validation": 48, "test": 60}
@@ -85,6 +86,22 @@ def xquad(split: str) -> dict:
         "rewards": ["f1"],
         "rollout": {"max_tokens": 10},
     }
+
+
+def whole_passages(split: str) -> dict:
+    """The recipe `qa`: XQuAD with its whole passages, which makes a prompt about 300 tokens long."""
+    rows = [json.loads(line) for line in Path("xquad.jsonl").read_text().splitlines()]
+    passages = {
+        context: number for number, context in enumerate(dict.fromkeys(row["context"] for row in rows))
+    }
+    parts = {"validation": [0], "test": [1], "train": range(2, 10)}
+
+    def part(name: str) -> list[dict]:
+        return [row for row in rows if passages[row["context"]] % 10 in parts[name]]
+
+    qa = tomllib.loads(bundled()["qa"].read_text())
+    data = qa["data"] | {"train": part("train"), "eval": part(split)[: EVAL_TASKS[split]]}
+    return {"data": data, "rewards": qa["rewards"], "rollout": qa["rollout"]}
 
 
 TASKS = {"calculator": calculator, "routing": routing, "xquad": xquad}
