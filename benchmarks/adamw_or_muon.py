@@ -1,4 +1,4 @@
-"""AdamW against Muon on `quickstart`.
+"""AdamW against Muon on the first version of `quickstart`, which uses DAPO.
 
 python benchmarks/adamw_or_muon.py sweep adamw:3e-4 muon:1e-3 ...   accuracy on validation tasks, early on
 python benchmarks/adamw_or_muon.py race adamw:3e-4 muon:1e-3        steps and seconds to 0.9 held out
@@ -16,6 +16,7 @@ from statistics import fmean
 
 from sapwood.recipes import quickstart
 
+RECIPE = Path(quickstart.__file__).with_name("quickstart.1.toml")
 SWEEP_SEED, RACE_SEEDS = 100, (0, 1, 2)
 GOAL, MOST_STEPS = 0.9, 40
 DEADLINE_SECONDS = 3600
@@ -26,7 +27,7 @@ def train(arm: str, *overrides: str) -> tuple[list[dict], list[dict]]:
     keys = ("name", "lr", "warmup_steps")
     settings = [f"optimizer.{key}={value}" for key, value in zip(keys, arm.split(":"), strict=False)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "sapwood", "train", "quickstart", f"out={folder}/run"]
+        command = [sys.executable, "-m", "sapwood", "train", str(RECIPE), f"out={folder}/run"]
         command += ["data.extra_eval=none", *settings, *overrides]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=DEADLINE_SECONDS)
         steps, scores = (

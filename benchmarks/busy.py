@@ -9,11 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+RECIPE = Path(__file__).parents[1] / "src/sapwood/recipes/quickstart.1.toml"
+
 
 def seconds(steps):
     with tempfile.TemporaryDirectory() as out:
         settings = [f"out={out}", f"steps={steps}", "data.eval=none", "data.eval_fraction=0"]
-        command = [sys.executable, "-m", "sapwood", "train", "quickstart", *settings]
+        command = [sys.executable, "-m", "sapwood", "train", str(RECIPE), *settings]
         subprocess.run(command, check=True, capture_output=True, timeout=3600)
         return sum(
             json.loads(line)["seconds"] for line in Path(out, "metrics.jsonl").read_text().splitlines()

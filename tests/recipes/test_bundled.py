@@ -12,6 +12,8 @@ import pytest
 from safetensors.torch import load_file
 
 import sapwood
+from sapwood import recipes
+from sapwood.config import reading
 from sapwood.config.reading import read_recipe
 from sapwood.recipes import agent, code_tasks, quickstart
 from sapwood.trainer.task_sets import read_tasks
@@ -153,7 +155,20 @@ def test_the_example_that_joins_passages(tmp_path):
 
 
 def test_the_card_has_the_prompt_and_entropy_alone_makes_no_update(models, tmp_path, capsys):
-    run = sapwood.train("quickstart", model=models(), out=tmp_path / "run", data={"eval_limit": 2}, **SMALL)
+    settings = {"data": {"eval_limit": 2}, "algorithm": {"entropy": 0.05}, **SMALL}
+    run = sapwood.train("quickstart", model=models(), out=tmp_path / "run", **settings)
     card = (run.model_path / "README.md").read_text()
     assert '{"role": "assistant", "content": "calc(9 - 4)"}' in card and "Write one calculator call" in card
     assert "(no update)" in capsys.readouterr().err
+
+
+def test_a_run_of_an_earlier_quickstart_resumes_as_it_began(models, tmp_path, monkeypatch):
+    settings = {"model": models(), "out": tmp_path / "run", "data": {"eval_limit": 2}, **SMALL}
+    (earlier,) = recipes.earlier_versions("quickstart")
+    with monkeypatch.context() as patch:  # The earlier release had that text in the bundled file.
+        read_toml = reading._read_toml
+        patch.setattr(reading, "_read_toml", lambda path: read_toml(earlier))
+        sapwood.train("quickstart", **settings)
+    assert sapwood.train("quickstart", **settings | {"steps": 2}).summary["steps"] == 2
+    assert read_recipe("quickstart", out=tmp_path / "run").optimizer.name == "adamw"
+    assert read_recipe("quickstart", out=tmp_path / "new").optimizer.name == "muon"

@@ -1,5 +1,6 @@
 """Reads a recipe from a TOML file, with overrides from the command line or from Python."""
 
+import contextlib
 import copy
 import os
 import re
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 from sapwood.config.paths import Table, make_absolute, with_data_table
 from sapwood.config.recipe import Recipe
+from sapwood.config.record import closest_to_record
 from sapwood.errors import BadInput
-from sapwood.recipes import bundled
+from sapwood.recipes import bundled, earlier_versions
 from sapwood.settings import nearest, parse
 from sapwood.utils.text import redact
 
@@ -34,8 +36,23 @@ def read_recipe(
     folder.
     """
     changes = [*map(_parse_override, overrides), *_as_overrides(settings)]
-    table = {} if source is None else _read_file(os.fspath(source), changes)
-    place = "" if source is None else os.fspath(source)
+    if source is None:
+        return _with_overrides({}, changes, "")
+    place = os.fspath(source)
+    path = _find(place)
+    recipe = _with_overrides(_read_file(path, path, changes), changes, place)
+    recorded = Path(recipe.out or "", "recipe.toml")
+    if path not in bundled().values() or not recorded.is_file():
+        return recipe
+    # A run that began with an earlier release's version of a bundled recipe goes on with that version.
+    versions = [recipe]
+    for earlier in earlier_versions(path.stem):
+        with contextlib.suppress(BadInput):  # The overrides may fit only today's version.
+            versions.append(_with_overrides(_read_file(earlier, path, changes), changes, place))
+    return closest_to_record(versions, recorded)
+
+
+def _with_overrides(table: Table, changes: list[Override], place: str) -> Recipe:
     written_stages, written_entries = _stages(table), _stages(table, "mix")
     for key, value in changes:
         if key[0] == "stages" and len(key) > 2:
@@ -70,9 +87,9 @@ def read_last_stage(source: str, overrides: Iterable[str]) -> Recipe:
     return read_recipe(source, for_stage(source, overrides, -1)).each_stage()[-1]
 
 
-def _read_file(source: str, changes: Iterable[Override]) -> Table:
-    path = _find(source)
-    table = make_absolute(_read_toml(path), path.parent)
+def _read_file(file: Path, path: Path, changes: Iterable[Override]) -> Table:
+    """Reads `file` as if it lay at `path`."""
+    table = make_absolute(_read_toml(file), path.parent)
     if path.name == "recipe.toml" and path.with_name("manifest.json").is_file():
         table["out"] = str(path.parent)  # This is a run's own copy, and the run may have been moved.
     table.setdefault("out", str(Path("runs", path.stem).absolute()))

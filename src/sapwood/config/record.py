@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -38,6 +40,21 @@ def to_table(recipe: Recipe) -> Table:
 
 def to_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(to_table(recipe), multiline_strings=True)
+
+
+def closest_to_record(recipes: Sequence[Recipe], record: Path) -> Recipe:
+    """Returns the recipe that differs in the fewest settings from a run's own copy, or the first of those."""
+    try:
+        recorded = tomllib.loads(record.read_text(encoding="utf-8"))
+    except (OSError, ValueError):  # The resume reports a folder that it cannot use.
+        return recipes[0]
+    return min(recipes, key=lambda recipe: _count_differences(to_table(recipe), recorded))
+
+
+def _count_differences(value: Any, recorded: Any) -> int:
+    if isinstance(value, dict) and isinstance(recorded, dict):  # A record lacks the keys of later releases.
+        return sum(_count_differences(value.get(key), member) for key, member in recorded.items())
+    return int(value != recorded)
 
 
 def hidden_keys(section: Any, path: str = "") -> list[str]:

@@ -4,4 +4,10 @@ from pathlib import Path
 
 
 def bundled() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+    paths = sorted(Path(__file__).parent.glob("*.toml"))
+    return {path.stem: path for path in paths if "." not in path.stem}
+
+
+def earlier_versions(name: str) -> list[Path]:
+    """Returns the forms in which a bundled recipe was released before, so that their runs still resume."""
+    return sorted(Path(__file__).parent.glob(f"{name}.*.toml"))
