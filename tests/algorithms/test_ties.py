@@ -19,7 +19,7 @@ def group(*rewards):
 @pytest.mark.parametrize("pair", [*TIED, *APART])
 def test_only_a_real_difference_is_a_signal(pair):
     is_real = pair in APART
-    assert [any(group_advantages(pair, name)) for name in ESTIMATORS] == [is_real] * 6
+    assert [any(group_advantages(pair, name)) for name in ESTIMATORS] == [is_real] * len(ESTIMATORS)
     assert group(*pair).has_signal == is_real
     assert objective(name="dpo").plan([group(*pair)]).metrics["pairs"] == is_real
     assert objective(name="sft", min_reward=max(pair)).plan([group(*pair)]).metrics["kept"] == (
