@@ -103,6 +103,15 @@ class BuiltInEnv(ABC):
         return
 
 
+def has_deadline(function: Any) -> Any:
+    """Exempts an async function from `rollout.timeout`, since it has a time limit of its own.
+
+    The usual timeout would also count any wait for its turn in a queue.
+    """
+    function.has_deadline = True
+    return function
+
+
 @dataclass(frozen=True)
 class Report:
     """What an environment records about an episode, besides its reward."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sapwood.chat.reasoning import answer_of
-from sapwood.envs.base import Step
+from sapwood.envs.base import Step, has_deadline
 from sapwood.envs.chat import ChatEnv
 from sapwood.envs.schemas import ACT, Schema, tool_schema
 from sapwood.envs.tools import Tool
@@ -45,15 +45,6 @@ class RemoteEnvs:
         return self._new_env()
 
 
-def _has_deadline(method: Callable[..., Any]) -> Any:
-    """Exempts a method from the timeout that `ChatEnv` puts on each call.
-
-    Each request to the server has its own timeout, and waiting for a free session must not count.
-    """
-    method.has_deadline = True  # type: ignore[attr-defined]
-    return method
-
-
 class RemoteEnv:
     """One episode on an OpenEnv server. It translates between chat messages and the server's schemas."""
 
@@ -65,7 +56,7 @@ class RemoteEnv:
         self._session: ClientSession | None = None
         self.tools: list[dict[str, Any]] = []
 
-    @_has_deadline
+    @has_deadline
     async def reset(self, task: Task) -> str | list[Message]:
         arguments = {"seed": task.seed, **self._options, **task.columns}
         arguments = json.loads(json.dumps(arguments, default=str))  # A value that JSON lacks becomes text.
@@ -94,7 +85,7 @@ class RemoteEnv:
         parts = (task.messages[-1]["content"], actions.observation_text(first.observation))
         return "\n\n".join(filter(None, parts))
 
-    @_has_deadline
+    @has_deadline
     async def step(self, action: Message) -> Step:
         calls = action.get("tool_calls", [])
         if self._style is ActionStyle.MESSAGES:
@@ -149,7 +140,7 @@ class RemoteEnv:
         reward = 0.0 if result.reward is None else float(result.reward)
         return Step(render(result.observation), reward, result.done)
 
-    @_has_deadline
+    @has_deadline
     async def close(self) -> None:
         if self._session is not None:
             await self._server.close(self._session)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from sapwood.envs.base import BuiltInEnv, Report, ReportingEnv
+from sapwood.envs.base import BuiltInEnv, Report, ReportingEnv, has_deadline
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.features.unit_tests.workspace.folder import inner_path, with_changes
@@ -71,12 +71,6 @@ def _readable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _timed_by_the_runtime(tool: Any) -> Any:
-    """Exempts a tool from `rollout.timeout`, which would also count its wait in the sandbox's queue."""
-    tool.has_deadline = True
-    return tool
-
-
 class Workspace(ReportingEnv):
     """One episode. It ends at the first reply that calls no tool."""
 
@@ -90,7 +84,7 @@ class Workspace(ReportingEnv):
         self._project = read_project(task, self._runtime.most_bytes, self._has_image)
         self._files = dict(self._project.files)
 
-    @_timed_by_the_runtime
+    @has_deadline
     async def list_files(self, folder: str = ".") -> str:
         """Lists the project's files.
 
@@ -104,7 +98,7 @@ class Workspace(ReportingEnv):
             paths = list(dict.fromkeys(start + name + slash for name, slash, _ in entries))
         return _readable("\n".join(paths)) or f"Error: `{folder:.80}` is not a folder with files"
 
-    @_timed_by_the_runtime
+    @has_deadline
     async def read_file(self, path: str) -> str:
         """Shows a file.
 
@@ -114,7 +108,7 @@ class Workspace(ReportingEnv):
         text = await self._text(path)
         return await self._no_such_file(path) if text is None else _readable(text)
 
-    @_timed_by_the_runtime
+    @has_deadline
     async def edit_file(self, path: str, old: str, new: str) -> str:
         """Replaces text in a file.
 
@@ -135,7 +129,7 @@ class Workspace(ReportingEnv):
         self._files = with_changes(self._files, {path: new}, self._runtime.most_bytes)
         return f"Saved {path}."
 
-    @_timed_by_the_runtime
+    @has_deadline
     async def run_command(self, command: str) -> str:
         """Runs a shell command in the project's folder.
 
