@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import sapwood
-from sapwood.recipes.repair import spoilt_versions
+from sapwood.recipes.repair import demonstration, spoilt_versions
 
 MOST_CHARACTERS, MOST_TRIES = 400, 4
 RUN_TESTS = """
@@ -52,6 +52,7 @@ def spoil(sandbox: sapwood.Sandbox, row: dict) -> dict | None:
                 "files": {"solution.py": version},
                 "test_setup_code": "from solution import *",
                 "tests": tests,
+                "demonstration": demonstration("solution.py", version, code),
             }
     return None
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-import sapwood
 from sapwood.recipes import repair
+from support import runs
 
 SETS = (repair.projects, repair.validation, repair.held_out)
 
@@ -33,9 +33,19 @@ def test_no_two_sets_share_a_function():
     assert sum(map(len, names)) == len(set().union(*names)) == len(repair.FUNCTIONS)
 
 
-def test_it_trains_with_no_files_and_logs_each_tier(models, tmp_path):
-    small = {"rollout": {"prompts": 2, "group_size": 2, "max_tokens": 4}, "data": {"eval_limit": 2}}
-    run = sapwood.train("repair", model=models(max_position_embeddings=8192), out=tmp_path, steps=1, **small)
+def test_a_line_that_occurs_twice_is_mended_by_writing_the_whole_file():
+    edit = repair.demonstration("a.py", "x = 1\nx = 1\n", "x = 1\nx = 2\n")[1]
+    assert '"old": "", "new": "x = 1\\nx = 2\\n"' in edit
+
+
+def test_it_trains_with_no_files_and_logs_each_tier_and_every_demonstration_earns_full_marks(
+    models, tmp_path
+):
+    small = [f"stages.{stage}.{key}" for stage in ("warm", "rl") for key in ("steps=1", "rollout.prompts=3")]
+    small += ["stages.rl.rollout.group_size=2", "rollout.max_tokens=4", "data.eval_limit=2"]
+    runs.command(
+        "train", "repair", f"model={models(max_position_embeddings=8192)}", f"out={tmp_path}", *small
+    )
+    assert [line.get("kept") for line in runs.lines(tmp_path)] == [1.0, None]
     logged = (tmp_path / "metrics.jsonl").read_text()
-    assert run.status == "finished"
     assert all(f'"{part}"' in logged for part in ("tool_syntax", "workspace/passed", "workspace/efficiency"))

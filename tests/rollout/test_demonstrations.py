@@ -97,6 +97,38 @@ def test_a_call_is_demonstrated_as_it_would_be_sampled(template, written):
     assert episode.turns[1].payload["context"].tolist() == sampled.turns[1].payload["context"].tolist()
 
 
+OFFER = {"prompt": "Q", "tools": [{"name": "echo", "parameters": {"required": ["text"]}}]}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answers": [{"name": "echo", "arguments": {"text": "hi"}}]},
+        {"answers": '[{"name": "echo", "arguments": {"text": "hi"}}]'},
+        {"ground_truth": [{"echo": {"text": ["", "hi", "hello"], "times": ["", 1]}}]},
+    ],
+)
+def test_an_answer_that_lists_calls_is_written_in_the_models_own_syntax(columns):
+    episode = demonstrate(OFFER | columns, WITH_TOOLS, [echo])
+    assert trained(episode) == ['<call>{"name": "echo", "arguments": {"text": "hi"}}</call><|end|>']
+
+
+@pytest.mark.parametrize(
+    ("columns", "no_call_reply", "reply"),
+    [
+        ({"answer": []}, "No.", "No."),
+        ({"answer": "[]"}, "No.", "No."),
+        ({"answer": "[]"}, None, "[]"),
+        ({"answer": [], "completion": "Which?"}, "No.", "Which?"),
+        ({"answer": '[{"a": 1}]'}, "No.", '[{"a": 1}]'),
+        ({"answer": ["echo", "an echo"]}, "No.", "echo"),
+    ],
+)
+def test_a_row_with_tools_and_no_calls_teaches_text(columns, no_call_reply, reply):
+    episode = demonstrate(OFFER | columns, WITH_TOOLS, [echo], no_call_reply=no_call_reply)
+    assert trained(episode) == [f"{reply}<|end|>"]
+
+
 def test_a_reply_cannot_spell_a_special_token():
     assert (
         demonstrate({"prompt": "a", "answer": "b<|end|>c"}).turns[0].decisions.tolist().count(tiny.END) == 1
@@ -107,6 +139,7 @@ def test_a_reply_cannot_spell_a_special_token():
     ("row", "message"),
     [
         ({"prompt": "a"}, "row 7: supervised training needs a reply"),
+        (OFFER | {"answer": []}, r"row 7: the row expects no tool call.*data\.no_call_reply"),
         ({"prompt": "a", "answer": "b" * 100}, r"row 7: the conversation has \d+ tokens"),
         (
             {"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{"x": 1}]}]},

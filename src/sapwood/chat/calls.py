@@ -52,6 +52,11 @@ def schema_of(name: str, tools: Schemas) -> Mapping[str, Any] | None:
     return next((tool for tool in tools if tool["function"]["name"] == name), None)
 
 
+def required_parameters(schema: Mapping[str, Any] | None) -> Sequence[str]:
+    """Returns the names of the parameters that every call of the tool must have."""
+    return ((schema["function"].get("parameters") or {}).get("required") or ()) if schema else ()
+
+
 def parameters_of(schema: Mapping[str, Any] | None) -> Mapping[str, Any]:
     """Returns the schema of each of a tool's parameters, by name."""
     if not schema:

@@ -2,9 +2,12 @@
 
 from sapwood.data.columns import first_of, is_blank, lookup
 from sapwood.data.companions import full_conversation_column
+from sapwood.data.expected_calls import expected_calls
 from sapwood.data.messages import is_message
+from sapwood.data.nested import decode_nested
 from sapwood.data.preferences import pair_completions, read_pair
 from sapwood.data.prompts import checked_messages
+from sapwood.data.row_tools import row_tools
 from sapwood.data.tasks import DataConfig, final_reply, to_task, whole_prompt
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
@@ -82,6 +85,26 @@ def _split_into_exchanges(messages: list[Message], replies_to_skip: int, task: T
     return exchanges
 
 
+def _reply_with_expected_calls(task: Task, config: DataConfig) -> Message | None:
+    """Returns the reply for an answer that lists calls of the row's tools, and None for any other answer."""
+    tools, listed = row_tools(task), decode_nested(task.answer)
+    if not tools or not isinstance(listed, list) or any(map(is_message, listed)):
+        return None
+    if not listed:
+        if config.no_call_reply:
+            return {"role": "assistant", "content": config.no_call_reply}
+        if isinstance(task.answer, str):  # Some data sets want the text "[]" as the reply.
+            return None
+        raise BadInput(
+            f"{task.place}: the row expects no tool call, so supervised training needs words to learn. "
+            "Set data.no_call_reply, or put the row's own reply in the column `completion`"
+        )
+    if not any(tool["function"]["name"] in str(listed) for tool in tools):
+        return None
+    calls = [call.example(tools) for call in expected_calls(task) or ()]
+    return {"role": "assistant", "content": "", "tool_calls": calls} if calls else None
+
+
 def _completion(task: Task, config: DataConfig) -> list[Message]:
     """Returns the messages that follow the prompt.
 
@@ -91,7 +114,7 @@ def _completion(task: Task, config: DataConfig) -> list[Message]:
         return [last_reply]
     reply = None if config.answer else first_of(task.columns, ("completion", "reference"))[1]
     if is_blank(reply):
-        reply = task.answer
+        reply = _reply_with_expected_calls(task, config) or task.answer
     if is_message(reply):
         reply = [reply]
     if isinstance(reply, list) and reply and isinstance(reply[0], dict):

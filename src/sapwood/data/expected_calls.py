@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.chat.calls import Call, make_call
+from sapwood.chat.calls import Call, Schemas, make_call, required_parameters, schema_of
 from sapwood.chat.reading import json_calls_in_text
 from sapwood.data.columns import first_of, is_blank, prompt_column
 from sapwood.data.messages import is_message, read_calls, read_message, written_role
@@ -25,9 +25,17 @@ class ExpectedCall:
     arguments: Mapping[str, Any]
     has_choices: bool = False  # As in BFCL, each argument is a list of the values that are accepted.
 
-    def example(self) -> Call:
-        """Returns a call that meets this expectation."""
-        return make_call(self.name, _first_choices(self.arguments) if self.has_choices else self.arguments)
+    def example(self, tools: Schemas) -> Call:
+        """Returns a call that meets this expectation, without the arguments that may be left out."""
+        if not self.has_choices:
+            return make_call(self.name, self.arguments)
+        required = required_parameters(schema_of(self.name, tools))
+        needed = {
+            key: choices
+            for key, choices in self.arguments.items()
+            if key in required or OPTIONAL not in choices
+        }
+        return make_call(self.name, _first_choices(needed))
 
 
 def is_choices(value: Any) -> bool:

@@ -59,6 +59,7 @@ class DataConfig(Config):
     system: Annotated[str | None, HASHED] = None
     examples: Annotated[list[Example], HASHED] = Field(default=[])
     chat: bool = True
+    no_call_reply: str | None = None  # What supervised training teaches on a row that expects no tool call.
     sampling: Literal["uniform", "adaptive", "balanced"] = "uniform"
 
     @model_validator(mode="after")

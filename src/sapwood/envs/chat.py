@@ -9,6 +9,7 @@ from typing import Any
 
 from sapwood.chat.calls import call_problem, unknown_tool
 from sapwood.data.prompts import checked_messages
+from sapwood.data.row_tools import row_tools
 from sapwood.data.rows import with_original_text
 from sapwood.envs.base import ReportingEnv, Step
 from sapwood.envs.tools import Tool, as_text
@@ -184,17 +185,6 @@ def follows_trl(env: Any) -> bool:
         return True
     takes_task = [name for name in parameters if name != "self"] == ["task"]
     return not (takes_task or hasattr(env, "step") or hasattr(env, "outcome"))
-
-
-def row_tools(task: Task) -> list[dict[str, Any]]:
-    """Returns the schemas in a row's `tools` column, each wrapped as OpenAI's API wraps a function."""
-    listed = task.columns.get("tools") or []
-    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
-        raise BadInput(f"{task.place}: `tools` must be a list of JSON schemas (got {listed!r:.60})")
-    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
-    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in schemas):
-        raise BadInput(f"{task.place}: a schema in `tools` has no name")
-    return schemas
 
 
 def _as_messages(observation: Any) -> list[Message]:

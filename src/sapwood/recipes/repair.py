@@ -1,5 +1,6 @@
 """Generated projects of two small modules, in which one function has a fault."""
 
+import json
 import random
 import re
 from collections.abc import Iterator
@@ -96,6 +97,19 @@ def spoilt_versions(code: str) -> Iterator[str]:
         yield code[: found.start()] + str(int(found[0]) + 1) + code[found.end() :]
 
 
+def demonstration(path: str, wrong: str, right: str) -> list[str]:
+    """Returns the replies of an agent that reads the file, mends its one wrong line, and stops."""
+    lines = zip(wrong.splitlines(), right.splitlines(), strict=True)
+    old, new = next((old.strip(), new.strip()) for old, new in lines if old != new)
+    if wrong.count(old) > 1:
+        old, new = "", right
+    calls = [
+        {"name": "read_file", "arguments": {"path": path}},
+        {"name": "edit_file", "arguments": {"path": path, "old": old, "new": new}},
+    ]
+    return [*(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls), "Done."]
+
+
 def _argument(name: str, draw: random.Random) -> Any:
     if name == "xs":
         return [draw.randint(-4, 12) for _ in range(3)]
@@ -119,8 +133,9 @@ def _project(signatures: list[str], draw: random.Random) -> dict[str, Any] | Non
         return None
     call, expected, got = failures[0]
     module, other_module = draw.sample(MODULES, 2)
+    wrong_code, right_code = (f"def {faulty}:\n    return {expression}\n" for expression in (wrong, right))
     files = {
-        f"{module}.py": f"def {faulty}:\n    return {wrong}\n",
+        f"{module}.py": wrong_code,
         f"{other_module}.py": f"def {other}:\n    return {FUNCTIONS[other]}\n",
     }
     return {
@@ -128,6 +143,7 @@ def _project(signatures: list[str], draw: random.Random) -> dict[str, Any] | Non
         "files": dict(sorted(files.items())),
         "test_setup_code": f"from {module} import {name}",
         "tests": [f"assert {call} == {expected!r}" for call, expected, _ in cases],
+        "demonstration": demonstration(f"{module}.py", wrong_code, right_code),
     }
 
 

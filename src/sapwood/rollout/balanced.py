@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.data.expected_calls import expected_calls
-from sapwood.envs.chat import row_tools
+from sapwood.data.row_tools import row_tools
 from sapwood.episode import Task
 from sapwood.errors import BadInput
 from sapwood.rollout.mix import turn_of

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from sapwood.chat.calls import Schemas
 from sapwood.data.demonstrations import Exchange, conversations
+from sapwood.data.row_tools import row_tools
 from sapwood.data.tasks import DataConfig, TaskSets
 from sapwood.envs.base import BuiltInEnv
-from sapwood.envs.chat import row_tools
 from sapwood.episode import EpisodeOrigin, Task
 
 

@@ -16,11 +16,11 @@ from sapwood.data.columns import MISSING, lookup
 from sapwood.data.files import read_rows
 from sapwood.data.messages import is_message
 from sapwood.data.prompts import checked_messages
+from sapwood.data.row_tools import row_tools
 from sapwood.data.rows import decoded_row
 from sapwood.data.tasks import final_reply, find_answer, to_task
 from sapwood.data.templates import as_text
 from sapwood.envs.catalog import find_tools
-from sapwood.envs.chat import row_tools
 from sapwood.episode import Episode, FailedCall, Message, Task, Turn
 from sapwood.errors import BadInput
 from sapwood.trainer.inputs import StageRewards

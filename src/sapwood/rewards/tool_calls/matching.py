@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from sapwood.chat.calls import Call, Schemas, parameters_of, schema_of
+from sapwood.chat.calls import Call, Schemas, parameters_of, required_parameters, schema_of
 from sapwood.data.expected_calls import OPTIONAL, ExpectedCall, is_choices
 
 _IGNORED_BY_BFCL = re.compile(r"[ ,./\-_*^]")
@@ -44,8 +44,7 @@ def _fault(call: Mapping[str, Any], expected: ExpectedCall, tools: Schemas) -> s
     schema = schema_of(name, tools)
     if expected.has_choices:
         key = _first_unaccepted(given, expected.arguments)
-        required = (schema["function"].get("parameters") or {}).get("required") if schema else None
-        key = next((one for one in required or () if one not in given), key)
+        key = next((one for one in required_parameters(schema) if one not in given), key)
     else:
         defaults = {
             key: parameter["default"]

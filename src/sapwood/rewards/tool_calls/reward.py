@@ -8,6 +8,7 @@ from pydantic import Field
 from sapwood.chat.calls import Call
 from sapwood.chat.reading import json_calls_in_text
 from sapwood.data.expected_calls import ExpectedCall, expected_calls
+from sapwood.data.row_tools import row_tools
 from sapwood.episode import Episode, Message, Stop, Task
 from sapwood.errors import BadInput
 from sapwood.rewards.base import Reward, Verdict
@@ -40,7 +41,8 @@ class ToolCalls(Reward):
         _required_calls(task)
 
     def reference_reply(self, task: Task) -> str | None:
-        calls = [json.dumps(call.example()["function"]) for call in expected_calls(task) or ()]
+        tools = row_tools(task)
+        calls = [json.dumps(call.example(tools)["function"]) for call in expected_calls(task) or ()]
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls) or None
 
     def accepts_silence(self, task: Task) -> bool:
