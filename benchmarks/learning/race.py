@@ -19,7 +19,8 @@ from sapwood.recipes import quickstart
 from sapwood.rewards.qa import gold_answers, token_f1
 
 TASKS = {"quickstart": calculator, "XQuAD": whole_passages}
-GOALS = {"quickstart": 0.8, "XQuAD": 0.45}
+GOALS = {"quickstart": 0.8, "XQuAD": 0.4}
+EVALUATE_EVERY = {"quickstart": 1, "XQuAD": 2}
 SCORES = {
     "quickstart": quickstart.right_call,
     "XQuAD": lambda reply, answer: max(token_f1(reply, gold) for gold in gold_answers(answer)),
@@ -29,25 +30,22 @@ SHARED = {
     "precision": "float32",
     "steps": 16,
     "algorithm": {"name": "dapo"},
-    "rollout": {"stop": []},  # TRL has no stop strings.
+    "rollout": {"temperature": 0.7, "stop": []},  # TRL has no stop strings.
     "update": {"measure_kl": False},
 }
-SAME = [{"optimizer": {"lr": rate}} for rate in (4e-4, 8e-4, 1.6e-3)]
+SAME = [{"optimizer": {"lr": rate}} for rate in (5e-4, 1e-3, 2e-3)]
 BEST = [
-    {
-        "optimizer": {"name": "muon", "lr": 3e-3},
-        "algorithm": {"name": "maxrl"},
-        "rollout": {"temperature": 0.7},
-    },
-    {"optimizer": {"lr": 5e-4}, "algorithm": {"minibatches": 3}},
-    {"optimizer": {"name": "muon", "lr": 2e-3}, "algorithm": {"minibatches": 2}},
+    {"optimizer": {"name": "muon", "lr": 3e-3}, "algorithm": {"name": "maxrl"}},
+    {"optimizer": {"name": "muon", "lr": 6e-3}, "algorithm": {"name": "maxrl"}},
+    {"optimizer": {"name": "muon", "lr": 3e-3}, "algorithm": {"name": "maxrl", "minibatches": 4}},
 ]
 ARMS = {"TRL": SAME, "Sapwood, same algorithm": SAME, "Sapwood at its best": SAME + BEST}
 
 
 def run(task: str, settings: dict, seed: int = TUNING_SEED, with_trl: bool = False) -> Curves:
     rows = TASKS[task]("validation" if seed == TUNING_SEED else "test")
-    recipe = merged(rows, SHARED, settings, {"seed": seed, "eval": {"every": 2, "stop_at": GOALS[task]}})
+    evaluation = {"every": EVALUATE_EVERY[task], "stop_at": GOALS[task]}
+    recipe = merged(rows, SHARED, settings, {"seed": seed, "eval": evaluation})
     name = f"race {task} {json.dumps(settings)} {seed}"
     if with_trl:
         return cached(f"{name} trl", lambda: train_with_trl(merged(COMMON, recipe), SCORES[task]))

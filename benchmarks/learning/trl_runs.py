@@ -75,6 +75,7 @@ def train_with_trl(settings: dict, score: Score) -> dict:
             per_device_train_batch_size=rollout.group_size,
             gradient_accumulation_steps=rollout.prompts,
             max_completion_length=rollout.max_tokens,
+            temperature=rollout.temperature,
             loss_type="dapo",
             epsilon_high=0.28,
             entropy_coef=recipe.algorithm.entropy,

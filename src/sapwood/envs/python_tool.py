@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from sapwood.envs.base import has_deadline
 from sapwood.sandbox import Sandbox
 
 _ERROR_LINES = 3
@@ -10,6 +11,7 @@ _ERROR_LINES = 3
 def python_tool(sandbox: Sandbox) -> Callable[[str], Awaitable[str]]:
     """Returns the `python` tool for this sandbox. The tool's docstring is part of the model's prompt."""
 
+    @has_deadline
     async def python(code: str) -> str:
         """Runs Python code and returns what it prints.
 
@@ -27,6 +29,4 @@ def python_tool(sandbox: Sandbox) -> Callable[[str], Awaitable[str]]:
             lines.append("(the output was cut)")
         return "\n".join(filter(None, lines)) or "(nothing was printed)"
 
-    # The sandbox has its own time limit, and time spent in its queue must not count as a time-out.
-    python.has_deadline = True  # type: ignore[attr-defined]
     return python

@@ -13,8 +13,9 @@ from sapwood.errors import RunFailed
 from sapwood.models.attention import Layout
 from sapwood.models.base import MicroBatch, Policy
 from sapwood.models.logprobs import TeacherStates
-from sapwood.models.policy import CausalPolicy, PackedInputs, ScoringNetwork
+from sapwood.models.policy import CausalPolicy
 from sapwood.models.prefix import SharedPrefix, sharing_prefixes
+from sapwood.models.scoring import PackedInputs, ScoringNetwork
 from sapwood.utils.transfer import to_device
 
 

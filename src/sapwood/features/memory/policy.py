@@ -21,8 +21,9 @@ from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import MicroBatch
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import blocks
-from sapwood.models.policy import CausalPolicy, PackedInputs, ScoringNetwork
+from sapwood.models.policy import CausalPolicy
 from sapwood.models.rotary import readings
+from sapwood.models.scoring import PackedInputs, ScoringNetwork
 from sapwood.utils.pretrained import model_folder
 
 

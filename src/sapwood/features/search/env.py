@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from sapwood.data.columns import gold_ids
-from sapwood.envs.base import BuiltInEnv, Report, ReportingEnv, Step
+from sapwood.envs.base import BuiltInEnv, Report, ReportingEnv, Step, has_deadline
 from sapwood.episode import Message, Task
 from sapwood.errors import BadInput
 from sapwood.features.search import protocol
@@ -123,6 +123,7 @@ class SearchEpisode(ReportingEnv):
         self._tag = protocol.result_tag(task.messages)
         return protocol.with_guide(task.messages, self._options.rounds)
 
+    @has_deadline  # The retriever times each query itself.
     async def step(self, action: Message) -> Step:
         move = protocol.move_of(action)
         turn = self._turn_count
@@ -138,9 +139,6 @@ class SearchEpisode(ReportingEnv):
         ids = [passage.id for passage in passages]
         self._rounds.append({"turn": turn, "query": move.text, "ids": ids})
         return Step(protocol.write_result(passages, self._tag, self._options.passage_characters), {})
-
-    # The retriever times each query itself, so the usual timeout on a step does not apply.
-    step.has_deadline = True  # type: ignore[attr-defined]
 
     async def report(self) -> Report:
         well_formed = self._is_clean and bool(self._answer)

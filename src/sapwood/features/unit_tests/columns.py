@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from sapwood.errors import BadInput
 
-_TEST_COLUMNS = ("tests", "test_list", "test")
+TEST_COLUMNS = ("tests", "test_list", "test")
 _EXPECTED_FORM = 'a list of Python snippets, or of {"input": ..., "output": ...} cases'
 _MAX_UNPACKED_BYTES = 1 << 29
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
@@ -46,7 +46,7 @@ class RowTests:
 
 def read_tests(row: Mapping[str, Any]) -> RowTests:
     """Returns a row's tests, from whichever known column has them. Raises BadInput if they are malformed."""
-    plain_column = next((row[name] for name in _TEST_COLUMNS if row.get(name)), None)
+    plain_column = next((row[name] for name in TEST_COLUMNS if row.get(name)), None)
     table = _decoded(plain_column or row.get("input_output"))
     tests = _as_list(table) if table else _public_and_private(row)
     if not tests:

@@ -60,6 +60,26 @@ def _parse(code: str, what: str) -> ast.Module:
         raise BadInput(f"{what} is not valid Python: {error}") from None
 
 
+@dataclass(frozen=True)
+class _ParsedSnippets:
+    texts: tuple[str, ...]
+    trees: dict[int, ast.Module]  # By the test's number.
+    setup: ast.Module
+
+    @property
+    def whole(self) -> ast.Module:
+        """The setup and all the snippets, as one module."""
+        return ast.Module([node for tree in (self.setup, *self.trees.values()) for node in tree.body], [])
+
+
+def _parse_snippets(snippets: Mapping[int, str], setup: str, entry_point: str = "") -> _ParsedSnippets:
+    texts = {
+        number: _with_calls(test.strip(), f"test {number}", entry_point) for number, test in snippets.items()
+    }
+    trees = {number: _parse(text, f"test {number}") for number, text in texts.items()}
+    return _ParsedSnippets(tuple(texts.values()), trees, _parse(setup, "`test_setup_code`"))
+
+
 def _build_suite(row: Mapping[str, Any]) -> Suite:
     tests = read_tests(row)
     named_entry_point = _text_column(row, "entry_point")
@@ -80,15 +100,10 @@ def _build_suite(row: Mapping[str, Any]) -> Suite:
     if not entry_point and len(reference_names) == 1:
         (entry_point,) = reference_names
 
-    snippets = {}
-    trees = {}
-    for number, test in tests.snippets.items():
-        snippets[number] = _with_calls(test.strip(), f"test {number}", entry_point)
-        trees[number] = _parse(snippets[number], f"test {number}")
-    setup_tree = _parse(setup, "`test_setup_code`")
+    parsed = _parse_snippets(tests.snippets, setup, entry_point)
 
     # The names that the tests use and never define are built-ins, modules, or the solution's.
-    test_code = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
+    test_code = parsed.whole
     bound_by_tests = bound(test_code)
     if stub:
         bound_by_tests.discard(entry_point)
@@ -102,8 +117,8 @@ def _build_suite(row: Mapping[str, Any]) -> Suite:
         wanted.add(named_entry_point)
     if not wanted:
         wanted = free & reference_names
-    for number, tree in trees.items():
-        _check_can_fail(number, tree, setup_tree, wanted, modules)
+    for number, tree in parsed.trees.items():
+        _check_can_fail(number, tree, parsed.setup, wanted, modules)
 
     if tests.calls:
         wanted.add(tests.function)
@@ -112,7 +127,7 @@ def _build_suite(row: Mapping[str, Any]) -> Suite:
         if starter.strip() and not stub and not try_parse(starter):
             stub = starter.rstrip() + "\n"
     return Suite(
-        snippets=tuple(snippets.values()),
+        snippets=parsed.texts,
         cases=tests.cases,
         setup=setup,
         wanted=frozenset(wanted),
@@ -131,21 +146,17 @@ def build_project_suite(row: Mapping[str, Any], project_modules: set[str]) -> Su
     if tests.cases or tests.calls:
         raise BadInput("each of `tests` must be a Python snippet that imports from the project")
     setup = _text_column(row, "test_setup_code")
-    setup_tree = _parse(setup, "`test_setup_code`")
-    snippets = {
-        number: _with_calls(test.strip(), f"test {number}", "") for number, test in tests.snippets.items()
-    }
-    trees = {number: _parse(snippet, f"test {number}") for number, snippet in snippets.items()}
-    for number, tree in trees.items():
-        _check_asserts(number, tree, setup_tree)
-    test_code = ast.Module([node for tree in (setup_tree, *trees.values()) for node in tree.body], [])
+    parsed = _parse_snippets(tests.snippets, setup)
+    for number, tree in parsed.trees.items():
+        _check_asserts(number, tree, parsed.setup)
+    test_code = parsed.whole
     names = bound(test_code)
     free = loaded(test_code) - names - _BUILT_INS
     modules = free & _names_before_dots(test_code) & sys.stdlib_module_names
     if free - modules and "*" not in names:
         raise BadInput(f"the tests use `{min(free - modules)}`, and never import it from the project")
     return Suite(
-        snippets=tuple(snippets.values()),
+        snippets=parsed.texts,
         setup=setup,
         modules=tuple(sorted(modules)),
         project=tuple(sorted(project_modules)),

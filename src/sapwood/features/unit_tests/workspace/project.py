@@ -9,6 +9,7 @@ from sapwood.data.columns import is_blank
 from sapwood.data.nested import decode_nested
 from sapwood.episode import Task
 from sapwood.errors import BadInput
+from sapwood.features.unit_tests.columns import TEST_COLUMNS
 from sapwood.features.unit_tests.suite import Suite, build_project_suite
 from sapwood.features.unit_tests.workspace.folder import Files, with_changes
 
@@ -37,7 +38,7 @@ def _build_project(row: Mapping[str, Any], most_bytes: int, has_container: bool)
         raise BadInput('there are no files; the column `files` must be like {"shop/prices.py": "..."}')
     if any(".git" in PurePosixPath(path).parts for path in files):
         raise BadInput("`files` has a `.git` folder, whose history may hold the answer; leave it out")
-    has_snippets = any(row.get(column) for column in ("tests", "test_list", "test"))
+    has_snippets = any(row.get(column) for column in TEST_COLUMNS)
     if has_snippets == bool(test_files):
         raise BadInput("give either `tests`, a list of Python snippets, or `test_files`, a table for pytest")
     if has_snippets and has_container:
