@@ -16,7 +16,8 @@ from statistics import fmean
 
 from sapwood.data.evidence import read_evidence
 from sapwood.data.tasks import DataConfig, to_task
-from sapwood.features.grounding.reward import Grounding, GroundingConfig
+from sapwood.features.grounding.fluency import Fluency
+from sapwood.features.grounding.reward import Grounding, GroundingConfig, keywords
 from sapwood.features.grounding.words import unhumped
 
 
@@ -47,15 +48,55 @@ def spoilt(text, triples, values, draw):
         yield "A claim added as a clause", f"{body}, and its {claim}{text[len(body) :]}"
 
 
+def written_out(triples):
+    """Yields texts that a policy could make from the triples without writing anything."""
+    plain = [
+        (s, " ".join(unhumped(r).replace("_", " ").lower().strip("[]").split()), o) for s, r, o in triples
+    ]
+    yield "The triples as they are", " ".join(f"{s} {r} {o}." for s, r, o in triples)
+    yield "The triples, with relations as lower-case words", " ".join(f"{s} {r} {o}." for s, r, o in plain)
+    yield "The same, as one sentence", ", ".join(f"{s} {r} {o}" for s, r, o in plain) + "."
+    yield 'The same, as "The R of S is O"', " ".join(f"The {r} of {s} is {o}." for s, r, o in plain)
+    yield 'The same, as "S\'s R is O"', " ".join(f"{s}'s {r} is {o}." for s, r, o in plain)
+
+
+def measure_fluency(model, rows):
+    fluency, draw, scores = Fluency(model), random.Random(0), defaultdict(list)
+    for row in rows:
+        text = row["annotations"][0]["text"]
+        words, at = text.split(), draw.randrange(1, len(text.split()) - 1)
+        texts = {
+            "The person's text": text,
+            "Two neighbouring words swapped": " ".join(
+                [*words[: at - 1], words[at], words[at - 1], *words[at + 1 :]]
+            ),
+            "A word doubled": " ".join([*words[: at + 1], *words[at:]]),
+        }
+        known = keywords(read_evidence("", {"triples": row["tripleset"]}))
+        for kind, one in [*texts.items(), list(written_out(row["tripleset"]))[1]]:
+            scores[kind].append(fluency(known, one))
+    for kind, theirs in scores.items():
+        wins = [own > other for own, other in zip(scores["The person's text"], theirs, strict=True)]
+        print(f"| {kind} | {fmean(theirs):.2f} | {fmean(wins):.0%} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--development", action="store_true", help="also prints the misses")
+    parser.add_argument("--fluency", help="a language model, which is then measured on 100 graphs")
     options = parser.parse_args()
     rows = json.loads(options.file.read_text(encoding="utf-8"))
     rows = [
         r for r in rows if (zlib.crc32(json.dumps(r["tripleset"]).encode()) % 4 == 0) == options.development
     ]
+    if options.fluency:
+        measure_fluency(options.fluency, random.Random(0).sample(rows, 100))
+    else:
+        measure_rules(rows, options.development)
+
+
+def measure_rules(rows, print_misses):
     values = defaultdict(lambda: defaultdict(list))
     for row in rows:
         row["source"] = "E2E" if row["annotations"][0]["source"] == "e2e" else "Wikipedia"
@@ -70,11 +111,17 @@ def main():
         seconds.append(time.perf_counter() - started)
         for name, value in own.parts.items():
             parts[name].append(value)
-        for kind, other in spoilt(text, row["tripleset"], values[row["source"]], draw):
+        for source in (row["source"], "all"):
+            wins["(Marked unsupported)", source].append(own.parts["unsupported"])
+        rivals = [
+            *spoilt(text, row["tripleset"], values[row["source"]], draw),
+            *written_out(row["tripleset"]),
+        ]
+        for kind, other in rivals:
             theirs = reward.by_rules(task, evidence, other)
             for source in (row["source"], "all"):
                 wins[kind, source].append(own.value > theirs.value)
-            if options.development and own.value <= theirs.value:
+            if print_misses and own.value <= theirs.value:
                 print(f"{row['tripleset']}\n  {text} {own}\n  {other} {theirs}")
     print(f"{len(rows)} graphs, {1e3 * fmean(seconds):.1f} ms a text")
     print("The references:", ", ".join(f"{name} {fmean(own):.2f}" for name, own in parts.items()))

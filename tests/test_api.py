@@ -121,7 +121,7 @@ REWARD_OPTIONS = {
     "workspace": "passed_weight efficiency_weight require_all free_calls",
     "search": "process judge by",
     "recall": "measure fact earlier embedding cosine",
-    "grounding": "reference capitals negations entailment judge",
+    "grounding": "reference capitals negations style fluency entailment judge",
 }
 
 

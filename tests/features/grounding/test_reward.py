@@ -12,6 +12,7 @@ from sapwood.data.evidence import read_evidence
 from sapwood.data.tasks import DataConfig, load_tasks, to_task
 from sapwood.errors import BadInput
 from sapwood.features.grounding.reward import Grounding, GroundingConfig
+from sapwood.features.grounding.words import unhumped
 from support import masked
 from support.judge_server import JudgeServer, Reply
 from support.scoring import make_scorer, scored
@@ -139,9 +140,98 @@ def test_what_the_rules_cannot_tell_still_costs_a_little():
 def test_a_hand_worked_score():
     found = verdict("Ada was born in Lyon in 1990.", triples=ADA[:2], reference="Ada was born in Lyon.")
     # 5 words and 4 pairs are shared, of 13 and 9. The words from outside are "was" and "1990".
-    parts = {"coverage": 0.5, "unsupported": 1, "claims": 1, "coherence": 1, "reference": 18 / 22}
+    parts = {"coverage": 0.5, "unsupported": 1, "claims": 1, "coherence": 1, "style": 1, "reference": 18 / 22}
     assert found.parts == pytest.approx(parts) and found.note == '"1990" is not in the evidence'
     assert found.value == pytest.approx((0.8 * 0.5 + 0.2 * 18 / 22) / 1.004 / 2)
+
+
+BEAN = [
+    ["Alan_Bean", "birthPlace", "Wheeler"],
+    ["Alan_Bean", "birthDate", '"1932-03-15"'],
+    ["Alan_Bean", "occupation", "Test_pilot"],
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Alan Bean birth place Wheeler. Alan Bean birth date 1932-03-15. Alan Bean occupation Test pilot.",
+        "Alan Bean birth place Wheeler, birth date 1932-03-15 and occupation Test pilot.",
+        "Alan Bean's birth place is Wheeler. Its birth date is 1932-03-15. Its occupation is Test pilot.",
+        "Alan Bean was born in Wheeler. Alan Bean was born on 15 March 1932. Alan Bean was a test pilot.",
+    ],
+)
+def test_triples_that_are_written_out_lose_to_prose_unless_style_is_off(text):
+    prose = "Alan Bean was born in Wheeler on March 15th, 1932. He was a test pilot."
+    assert verdict(text, triples=BEAN).value < 0.85 * verdict(prose, triples=BEAN).value
+    assert verdict(text, {"style": False}, triples=BEAN).value > verdict(text, triples=BEAN).value
+
+
+@pytest.mark.parametrize(
+    ("relation", "expected"),
+    [
+        *((verb, 1) for verb in ("teaches", "lives in", "isPartOf", "wohnt in", "asuu", "acquired")),
+        *((label, 0.25) for label in ("born in", "homeTown", "COACH", "leader", "member of", "near")),
+    ],
+)
+def test_a_lone_triple_is_a_sentence_only_if_its_relation_is_a_verb(relation, expected):
+    text = f"Ada {unhumped(relation).lower()} Oslo."
+    assert verdict(text, triples=[["Ada", relation, "Oslo"]]).parts["style"] == expected
+
+
+@pytest.mark.parametrize(
+    ("relation", "value", "same", "other"),
+    [
+        ("date", "1932-03-05", "5 March 1932", "3 May 1932"),
+        ("date", "1932-03-05", "Mar. 5th, 1932", "Mar. 6th, 1932"),
+        ("date", "16 Nov 1994", "November 16, 1994", "October 16, 1994"),
+        ("date", "05/03/1932", "5 March 1932", "5 June 1932"),
+        ("people", "1234567", "1.2 million", "1.3 million"),
+        ("people", "2.5 billion", "2,500,000,000", "2,600,000,000"),
+        ("rank", "5", "fifth", "6th"),
+        ("children", "three", "3", "4"),
+        ("height", "1.8 (metres)", "180 cm", "180 kg"),
+        ("LENGTH_(KM)", "5", "3.1 miles", "3.4 miles"),
+        ("area", "33.978", "34", "33"),
+        ("year", "1994", "1994", "1990"),
+        ("country", "United_States", "the US", "the UK"),
+    ],
+)
+def test_a_value_in_another_form_is_no_claim_and_another_value_is(relation, value, same, other):
+    triples = [["Oz", relation, value], ["Oz", "ruler", "Ozma"]]
+    good, bad = (verdict(f"Oz is ruled by Ozma, with {said}.", triples=triples) for said in (same, other))
+    assert (good.parts["claims"], good.note) == (0, "") and bad.parts["claims"] and bad.value < good.value
+
+
+def test_a_sentence_may_reword_a_missing_fact_but_earns_less_than_silence():
+    triples = [["Aromi", "eatType", "pub"], ["Aromi", "familyFriendly", "no"]]
+    texts = [
+        f"Aromi is a pub.{more}" for more in ("", " Children are not allowed.", " Children are welcome.")
+    ]
+    silent, agreeing, opposite = (verdict(text, triples=triples) for text in texts)
+    assert [agreeing.parts["claims"], opposite.parts["claims"]] == [0, 1]
+    assert silent.value > agreeing.value > opposite.value
+
+
+def test_fluency_halves_for_every_20_nats_beyond_7_a_token(models):
+    folder = str(models(initializer_range=1.0))
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    context, text = words.encode("Keywords: Ada, Ben\nSummary:"), words.encode(" Ada teaches Ben.")
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([context + text])).logits
+    logprobs = logits[0].double().log_softmax(-1)
+    excess = sum(max(0, -logprobs[len(context) - 1 + at, token].item() - 7) for at, token in enumerate(text))
+    task = task_of(triples=ADA[2:])
+    one, endless = scored({"grounding": {"fluency": folder}}, "Ada teaches Ben.", "Ben " * 1500, task=task)
+    assert excess > 1 and one.parts["grounding/fluency"] == pytest.approx(0.5 ** (excess / 20), rel=1e-3)
+    assert (
+        one.reward == pytest.approx(one.parts["grounding/fluency"]) and not one.parts["grounding/unsupported"]
+    )
+    assert endless.reward == 0 and "too long" in endless.notes["grounding"]
+
+
+def test_the_options_of_the_first_release_have_the_same_identity():
+    released = {"reference": 0.2, "capitals": True, "negations": None, "entailment": None, "judge": None}
+    assert Grounding(GroundingConfig(), None).identity == released
 
 
 def test_the_options_for_other_languages():

@@ -15,13 +15,25 @@ from typing import NamedTuple
 from sapwood.data.evidence import Triple
 from sapwood.features.grounding.reading import Reading, quote
 from sapwood.features.grounding.spans import Phrase, Span, cues, distance, mentions
-from sapwood.features.grounding.words import ARTICLES, JOINS, LINKS, PRONOUNS, TRUTH, Word, unhumped, words_of
+from sapwood.features.grounding.style import is_label
+from sapwood.features.grounding.words import (
+    GRAMMAR,
+    JOINS,
+    LINKS,
+    PREPOSITIONS,
+    PRONOUNS,
+    TRUTH,
+    Word,
+    unhumped,
+    words_of,
+)
 
 # A fact keeps these shares of its credit if the text omits its relation, omits its subject, or
 # opens the sentence with its object.
 _WITHOUT_RELATION = 0.85
 _WITHOUT_SUBJECT = 0.5
 _OBJECT_FIRST = 0.9
+_WITHOUT_LABEL = 0.97  # In place of the first, for a relation such as `eatType`, which good prose rewords.
 _NEAR_WORDS = 2
 _MAX_REPEATS = 8  # Later repeats are not read as facts, which bounds the work of comparing pairs of spans.
 
@@ -117,6 +129,7 @@ class _GraphReader:
                 reading.markup += 1
         reading.stated.update(sentence for sentence, _ in stated)
         reading.claims |= self._claims_after_repeated_subject()
+        reading.paraphrases = self._paraphrases(negations, reading)
         reading.disorder = self._disorder()
         # A value may belong to several facts, and one that is also a subject may be there as such.
         supported |= {span.start for fact in self._facts for span in self._subjects_before_object(fact)}
@@ -169,7 +182,8 @@ class _GraphReader:
         relation_share = max((cue.share for cue in self._in_sentence_of(statement, fact.cues)), default=0.0)
         credit = statement.share if fact.truth is None else 1.0
         credit *= _WITHOUT_SUBJECT + (1 - _WITHOUT_SUBJECT) * subject_share
-        credit *= _WITHOUT_RELATION + (1 - _WITHOUT_RELATION) * relation_share
+        without_relation = _WITHOUT_LABEL if is_label(fact.triple.relation) else _WITHOUT_RELATION
+        credit *= without_relation + (1 - without_relation) * relation_share
         nearby = [span for span in self._in_sentence_of(statement, subjects) if not self._is_possessor(span)]
         subject_comes_later = nearby and all(span.start > statement.start for span in nearby)
         if subject_comes_later and self._opens_sentence(statement):
@@ -204,11 +218,29 @@ class _GraphReader:
             following = [span for span in in_clause if span.start > index]
             if following:
                 negated.add(following[0])
+            elif has_unstated_no:
+                continue
             elif in_clause and JOINS.isdisjoint(self._texts(in_clause[-1].end, index)):
                 negated.add(in_clause[-1])
-            elif not has_unstated_no:
+            else:
                 reading.claims[index] = f'"{negation.written}" denies what the evidence does not'
         return negated
+
+    def _paraphrases(self, negations: Collection[int], reading: Reading) -> set[int]:
+        """Returns the sentences that may reword a fact which was not found: at most one for each such fact.
+
+        Such a sentence states no other fact, and has a negation only if the fact is a no. If it has the words
+        of a relation, it gives that relation another value.
+        """
+        negated = {self._words[index].sentence for index in negations}
+        with_relation = {self._words[index].sentence for index in self._cue_indices}
+        unused = sorted({word.sentence for word in self._words} - reading.stated.keys() - with_relation)
+        found: set[int] = set()
+        for fact in self._facts:
+            if not fact.statements:
+                agreeing = [one for one in unused if (one in negated) == (fact.truth is False)]
+                found.update([one for one in agreeing if one not in found][:1])
+        return found
 
     def _claims_after_repeated_subject(self) -> dict[int, str]:
         """Returns a claim wherever a sentence names its subject again, and then states no fact about it."""
@@ -272,7 +304,7 @@ class _GraphReader:
         first = next(index for index, word in enumerate(self._words) if word.sentence == sentence)
         word = self._words[first]
         is_known = first in self._cue_indices or first in self._mention_indices
-        is_grammar = word.text in PRONOUNS | ARTICLES | JOINS or word.text.endswith(("ed", "ing", "ly"))
+        is_grammar = word.text in GRAMMAR or word.text.endswith(("ed", "ing", "ly"))
         if is_known or is_grammar or not (self._capitals and word.written.istitle()):
             return False
         if not PRONOUNS.isdisjoint(self._texts(first, statement.start)):
@@ -307,7 +339,7 @@ class _GraphReader:
                 is_passive = after_cue == ["by"] and is_verb
                 if one_word_to_object and (is_owned or is_passive):
                     return True
-            elif statement.end <= cue.start and LINKS.isdisjoint(after_cue):
+            elif statement.end <= cue.start and (LINKS | PREPOSITIONS).isdisjoint(after_cue):
                 # This catches "Ben teaches Ada" and "Lyon was born in Ada", and it lets
                 # "a shop with Thai food is The Mill" pass.
                 is_exact_cue = set(self._texts(cue.start, cue.end)) <= set(fact.relation)
@@ -321,6 +353,14 @@ class _GraphReader:
                     return True
         return False
 
+    def _completes_definition(self, fact: _Fact, statement: Span) -> bool:
+        """Returns whether the sentence is like "The record of the game that Ada won was 8-1"."""
+        follows_copula = self._texts(statement.start - 1, statement.start) in (["is"], ["was"])
+        return follows_copula and any(
+            self._opens_sentence(cue) and self._texts(cue.end, cue.end + 1) in (["of"], ["for"], ["in"])
+            for cue in self._in_sentence_of(statement, fact.cues)
+        )
+
     def _has_other_relation(self, fact: _Fact, statement: Span) -> bool:
         """Returns whether the object stands with the relation of another fact, and not with its own."""
 
@@ -329,12 +369,14 @@ class _GraphReader:
             return min(distances, default=math.inf)
 
         own_distance = nearest(fact.cues, [statement])
-        if own_distance <= 0:
+        if own_distance < 1 or self._completes_definition(fact, statement):
             return False
         for other in self._facts:
             if other.truth is not None or other.relation == fact.relation or other.object == fact.object:
                 continue
             if not self._in_sentence_of(statement, other.cues):
+                continue
+            if any(self._completes_definition(other, span) for span in other.statements):
                 continue
             # The two objects are swapped if each is clearly nearer to the other's relation.
             straight = own_distance + nearest(other.cues, other.statements)

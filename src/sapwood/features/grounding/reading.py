@@ -10,6 +10,7 @@ import regex
 
 from sapwood.features.grounding.words import (
     ARTICLES,
+    GRAMMAR,
     JOINS,
     REASONS,
     Word,
@@ -36,6 +37,7 @@ class Reading:
     stated: Counter[int] = field(default_factory=Counter)  # This counts the relations in each sentence.
     values: set[int] = field(default_factory=set)  # These words name a subject or an object.
     repeats: int = 0  # This counts the values or sentences that are said more often than needed.
+    paraphrases: set[int] = field(default_factory=set)  # These sentences may reword a missing fact.
     markup: int = 0  # This counts the values that punctuation sets off from their relation, as in a table.
     disorder: float = 0.0  # This is the share of pairs of facts that are not in the evidence's order.
 
@@ -71,7 +73,10 @@ def inventions(
         return index in new_words and _makes_claim(words[index], capitals)
 
     for sentence in sentences(words):
-        if not reading.stated[words[sentence[0]].sentence] and not reading.values.issuperset(sentence):
+        number = words[sentence[0]].sentence
+        if not (
+            reading.stated[number] or number in reading.paraphrases or reading.values.issuperset(sentence)
+        ):
             yield f"{quote(words, sentence)} states no fact"
             continue
         for invented, run in groupby(sentence, is_invented):
@@ -82,7 +87,8 @@ def inventions(
 
 def _makes_claim(word: Word, capitals: bool) -> bool:
     """Returns whether a word is a claim by itself: a number, a name, or a word such as "because"."""
-    return is_number(word.text) or (capitals and word.is_name) or word.text in REASONS
+    is_name = capitals and word.is_name and word.text not in GRAMMAR  # Writers leave out full stops.
+    return is_number(word.text) or is_name or word.text in REASONS
 
 
 def restraint(reading: Reading, new_words: Collection[int]) -> float:
@@ -109,7 +115,7 @@ def coherence(
     camel_case_words = sum(word[0].islower() and word != unhumped(word) for word in outside_values)
     markup = len(_MARKUP.findall(text)) + camel_case_words + reading.markup
 
-    penalty = (doubled_words + markup) / 2 + reading.repeats / 4
+    penalty = (doubled_words + markup) / 2 + (reading.repeats + len(reading.paraphrases)) / 4
     if not _FINISHED.search(text):
         penalty += 0.1
     # Where no word of a relation is found, order is the only sign that two values have changed places.

@@ -16,11 +16,14 @@ from sapwood.errors import BadInput
 from sapwood.features.grounding import reading
 from sapwood.features.grounding.graphs import read_graph
 from sapwood.features.grounding.passages import read_passages
+from sapwood.features.grounding.quantities import in_known_forms, months_in
+from sapwood.features.grounding.style import style
 from sapwood.features.grounding.words import (
     NEGATIONS,
     abbreviations_in,
     denials,
     fold,
+    initials,
     read_words,
     unhumped,
     words_of,
@@ -53,6 +56,8 @@ class GroundingConfig(Config):
     reference: float = Field(0.2, ge=0, le=1)  # The reference text's share of the content score.
     capitals: bool = True  # If True, a new capitalised word inside a sentence counts as a claim.
     negations: list[str] | None = None
+    style: bool = True  # If True, triples that are merely written out lose to prose.
+    fluency: Annotated[str | None, Mark.MODEL] = None
     entailment: Annotated[str | None, Mark.MODEL] = None
     judge: FaithfulnessConfig | None = None
 
@@ -69,6 +74,12 @@ def _premise(evidence: Evidence) -> str:
     return " ".join(sentences)
 
 
+def keywords(evidence: Evidence) -> str:
+    """Lists the subjects and objects. The relations are left out, or copying them would read well."""
+    values = [(fact.subject, fact.object) if isinstance(fact, Triple) else (fact,) for fact in evidence]
+    return ", ".join(dict.fromkeys(value.replace("_", " ") for pair in values for value in pair))
+
+
 def _judge_input(evidence: Evidence, text: str) -> dict[str, Any]:
     return {"evidence": evidence, "text": text}
 
@@ -81,8 +92,8 @@ def _references(task: Task) -> list[str]:
 class Grounding(Reward):
     """Rewards a text that states the row's evidence and nothing else.
 
-    Word-level rules give the score. An entailment classifier and a judge are optional, and each multiplies
-    it by a score of its own.
+    Word-level rules give the score. A language model for fluency, an entailment classifier and a judge are
+    optional, and each multiplies it by a score of its own.
     """
 
     config_class = GroundingConfig
@@ -95,10 +106,17 @@ class Grounding(Reward):
 
     def __init__(self, config: GroundingConfig, ledger: Ledger) -> None:
         self._config = config
-        self._entailment = None
+        self._entailment = self._fluency = None
         self._negations = NEGATIONS if config.negations is None else frozenset(map(fold, config.negations))
         self.judge = Judge(config.judge, ledger) if config.judge else None
-        self.identity: dict[str, Any] = config.model_dump() | {"judge": self.judge and self.judge.identity}
+        # Runs from before `style` and `fluency` existed must keep their hash.
+        options = config.model_dump(exclude={"fluency", *(["style"] if config.style else [])})
+        self.identity: dict[str, Any] = options | {"judge": self.judge and self.judge.identity}
+        if config.fluency:
+            from sapwood.features.grounding.fluency import Fluency  # This imports torch.
+
+            self._fluency = Fluency(config.fluency)
+            self.identity["fluency"] = self._fluency.identity
         if config.entailment:
             from sapwood.features.grounding.entailment import Entailment  # This imports torch.
 
@@ -131,6 +149,8 @@ class Grounding(Reward):
         evidence = read_evidence(task.place, task.columns)
         distinct_texts = list(dict.fromkeys(texts))
         verdicts = [self.by_rules(task, evidence, text) for text in distinct_texts]
+        if self._fluency:
+            verdicts = await in_main_thread(partial(self._with_fluency, evidence, distinct_texts, verdicts))
         if self._entailment:
             checks = await in_main_thread(partial(self._by_entailment, evidence, distinct_texts))
             verdicts = [
@@ -149,6 +169,19 @@ class Grounding(Reward):
                 _combine(verdict, "judge", check) for verdict, check in zip(verdicts, checks, strict=True)
             ]
         return [verdicts[distinct_texts.index(text)] for text in texts]
+
+    def _with_fluency(
+        self, evidence: Evidence, texts: Sequence[str], verdicts: Sequence[Verdict]
+    ) -> list[Verdict]:
+        assert self._fluency
+        results = []
+        for text, verdict in zip(texts, verdicts, strict=True):
+            factor = self._fluency(keywords(evidence), text)
+            if factor is None:
+                factor, verdict = 0.0, replace(verdict, note="it is too long for `fluency` to read")
+            parts = {**verdict.parts, "fluency": factor}
+            results.append(replace(verdict, value=(verdict.value or 0.0) * factor, parts=parts))
+        return results
 
     def _by_entailment(self, evidence: Evidence, texts: Sequence[str]) -> list[Verdict]:
         """Scores each text by the probability that the evidence entails its least supported sentence."""
@@ -177,17 +210,24 @@ class Grounding(Reward):
             return Verdict(0.0, parts, f"it has over {MAX_WORDS} words")
 
         if triples:
+            relations = [words_of(unhumped(triple.relation)) for triple in triples]
+            values = [
+                (read_words(value), relation)
+                for triple, relation in zip(triples, relations, strict=True)
+                for value in (triple.subject, triple.object)
+            ]
+            words = in_known_forms(words, values)
             stated = read_graph(words, triples, denials(words, self._negations), self._config.capitals)
-            evidence_words = {
-                word
-                for triple in triples
-                for value in (triple.subject, unhumped(triple.relation), triple.object)
-                for word in words_of(value)
-            }
+            sources = [value for triple in triples for value in (triple.subject, triple.object)]
+            evidence_words = {word for relation in relations for word in relation}
+            evidence_words |= {form for value in sources for form in initials(value)}
         else:
-            facts = [read_words(str(fact)) for fact in evidence]
+            sources = [str(fact) for fact in evidence]
+            facts = [read_words(fact) for fact in sources]
+            words = in_known_forms(words, [(fact, ()) for fact in facts])
             stated = read_passages(words, facts, self._negations)
-            evidence_words = {word.text for fact in facts for word in fact}
+            evidence_words = set()
+        evidence_words |= {word for source in sources for word in (*words_of(source), *months_in(source))}
 
         new_words = reading.own_words(words, evidence_words) - stated.values
         claims = list(reading.inventions(words, stated, new_words, self._config.capitals))
@@ -199,13 +239,16 @@ class Grounding(Reward):
             "claims": len(claims),
             "coherence": coherence,
         }
+        if triples and self._config.style:
+            parts["style"] = style(words, triples)
         content = coverage
         if self._config.reference and (references := _references(task)):
             parts["reference"] = max(
                 reading.agreement(words_of(text), words_of(reference)) for reference in references
             )
             content += self._config.reference * (parts["reference"] - coverage)
-        value = content * coherence * reading.restraint(stated, new_words) / (1 + len(claims))
+        value = content * coherence * parts.get("style", 1.0) * reading.restraint(stated, new_words)
+        value /= 1 + len(claims)
         return Verdict(value, parts, "; ".join(claims[:_SHOWN_CLAIMS]))
 
 
