@@ -68,6 +68,7 @@ def settings(models, tmp_path):
         "model": models(),
         "out": tmp_path / out,
         "steps": 3,
+        "algorithm": {"name": "dapo"},
         "data": {"train": rows(6, True) + rows(24, False), "eval_fraction": 0.2},
         "rewards": {"tool_calls": 1.0, runs.letters: 1.0},
         "rollout": {"prompts": 2, "group_size": 3, "max_tokens": 4},
@@ -84,6 +85,16 @@ def test_it_trains_on_both_sides_and_resumes_exactly(settings):
         patch.setattr(sapwood, "train", lambda **given: train("functions", **given))
         runs.interrupt_after(1, settings("parts"))
     runs.assert_same_run(whole, sapwood.train("functions", **settings("parts")).path)
+
+
+def test_by_default_it_learns_the_expected_calls_and_its_own_sentence_for_the_other_rows(models, tmp_path):
+    data = {"train": rows(1, True) + rows(1, False), "eval_fraction": 0}
+    run = sapwood.train("functions", model=models(), out=tmp_path, steps=1, data=data, rollout={"prompts": 2})
+    calling, declining = (
+        one["turns"][0]["action"] for one in runs.lines(run.path, "episodes/train-000001.jsonl")
+    )
+    assert [call["function"] for call in calling["tool_calls"]] == [{"name": "f0_0", "arguments": {}}]
+    assert declining["content"].startswith("I cannot do that") and not declining.get("tool_calls")
 
 
 def test_check_tries_the_reward_on_rows_that_expect_calls(models, tmp_path, capsys):

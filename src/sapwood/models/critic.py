@@ -43,14 +43,14 @@ def check_fits(name: str, policy: ModelFiles, context: int) -> None:
 
 
 def load_body(name: str, policy: Network, lora: LoraConfig | None, dtype: torch.dtype, seed: int) -> Network:
-    """Loads a separate model for the critic, set up to read the same micro-batches as the policy."""
+    """Loads a separate model for the critic, as a network of the policy's class, for the same inputs."""
     # The critic gets a new adapter of the same size. The policy's targets may not exist in this model.
     critic_lora = LoraConfig(rank=lora.rank, alpha=lora.alpha) if lora else None
     model, _ = load_model(name, critic_lora, dtype, seed)
     head = model.get_output_embeddings()
     if head.weight is not model.get_input_embeddings().weight:
         head.requires_grad_(False)
-    body = Network(model, policy.vocabulary).to(policy.device)
+    body = type(policy)(model, policy.vocabulary).to(policy.device)
     if body.rope_switch != policy.rope_switch:
         body.rope_switch = None  # The longrope marks on its tokens follow the policy's switch.
     if not policy.why_no_tree:

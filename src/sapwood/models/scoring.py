@@ -30,14 +30,6 @@ class PackedInputs:
     teacher: TeacherStates | None = field(default=None, kw_only=True)
 
 
-def _hidden_states(network: Network, inputs: PackedInputs, layout: Layout | None) -> Tensor:
-    """Returns the network's last hidden state at every slot of the micro-batch."""
-    if layout is not None:
-        return network.tree_body(inputs.tokens, layout)
-    # Padding is on the right, where no causal layer can see it.
-    return network.body(to_device(inputs.tokens, network.device)).flatten(0, 1)
-
-
 class ScoringNetwork(Network):
     """A network, with an optional critic, that scores a whole micro-batch in one call.
 
@@ -51,8 +43,11 @@ class ScoringNetwork(Network):
         self.critic = None
 
     def hidden(self, inputs: PackedInputs, layout: Layout | None) -> Tensor:
-        """Returns the policy's last hidden state at every slot. A subclass may change how it is computed."""
-        return _hidden_states(self, inputs, layout)
+        """Returns the last hidden state at every slot. A subclass may change how it is computed."""
+        if layout is not None:
+            return self.tree_body(inputs.tokens, layout)
+        # Padding is on the right, where no causal layer can see it.
+        return self.body(to_device(inputs.tokens, self.device)).flatten(0, 1)
 
     def forward(
         self,
@@ -120,8 +115,8 @@ class ScoringNetwork(Network):
         """
         if self.critic is None:
             return None
-        if self.critic.body is not None:
-            states = _hidden_states(self.critic.body, inputs, layout)
+        if isinstance(self.critic.body, ScoringNetwork):
+            states = self.critic.body.hidden(inputs, layout)
         else:
             if hidden is None:
                 hidden = self.hidden(inputs, layout)

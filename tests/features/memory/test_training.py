@@ -51,6 +51,20 @@ def updates(monkeypatch):
     return found
 
 
+def test_a_critic_that_is_its_own_model_trains_its_own_memory_and_resumes_exactly(models, tmp_path, updates):
+    def settings(out):
+        critic = {"model": str(models(num_hidden_layers=1, hidden_size=48))}
+        return remembering.settings(models(), tmp_path / out, steps=3, critic=critic, freeze=["policy"])
+
+    whole = sapwood.train(**settings("whole")).path
+    changed = updates[-1]["changed"]
+    assert all(name.startswith("critic.") for name in changed)
+    for part in ("memory.write.", "memory.read.", "model."):
+        assert any(name.startswith(f"critic.body.{part}") for name in changed)
+    runs.interrupt_after(1, settings("parts"))
+    runs.assert_same_run(whole, sapwood.train(**settings("parts")).path)
+
+
 @pytest.mark.parametrize(
     ("unfreeze", "phases"),
     [

@@ -13,6 +13,7 @@ import pytest
 
 from sapwood.episode import Task
 from sapwood.features.openenv.serving import server
+from sapwood.features.optimizer.baselines import SETTINGS
 from sapwood.features.optimizer.env import OptimizerEnv
 from support.openenv_servers import GenericEnvClient, served, wait_until
 from support.runs import command
@@ -73,6 +74,20 @@ def test_the_schema_and_the_ways_to_name_a_task(optimizer):
         state = client.state()
         assert (state["episode_id"], state["step_count"]) == ("mine", 1)
         assert client.reset(seed=state["seed"]) == first
+
+
+def test_a_client_can_ask_for_the_baselines_curves_on_its_task(optimizer):
+    with connect(optimizer) as client:
+        assert "baselines" not in client.reset(seed=1, task_id=60).metadata
+        first = client.reset(seed=1, task_id=60, baselines=True)
+        curves = first.metadata["baselines"]
+        assert set(curves) == {"Adam", "AdamW", "SGD with momentum"}
+        # A client that takes SGD's own actions must retrace its curve.
+        action = dict(
+            zip(("lr_scale", "momentum_coef"), SETTINGS["sinusoid"]["SGD with momentum"], strict=False)
+        )
+        losses = [first.observation["loss"], *(client.step(action).observation["loss"] for _ in range(5))]
+        assert losses == pytest.approx(curves["SGD with momentum"][:6], rel=1e-3)
 
 
 def test_mistakes_get_clear_errors_and_change_nothing(optimizer):

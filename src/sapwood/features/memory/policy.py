@@ -40,7 +40,7 @@ class MemoryNetwork(ScoringNetwork):
 
     memory: Slots
 
-    def add_slots(self, shape: Shape) -> None:
+    def add_slots(self, shape: Shape, seed: int) -> None:
         """Adds an untrained writer and readers, with the readers spread evenly over the blocks."""
         self.use_plain_batches("each conversation reads its own memory")
         layers = blocks(self.model)
@@ -49,7 +49,9 @@ class MemoryNetwork(ScoringNetwork):
         self._read_after = [layers[read * len(layers) // shape.reads] for read in range(shape.reads)]
         embedding_width = self.model.get_input_embeddings().weight.shape[1]
         hidden_width = self.model.config.get_text_config().hidden_size
-        self.memory = Slots(shape, embedding_width, hidden_width).to(self.device)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.memory = Slots(shape, embedding_width, hidden_width).to(self.device)
 
     def remember(self, replay: Replay, states: Sequence[MemoryState]) -> Tensor:
         """Runs the replay's writes, and returns the memory at each of `states`."""
@@ -115,11 +117,17 @@ class MemoryPolicy(CausalPolicy):
         for key, value in shape.items():
             if value != getattr(actual_shape, key):
                 raise BadInput(f"memory.{key}: {saved} has {getattr(actual_shape, key)}; leave it out")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.model.add_slots(actual_shape)
+        self.model.add_slots(actual_shape, seed)
         if saved:
             load_memory_weights(self.model.memory, saved)
+
+    def add_critic(self, name: str | None, seed: int) -> None:
+        """A separate critic gets its own writer and readers, so that its errors never move the policy."""
+        super().add_critic(name, seed)
+        body = self.model.critic.body if self.model.critic else None
+        if isinstance(body, MemoryNetwork):
+            shape = self.model.memory.shape
+            body.add_slots(shape._replace(reads=min(shape.reads, len(blocks(body.model)) or 1)), seed)
 
     def _find_saved_slots(self) -> Path | None:
         """Returns the folder of the LoRA adapter, or else of the model, if it holds trained slots."""

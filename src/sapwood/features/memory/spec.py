@@ -34,7 +34,6 @@ class MemorySpec(CausalSpec):
             "rollout.cache_tokens": recipe.rollout.cache_tokens,
             "tools": recipe.tools,
             "teacher": recipe.has_branches,
-            "critic.model": recipe.critic and recipe.critic.model,
         }
         if key := first_set(unsupported):
             raise ValueError(f'`{key}` does not work with policy = "memory"')

@@ -108,6 +108,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         self._shaped = shaped
         self._trajectory: Trajectory | None = None
         self._actions: list[tuple[float, ...]] = []
+        self._baselines: dict[str, Any] = {}  # It has their curves under one key, if the task asks for them.
 
     @staticmethod
     def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
@@ -150,9 +151,11 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         trajectory = await _compute(spec, lambda: Trajectory(pose(spec, seed, self._text)))
         self._trajectory = trajectory
         self._actions = []
-        self._seed = seed
-        self._with_baselines = bool(task.columns.get("baselines"))
-        return _observe(trajectory, 0.0, _describe(trajectory))
+        self._baselines = {}
+        if task.columns.get("baselines"):
+            curves = partial(baseline_curves, trajectory.problem.spec, seed, self._text)
+            self._baselines = {"baselines": await _compute(spec, curves)}
+        return _observe(trajectory, 0.0, _describe(trajectory) | self._baselines)
 
     async def step(self, action: Any) -> Step:
         """Trains the inner model for one step with the action's settings.
@@ -197,10 +200,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
             "loss": rounded(trajectory.losses),
             "actions": dict(zip(_ACTION_FIELDS, map(rounded, values_by_field), strict=False)),
         }
-        if self._with_baselines:
-            spec = trajectory.problem.spec
-            trace["baselines"] = await _compute(spec, partial(baseline_curves, spec, self._seed, self._text))
-        return Report(trajectory.measures(), trace)
+        return Report(trajectory.measures(), trace | self._baselines)
 
     async def close(self) -> None:
         return
