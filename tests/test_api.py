@@ -85,7 +85,7 @@ RECIPE_KEYS = {
     "": "policy model out steps seed device precision accept_changes tools env env_options rewards "
     "agent freeze callbacks stages mix epochs",
     "data": "train eval extra_eval eval_fraction eval_limit split_by prompt answer system examples chat "
-    "no_call_reply sampling",
+    "no_call_reply sampling call_share",
     "rollout": "prompts group_size temperature top_p top_k max_tokens max_turns max_tool_tokens context stop "
     "template_options refill max_staleness max_batch cache_tokens max_envs timeout",
     "algorithm": "name loss advantage clip_low clip_high kl entropy epochs target_kl gamma lam gae_over "

@@ -1,12 +1,13 @@
 """Minutes to the same held-out score, for TRL's GRPOTrainer and for Sapwood. Run nothing beside it.
 
-python race.py [PICTURE]    tunes on validation tasks, tests with 3 other seeds, and draws the curves
+python race.py [PICTURE [TASK]...]    tunes on validation tasks, tests with 3 other seeds, and draws curves
 
 TRL and "Sapwood, same algorithm" make the same update, so one sweep of the learning rate serves both. A run's
 time is that of its steps, without start-up and evaluation.
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +22,7 @@ from sapwood.rewards.qa import gold_answers, token_f1
 TASKS = {"quickstart": calculator, "XQuAD": whole_passages}
 GOALS = {"quickstart": 0.8, "XQuAD": 0.4}
 EVALUATE_EVERY = {"quickstart": 1, "XQuAD": 2}
+TUNING_SEEDS = {"quickstart": (TUNING_SEED, TUNING_SEED + 1, TUNING_SEED + 2), "XQuAD": (TUNING_SEED,)}
 SCORES = {
     "quickstart": quickstart.right_call,
     "XQuAD": lambda reply, answer: max(token_f1(reply, gold) for gold in gold_answers(answer)),
@@ -42,8 +44,8 @@ BEST = [
 ARMS = {"TRL": SAME, "Sapwood, same algorithm": SAME, "Sapwood at its best": SAME + BEST}
 
 
-def run(task: str, settings: dict, seed: int = TUNING_SEED, with_trl: bool = False) -> Curves:
-    rows = TASKS[task]("validation" if seed == TUNING_SEED else "test")
+def run(task: str, settings: dict, seed: int, with_trl: bool = False) -> Curves:
+    rows = TASKS[task]("test" if seed in TEST_SEEDS else "validation")
     evaluation = {"every": EVALUATE_EVERY[task], "stop_at": GOALS[task]}
     recipe = merged(rows, SHARED, settings, {"seed": seed, "eval": evaluation})
     name = f"race {task} {json.dumps(settings)} {seed}"
@@ -53,13 +55,26 @@ def run(task: str, settings: dict, seed: int = TUNING_SEED, with_trl: bool = Fal
 
 
 def minutes_to_goal(task: str, curves: Curves) -> float:
-    return (curves.cost_of(GOALS[task], "seconds") or float("inf")) / 60
+    return (curves.cost_of(GOALS[task], "seconds") or math.inf) / 60
+
+
+def tuned(task: str, candidates: list[dict]) -> dict:
+    metric = None if candidates is SAME else "seconds"  # Steps that cost the same are simply counted.
+
+    def cost(settings: dict) -> float:
+        total = 0.0
+        for seed in TUNING_SEEDS[task]:
+            if total < math.inf:  # A setting that has missed the goal once is out.
+                total += run(task, settings, seed).cost_of(GOALS[task], metric) or math.inf
+        return total
+
+    return min(candidates, key=cost)
 
 
 def race(task: str) -> dict[str, list[Curves]]:
     results = {}
     for arm, candidates in ARMS.items():
-        best = min(candidates, key=lambda settings: minutes_to_goal(task, run(task, settings)))
+        best = tuned(task, candidates)
         results[arm] = [run(task, best, seed, with_trl=arm == "TRL") for seed in TEST_SEEDS]
         minutes = [minutes_to_goal(task, curves) for curves in results[arm]]
         print(
@@ -72,7 +87,7 @@ def race(task: str) -> dict[str, list[Curves]]:
 def draw(results: dict[str, dict[str, list[Curves]]], picture: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(3 + 4 * len(results), 3.4), layout="constrained")
     for axes, (task, by_arm) in zip(
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
@@ -88,4 +103,4 @@ def draw(results: dict[str, dict[str, list[Curves]]], picture: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw({task: race(task) for task in TASKS}, Path(sys.argv[1] if sys.argv[1:] else "race.png"))
+    draw({task: race(task) for task in sys.argv[2:] or TASKS}, Path(sys.argv[1] if sys.argv[1:] else "race.png"))

@@ -47,6 +47,14 @@ def test_each_pair_of_draws_has_both_sides_with_the_same_offer_and_every_row_get
     assert not list(balance_warnings(tasks))
 
 
+def test_call_share_holds_within_each_offer():
+    order = BalancedOrder(
+        tasks_of(rows(3, True) + rows(30, False) + rows(9, True, 3) + rows(3, False, 3)), 0, None, 0.75
+    )
+    kinds = Counter(order.task(draw).columns["kind"] for draw in order.draw(80))
+    assert kinds == {"calls of 1": 30, "none of 1": 10, "calls of 3": 30, "none of 3": 10}
+
+
 def test_rows_whose_number_of_tools_gives_their_answer_away_are_left_out_with_a_warning():
     tasks = tasks_of(rows(3, True) + rows(3, False) + rows(9, False, 2))
     assert {task.columns["kind"] for task in drawn(tasks, 40)} == {"calls of 1", "none of 1"}
@@ -69,7 +77,7 @@ def settings(models, tmp_path):
         "out": tmp_path / out,
         "steps": 3,
         "algorithm": {"name": "dapo"},
-        "data": {"train": rows(6, True) + rows(24, False), "eval_fraction": 0.2},
+        "data": {"train": rows(6, True) + rows(24, False), "eval_fraction": 0.2, "call_share": 0.5},
         "rewards": {"tool_calls": 1.0, runs.letters: 1.0},
         "rollout": {"prompts": 2, "group_size": 3, "max_tokens": 4},
     }
@@ -88,7 +96,7 @@ def test_it_trains_on_both_sides_and_resumes_exactly(settings):
 
 
 def test_by_default_it_learns_the_expected_calls_and_its_own_sentence_for_the_other_rows(models, tmp_path):
-    data = {"train": rows(1, True) + rows(1, False), "eval_fraction": 0}
+    data = {"train": rows(1, True) + rows(1, False), "eval_fraction": 0, "call_share": 0.5}
     run = sapwood.train("functions", model=models(), out=tmp_path, steps=1, data=data, rollout={"prompts": 2})
     calling, declining = (
         one["turns"][0]["action"] for one in runs.lines(run.path, "episodes/train-000001.jsonl")

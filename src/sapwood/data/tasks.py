@@ -61,6 +61,7 @@ class DataConfig(Config):
     chat: bool = True
     no_call_reply: str | None = None  # What supervised training teaches on a row that expects no tool call.
     sampling: Literal["uniform", "adaptive", "balanced"] = "uniform"
+    call_share: float = Field(default=0.5, gt=0, lt=1)  # Of the balanced draws, those that expect tool calls.
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -68,6 +69,8 @@ class DataConfig(Config):
             raise ValueError("`system` and `examples` are chat messages, so they need chat = true")
         if self.eval is not None and self.eval_fraction not in (0, DataConfig().eval_fraction):
             raise ValueError("`eval_fraction` has no effect when `eval` is given; leave one of them out")
+        if self.sampling != "balanced" and self.call_share != 0.5:
+            raise ValueError('`call_share` needs sampling = "balanced"; set it to none')
         if reserved := {"train", "held_out"} & set(self.extra_eval):
             raise ValueError(f"extra_eval: the name `{reserved.pop()}` is taken; choose another")
         return self

@@ -1,4 +1,4 @@
-"""`data.sampling = "balanced"`: draws as many rows that expect tool calls as rows that expect none.
+"""`data.sampling = "balanced"`: draws rows that expect tool calls, and rows that expect none, in set shares.
 
 Otherwise the quickest gain is to do more often whatever most rows want. Rows with one tool and rows with
 several are balanced apart, so that the number of tools does not give the answer away either.
@@ -58,10 +58,13 @@ def balance_warnings(tasks: Sequence[Task]) -> Iterator[str]:
 
 
 class BalancedOrder(TaskOrder):
-    """Hands out tasks in pairs, of which one expects calls. With no such pair, the order is uniform."""
+    """Hands out tasks of which `call_share` expect calls. With one side alone, the order is uniform."""
 
-    def __init__(self, tasks: Sequence[Task], seed: int, state: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], seed: int, state: Mapping[str, Any] | None, call_share: float = 0.5
+    ) -> None:
         super().__init__(tasks, seed, state)
+        self._shares = [call_share, 1 - call_share]
         by_offer = {offer: sides for offer, sides in _sort(tasks).items() if sides.pairs}
         self._weights = [sides.pairs for sides in by_offer.values()]
         self._orders = [
@@ -72,6 +75,6 @@ class BalancedOrder(TaskOrder):
     def task(self, draw: int) -> Task:
         if not self._orders:
             return super().task(draw)
-        pair, side = divmod(draw, 2)
-        offer, own_draw = turn_of(pair, self._weights)
+        side, side_draw = turn_of(draw, self._shares)
+        offer, own_draw = turn_of(side_draw, self._weights)
         return self._orders[offer][side].task(own_draw)

@@ -163,7 +163,7 @@ class StageRuntime:
     def order(self, seed: int, state: Mapping[str, Any] | None = None) -> TaskOrder:
         tasks, weights = self.inputs.tasks.train, self.recipe.mix_weights
         if self.recipe.data.sampling == "balanced":
-            return BalancedOrder(tasks, seed, state)
+            return BalancedOrder(tasks, seed, state, self.recipe.data.call_share)
         return MixOrder(tasks, weights, seed, state) if weights else TaskOrder(tasks, seed, state)
 
     @property
