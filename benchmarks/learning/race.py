@@ -103,4 +103,5 @@ def draw(results: dict[str, dict[str, list[Curves]]], picture: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw({task: race(task) for task in sys.argv[2:] or TASKS}, Path(sys.argv[1] if sys.argv[1:] else "race.png"))
+    picture, *tasks = sys.argv[1:] or ["race.png"]
+    draw({task: race(task) for task in tasks or TASKS}, Path(picture))

@@ -108,7 +108,8 @@ def test_by_default_it_learns_the_expected_calls_and_its_own_sentence_for_the_ot
 def test_check_tries_the_reward_on_rows_that_expect_calls(models, tmp_path, capsys):
     path = tmp_path / "rows.jsonl"
     path.write_text("\n".join(map(json.dumps, rows(6, True) + rows(24, False))))
-    runs.command("check", "functions", f"model={models()}", f"data.train={path}", "rollout.max_tokens=4")
+    overrides = [f"model={models()}", f"data.train={path}", "algorithm.name=dapo", "rollout.max_tokens=4"]
+    runs.command("check", "functions", *overrides)
     printed = " ".join(capsys.readouterr().out.split())
     assert "the reference gets 1, an empty reply gets 0, a copy of the prompt gets 0" in printed
 
