@@ -96,11 +96,11 @@ def call_problem(call: Mapping[str, Any], tools: Schemas) -> str | None:
     schema = schema_of(name, tools)
     if schema is None:
         return unknown_tool(name, tools)
-    arguments_schema = schema["function"].get("parameters") or {}
-    for key in arguments_schema.get("required") or ():
+    for key in required_parameters(schema):
         if key not in arguments:
             return f"`{name}` needs the argument `{key}`"
     parameters = parameters_of(schema)
+    arguments_schema = schema["function"].get("parameters") or {}
     refuses_others = "properties" in arguments_schema and not arguments_schema.get("additionalProperties")
     for key, value in arguments.items():
         if key not in parameters and refuses_others:

@@ -87,8 +87,11 @@ def _split_into_exchanges(messages: list[Message], replies_to_skip: int, task: T
 
 def _reply_with_expected_calls(task: Task, config: DataConfig) -> Message | None:
     """Returns the reply for an answer that lists calls of the row's tools, and None for any other answer."""
-    tools, listed = row_tools(task), decode_nested(task.answer)
-    if not tools or not isinstance(listed, list) or any(map(is_message, listed)):
+    tools = row_tools(task)
+    if not tools:
+        return None
+    listed = decode_nested(task.answer)
+    if not isinstance(listed, list) or any(map(is_message, listed)):
         return None
     if not listed:
         if config.no_call_reply:

@@ -45,7 +45,7 @@ _UNITS = {
 }
 
 
-class _Quantity(NamedTuple):
+class _Measure(NamedTuple):
     """A number with any word such as "million" and any unit, which take the words from `start` to `end`."""
 
     start: int
@@ -56,7 +56,7 @@ class _Quantity(NamedTuple):
     tolerance: float  # Half of its last digit, if it may have been rounded.
 
 
-def _quantities(words: Sequence[Word], usual_unit: str = "") -> Iterator[_Quantity]:
+def _quantities(words: Sequence[Word], usual_unit: str = "") -> Iterator[_Measure]:
     texts = [word.text for word in words] + ["", ""]
     for start, text in enumerate(texts):
         if not _PLAIN_NUMBER.fullmatch(text):
@@ -68,10 +68,10 @@ def _quantities(words: Sequence[Word], usual_unit: str = "") -> Iterator[_Quanti
         # With one digit, 2 million could stand for anything from 1.5 to 2.5 million.
         may_be_rounded = len((whole + decimals).lstrip("0")) > 1
         tolerance = 0.5 * 10 ** -len(decimals) * scale if may_be_rounded else 0.0
-        yield _Quantity(start, end + (texts[end] in _UNITS), float(text) * scale, dimension, size, tolerance)
+        yield _Measure(start, end + (texts[end] in _UNITS), float(text) * scale, dimension, size, tolerance)
 
 
-def _is_same(said: _Quantity, known: _Quantity) -> bool:
+def _is_same(said: _Measure, known: _Measure) -> bool:
     value = known.value
     if said.dimension and known.dimension:
         if said.dimension != known.dimension:
@@ -87,9 +87,8 @@ def in_known_forms(
 
     Each of `values` is the words of a value and those of its relation, which may name its unit.
     """
-    known_words = {word.text for value, relation in values for word in value} | {
-        text for _, relation in values for text in relation
-    }
+    known_words = {word.text for value, _ in values for word in value}
+    known_words |= {text for _, relation in values for text in relation}
     spelt_out = {_NUMBER_WORDS[text]: text for text in sorted(known_words & _NUMBER_WORDS.keys())}
     known = [
         (quantity, value[quantity.start : quantity.end])

@@ -174,9 +174,10 @@ class Grounding(Reward):
         self, evidence: Evidence, texts: Sequence[str], verdicts: Sequence[Verdict]
     ) -> list[Verdict]:
         assert self._fluency
+        known = keywords(evidence)
         results = []
         for text, verdict in zip(texts, verdicts, strict=True):
-            factor = self._fluency(keywords(evidence), text)
+            factor = self._fluency(known, text)
             if factor is None:
                 factor, verdict = 0.0, replace(verdict, note="it is too long for `fluency` to read")
             parts = {**verdict.parts, "fluency": factor}
