@@ -1,5 +1,6 @@
 """The recipe `repair` and its generated faults."""
 
+import json
 import re
 
 import pytest
@@ -47,5 +48,6 @@ def test_it_trains_with_no_files_and_logs_each_tier_and_every_demonstration_earn
         "train", "repair", f"model={models(max_position_embeddings=8192)}", f"out={tmp_path}", *small
     )
     assert [line.get("kept") for line in runs.lines(tmp_path)] == [1.0, None]
-    logged = (tmp_path / "metrics.jsonl").read_text()
+    assert json.loads((tmp_path / "summary.json").read_text())["status"] == "finished"
+    logged = json.dumps(runs.lines(tmp_path)[-1])  # The step of RL.
     assert all(f'"{part}"' in logged for part in ("tool_syntax", "workspace/passed", "workspace/efficiency"))
