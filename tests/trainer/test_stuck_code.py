@@ -7,12 +7,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 
 import psutil
 import pytest
 
 import sapwood
-from sapwood.utils.background import BackgroundLoop
+from sapwood.utils.background import BackgroundLoop, _fulfil
 from sapwood.utils.user_calls import call_user
 from sapwood.utils.user_loop import CallTimeoutError
 from support.runs import episodes, letters, lines
@@ -229,3 +230,14 @@ def test_a_huge_observation_is_neither_tokenized_nor_written_whole(settings_for,
     assert (
         shown.startswith("start word") and "characters are left out" in shown and shown.endswith("word end")
     )
+
+
+def test_ctrl_c_while_a_result_is_handed_over_stays_an_interrupt():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    future = Future()
+    future.add_done_callback(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        _fulfil(future, lambda: 42)
+    assert future.result() == 42

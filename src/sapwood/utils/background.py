@@ -31,7 +31,7 @@ def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
     """Runs `call` unless the future was cancelled, and stores its result or exception in the future."""
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(call())
+            result = call()
         except SystemExit as error:  # Passed on as it is, this would end the event loop.
             future.set_exception(RuntimeError(f"the function called sys.exit({error.code!r})"))
         except KeyboardInterrupt:
@@ -39,6 +39,8 @@ def _fulfil(future: Future[T], call: Callable[[], T]) -> None:
             raise
         except BaseException as error:
             future.set_exception(error)
+        else:  # An interrupt may arrive in here too, when the future is done and can take no exception.
+            future.set_result(result)
 
 
 def _until_interrupted(work: Callable[..., None], *arguments: Any) -> None:
