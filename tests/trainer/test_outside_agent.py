@@ -249,6 +249,21 @@ def test_the_trained_agent_runs_unchanged_against_the_served_result(trained):
         assert server.wait(30) == 130
 
 
+def test_the_server_counts_the_tokens_that_it_told_its_clients(trained):
+    command = [sys.executable, "-m", "sapwood", "chat", trained / "run", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://\S+", server.stdout.readline())[0]
+            create = openai_client(SimpleNamespace(base_url=url, api_key="any")).chat.completions.create
+            usages = [create(model="m", messages=[user("Hi " * n)], max_tokens=n).usage for n in (1, 5)]
+        finally:
+            server.send_signal(signal.SIGTERM)
+        printed = server.communicate(timeout=30)[0]
+    prompt = sum(usage.prompt_tokens for usage in usages)
+    completion = sum(usage.completion_tokens for usage in usages)
+    assert printed == f"Replies: 2. Prompt tokens: {prompt}. Completion tokens: {completion}.\n"
+
+
 def test_chat_uses_the_system_message_and_the_tools_of_training(settings_for, monkeypatch, capsys):
     def agent(task, model):
         say(model, [{"role": "system", "content": "Be kind."}, *task.messages], tools=TOOLS[:1])

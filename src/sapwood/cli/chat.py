@@ -56,6 +56,10 @@ def _serve(
     finally:
         signal.signal(signal.SIGTERM, earlier_handler)
         background.run(endpoint.close())
+        show(
+            f"Replies: {model.replies}. Prompt tokens: {model.prompt_tokens}. "
+            f"Completion tokens: {model.completion_tokens}."
+        )
 
 
 def _serve_until_interrupted(background: BackgroundLoop) -> None:

@@ -79,6 +79,7 @@ class LoadedModel:
         self._sampler: Sampler = spec.sampler(load_policy(spec, model.checkpoint), overlap=False)
         stack.callback(self._sampler.close)
         self._transcript = Transcript(self.chat, LRUCache(REMEMBERED_REPLIES))
+        self.replies = self.prompt_tokens = self.completion_tokens = 0
 
     async def complete(self, call: ModelCall) -> ModelResult:
         opened = self._transcript.open(call)
@@ -87,5 +88,8 @@ class LoadedModel:
         request = self._transcript.request(opened, max_tokens, temperature, secrets.randbits(32))
         (future,) = self._sampler.submit([request])
         reply = await future
+        self.replies += 1
+        self.prompt_tokens += len(request.prompt)
+        self.completion_tokens += len(reply.tokens)
         turn = opened.conversation.take(opened.observation, request, reply)
         return self._transcript.close(opened, turn, reply.stopped, secrets.token_hex(8))[1]
