@@ -1,22 +1,24 @@
-"""The examples for MBPP and GSM8K, on rows in those data sets' formats."""
+"""The examples for MBPP, GSM8K and HotpotQA, on rows in those data sets' formats."""
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import sapwood
+from support import runs
 from support.pages import ROOT
 
-MBPP, GSM8K = ROOT / "examples/mbpp", ROOT / "examples/gsm8k"
+MBPP, GSM8K, HOTPOTQA = ROOT / "examples/mbpp", ROOT / "examples/gsm8k", ROOT / "examples/hotpotqa"
 SMALL = {"steps": 1, "rollout": {"prompts": 2, "max_tokens": 4}}
 
 
-def run_script(script, rows, folder):
+def run_script(script, rows, folder, *arguments):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    command = [sys.executable, script, "rows.jsonl"]
+    command = [sys.executable, script, "rows.jsonl", *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=60).stdout
 
 
@@ -86,3 +88,58 @@ def test_a_spoilt_solution_fails_two_tests_and_a_problem_without_such_a_fault_is
     spoilt = json.loads(run_script(MBPP / "spoil.py", rows, tmp_path))
     assert spoilt["files"]["solution.py"].removeprefix("def f(n):\n\treturn ") in ("n - 1", "n * 1", "n + 2")
     assert (spoilt["task_id"], spoilt["tests"]) == (1, tests) and tests[0] in spoilt["prompt"]
+
+
+@pytest.fixture
+def hotpot(tmp_path, monkeypatch):
+    passages = {
+        "Oak Hall (house)": "A manor in Lund that Berg designed.",
+        "Berg": "A poet from Riga.",
+        "Elm Mill": "A mill in Bern.",
+    }
+    corpus = [{"id": title[0], "title": title, "text": text} for title, text in passages.items()]
+    (tmp_path / "corpus.jsonl").write_text("".join(json.dumps(row) + "\n" for row in corpus))
+    questions = [
+        ("Where is the maker of that manor in Lund from?", "Riga", "BO", "bridge", "train"),
+        ("Is Elm Mill older than Oak Hall?", "no", "OE", "comparison", "train"),
+        ("Which mill did the poet own?", "Elm Mill", "EB", "bridge", "train"),  # Neither names the other.
+        ("What is Berg?", "A poet", "B", "bridge", "dev"),
+        ("What is in Bern?", "A mill", "E", "bridge", "test"),
+    ]
+    rows = [
+        {"question": question, "answers": [answer], "gold_ids": [*gold], "type": kind, "split": split}
+        for question, answer, gold, kind, split in questions
+    ]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    run_script(HOTPOTQA / "prepare.py", rows, tmp_path, "corpus.jsonl")
+    return tmp_path
+
+
+def test_a_hotpotqa_demonstration_searches_only_for_names_that_it_has_read(hotpot):
+    bridge, comparison = (row["demonstration"] for row in runs.lines(hotpot, "hotpot_demonstrations.jsonl"))
+    assert bridge[0] == "<search>Where is the maker of that manor in Lund from?</search>"
+    assert bridge[1:] == ["<search>Berg</search>", "<answer>Riga</answer>"]
+    assert comparison == ["<search>Elm Mill</search>", "<search>Oak Hall</search>", "<answer>no</answer>"]
+    sizes = [len(runs.lines(hotpot, f"hotpot_{name}.jsonl")) for name in ("train", "validation", "test")]
+    assert sizes == [3, 1, 1]
+
+
+def test_the_hotpotqa_teacher_names_only_what_the_agent_has_read(hotpot):
+    next_title = runpy.run_path(str(HOTPOTQA / "teacher.py"))["next_title"]
+    question = "Where is the maker of that manor in Lund from?"
+    manor = {"query": "manor", "result": "<result>Oak Hall (house): A manor that Berg designed.</result>"}
+    poet = {"query": "poet", "result": "<result>Berg: A poet from Riga.</result>"}
+    assert next_title(question, [manor, manor]) == "Berg"
+    assert next_title(question, [manor]) is None  # That round is the one to be replaced.
+    assert next_title(question, [poet, poet]) is None
+
+
+def test_the_hotpotqa_recipe_keeps_its_demonstrations_and_runs_its_three_stages(hotpot, models):
+    for name in ("recipe.toml", "teacher.py"):
+        shutil.copy(HOTPOTQA / name, hotpot)
+    small = [f"stages.{n}.{key}" for n in range(3) for key in ("steps=1", "rollout.prompts=2")]
+    model = models(max_position_embeddings=4096)
+    assert runs.command("train", "recipe.toml", f"model={model}", "out=run", *small) == 0
+    steps = runs.lines(hotpot / "run")
+    assert [line["stage"] for line in steps] == [0, 1, 2] and steps[0]["kept"] == 1
