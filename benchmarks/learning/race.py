@@ -23,6 +23,7 @@ TASKS = {"quickstart": calculator, "XQuAD": whole_passages}
 GOALS = {"quickstart": 0.8, "XQuAD": 0.4}
 EVALUATE_EVERY = {"quickstart": 1, "XQuAD": 2}
 TUNING_SEEDS = {"quickstart": (TUNING_SEED, TUNING_SEED + 1, TUNING_SEED + 2), "XQuAD": (TUNING_SEED,)}
+MOST_STEPS = {"validation": 16, "test": 40}
 SCORES = {
     "quickstart": quickstart.right_call,
     "XQuAD": lambda reply, answer: max(token_f1(reply, gold) for gold in gold_answers(answer)),
@@ -30,7 +31,6 @@ SCORES = {
 SHARED = {
     "model": MODELS["smol"],
     "precision": "float32",
-    "steps": 16,
     "algorithm": {"name": "dapo"},
     "rollout": {"temperature": 0.7, "stop": []},  # TRL has no stop strings.
     "update": {"measure_kl": False},
@@ -45,9 +45,10 @@ ARMS = {"TRL": SAME, "Sapwood, same algorithm": SAME, "Sapwood at its best": SAM
 
 
 def run(task: str, settings: dict, seed: int, with_trl: bool = False) -> Curves:
-    rows = TASKS[task]("test" if seed in TEST_SEEDS else "validation")
+    split = "test" if seed in TEST_SEEDS else "validation"
+    rows = TASKS[task](split)
     evaluation = {"every": EVALUATE_EVERY[task], "stop_at": GOALS[task]}
-    recipe = merged(rows, SHARED, settings, {"seed": seed, "eval": evaluation})
+    recipe = merged(rows, SHARED, settings, {"seed": seed, "steps": MOST_STEPS[split], "eval": evaluation})
     name = f"race {task} {json.dumps(settings)} {seed}"
     if with_trl:
         return cached(f"{name} trl", lambda: train_with_trl(merged(COMMON, recipe), SCORES[task]))
