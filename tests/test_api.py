@@ -95,7 +95,7 @@ RECIPE_KEYS = {
     "timeout retries input_price output_price extra_body",
     "optimizer": "name lr update_kl adamw_lr weight_decay betas max_grad_norm schedule warmup_steps",
     "lora": "rank alpha targets adapter quantize",
-    "memory": "slots width reads lr weight_decay unfreeze reset_from reset_probability",
+    "memory": "kind slots width reads lr weight_decay unfreeze reset_from reset_probability",
     "diffusion": "steps block order likelihood scored_steps trust_remote_code",
     "update": "pack_tokens activation_checkpointing measure_kl",
     "eval": "every rewards samples temperature by stop_at patience min_gain",
@@ -117,7 +117,7 @@ REWARD_OPTIONS = {
     "length": "max_tokens free_tokens",
     "unit_tests": "format_weight passed_weight efficiency_weight require_all",
     "judge": "model url key_env max_tokens max_tokens_field temperature concurrency timeout retries "
-    "input_price output_price rubric max_score max_attempt_bytes extra_body",
+    "input_price output_price rubric max_score max_attempt_bytes reason extra_body",
     "workspace": "passed_weight efficiency_weight require_all free_calls",
     "search": "process judge by",
     "recall": "measure fact earlier embedding cosine",

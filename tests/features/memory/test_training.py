@@ -1,8 +1,12 @@
 """Whole runs of a memory policy, and chat with what they export."""
 
 import json
+import re
 import runpy
+import shutil
 from collections import Counter
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +20,14 @@ from sapwood.learner.local import LocalLearner
 from sapwood.recipes import memory
 from sapwood.trainer.task_sets import read_tasks
 from support import remembering, runs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def matching():
+    """An associative memory of four slots is too small to match a prompt, so here every prompt matches."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sapwood.features.memory.associative._MATCH_RANGE", (-100.0, -99.0))
+        yield
 
 
 @pytest.fixture
@@ -112,8 +124,9 @@ def test_memory_is_inherited_from_its_epoch_on_and_replayed_exactly(settings, up
     assert max(line["logprob_gap"] for line in runs.lines(run.path)) < 1e-5
 
 
-@pytest.mark.parametrize("step", [1, 4])
-def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, step):
+@pytest.mark.parametrize(("step", "kind"), [(1, "gated"), (4, "gated"), (4, "associative")])
+def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, step, kind):
+    settings = partial(settings, memory={"kind": kind})
     stages = [
         {"epochs": 1, "algorithm": {"name": "sft"}},
         {"steps": 4, "memory": {"reset_probability": 0.2, "unfreeze": {"update": 0, "all": 1}}},
@@ -133,6 +146,7 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, tmp_path, step):
         {"algorithm": {"name": "dpo"}, "env_options": {"teacher_forcing": True}},
         {"optimizer": {"name": "muon"}, "precision": "bfloat16"},
         {"freeze": ["model"]},
+        {"memory": {"kind": "associative"}, "optimizer": {"name": "muon"}, "precision": "bfloat16"},
     ],
 )
 def test_other_objectives_and_settings_train_the_memory(settings, updates, changes):
@@ -145,9 +159,10 @@ def test_a_causal_policy_plays_the_same_environment_by_rereading(settings):
     assert runs.lines(run.path)[0]["turns"] == 2
 
 
-@pytest.fixture(scope="module")
-def trained(models, tmp_path_factory):
+@pytest.fixture(scope="module", params=["gated", "associative"])
+def trained(models, tmp_path_factory, request):
     changes = {"algorithm": {"name": "sft"}, "lora": {"rank": 2}, "data": {"system": "Hi"}, "steps": 6}
+    changes["memory"] = {"kind": request.param}
     return sapwood.train(
         **remembering.settings(models(), tmp_path_factory.mktemp("memory") / "run", **changes)
     )
@@ -269,3 +284,24 @@ def test_the_babi_example_reads_a_story(tmp_path):
     stories = runpy.run_path(str(Path(__file__).parents[3] / "examples/babi.py"))["stories"]
     later = [{"query": "John left."}, {"query": "Where is Mary?", "answer": "the garden"}]
     assert stories(tmp_path / "qa1.txt") == [{"query": "Mary went to the garden.", "interactions": later}] * 2
+
+
+def test_the_remember_example_holds_out_its_words_and_trains_only_the_memory(
+    models, tmp_path, monkeypatch, updates
+):
+    example = Path(__file__).parents[3] / "examples/remember"
+    words = ["Z" + "".join(letters) for letters in product("abcdefg", repeat=3)]
+    (tmp_path / "corpus.jsonl").write_text(json.dumps({"text": " ".join(f"in {word}" for word in words)}))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(example / "prepare.py"))["main"](tmp_path / "corpus.jsonl")
+    used = [
+        set(re.findall(r"Z\w+", (tmp_path / f"remember_{split}.jsonl").read_text()))
+        for split in ("train", "validation", "test")
+    ]
+    assert all(used) and sum(map(len, used)) == len(set.union(*used))
+    for row in runs.lines(tmp_path, "remember_test.jsonl"):
+        *told, asked = [row, *row["interactions"]]
+        assert set(re.findall(r"Z\w+", str(asked))) == set(re.findall(r"Z\w+", told[-5]["query"]))
+    shutil.copy(example / "recipe.toml", tmp_path)
+    sapwood.train("recipe.toml", model=models(), steps=2, data={"eval_limit": 2})
+    assert {name.split(".")[1] for name in updates[-1]["changed"]} == {"write", "read"}

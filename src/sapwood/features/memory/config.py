@@ -1,7 +1,7 @@
 """Defines the recipe's `[memory]` section, and which weights its schedule trains in each epoch."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sapwood.config.recipe import Recipe
 
 BLANK = np.zeros(0, np.float32)  # An empty array stands for a memory that nothing was written to.
-SHAPE_KEYS = ("slots", "width", "reads")
+SHAPE_KEYS = ("kind", "slots", "width", "reads")
 # These are the parts that each phase freezes. A phase with a learning rate trains the first at that rate.
 _FROZEN = {"update": ("read", "model"), "fetch": ("write", "model"), "joint": ("model",), "all": ()}
 
@@ -21,6 +21,7 @@ _FROZEN = {"update": ("read", "model"), "fetch": ("write", "model"), "joint": ("
 class MemoryConfig(FeatureSection):
     """The `[memory]` section of a recipe."""
 
+    kind: Annotated[Literal["gated", "associative"] | None, WHOLE_RUN] = None
     slots: Annotated[PositiveInt | None, WHOLE_RUN] = None
     width: Annotated[int | None, WHOLE_RUN] = Field(default=None, gt=0, multiple_of=4)
     reads: Annotated[PositiveInt | None, WHOLE_RUN] = None
@@ -67,7 +68,7 @@ class MemoryConfig(FeatureSection):
 
     @property
     def shape(self) -> dict[str, Any]:
-        """Those of `slots`, `width` and `reads` that the recipe sets."""
+        """Those of `kind`, `slots`, `width` and `reads` that the recipe sets."""
         return {key: value for key in SHAPE_KEYS if (value := getattr(self, key))}
 
     def learning_rate_overrides(self, epoch: int) -> dict[str, float]:

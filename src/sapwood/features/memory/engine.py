@@ -32,4 +32,5 @@ class MemoryEngine(PlainEngine):
             for sequence, memory in zip(sequences, updated_memories, strict=True):
                 sequence.payload["read"] = memory.copy()
         memories = np.array([sequence.payload["read"] for sequence in self._batch])
-        return network.reading(torch.as_tensor(memories, device=self.runner.device))
+        prompts = [sequence.request.prompt for sequence in self._batch]
+        return network.reading(torch.as_tensor(memories, device=self.runner.device), prompts)

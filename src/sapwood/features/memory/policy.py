@@ -15,9 +15,16 @@ from torch import Tensor
 from sapwood.episode import Episode
 from sapwood.errors import BadInput, RunFailed
 from sapwood.features.memory.config import BLANK
-from sapwood.features.memory.files import SETTINGS, load_memory_weights, read_settings, save_memory_weights
+from sapwood.features.memory.files import (
+    KINDS,
+    SETTINGS,
+    Memory,
+    load_memory_weights,
+    read_settings,
+    save_memory_weights,
+)
+from sapwood.features.memory.layers import Shape
 from sapwood.features.memory.replay import MemoryState, Replay, padded
-from sapwood.features.memory.slots import Shape, Slots
 from sapwood.models.base import MicroBatch
 from sapwood.models.files import ModelFiles
 from sapwood.models.loading import blocks
@@ -33,37 +40,41 @@ class _MemoryInputs(PackedInputs):
 
     replay: Replay
     states: list[MemoryState]  # The memory that each row reads.
+    prompts: list[tuple[int, ...]]  # The start of each row, without its completion.
 
 
 class MemoryNetwork(ScoringNetwork):
     """A language model that reads from memory slots after some of its blocks."""
 
-    memory: Slots
+    memory: Memory
 
     def add_slots(self, shape: Shape, seed: int) -> None:
-        """Adds an untrained writer and readers, with the readers spread evenly over the blocks."""
+        """Adds an untrained writer and readers."""
         self.use_plain_batches("each conversation reads its own memory")
         layers = blocks(self.model)
         if shape.reads > len(layers):
             raise BadInput(f"memory.reads: the model has only {len(layers)} blocks for a read to follow")
-        self._read_after = [layers[read * len(layers) // shape.reads] for read in range(shape.reads)]
-        embedding_width = self.model.get_input_embeddings().weight.shape[1]
+        self._blocks = list(layers)
+        table = self.model.get_input_embeddings().weight
         hidden_width = self.model.config.get_text_config().hidden_size
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.memory = Slots(shape, embedding_width, hidden_width).to(self.device)
+            self.memory = KINDS[shape.kind](shape, table, hidden_width).to(self.device)
 
     def remember(self, replay: Replay, states: Sequence[MemoryState]) -> Tensor:
         """Runs the replay's writes, and returns the memory at each of `states`."""
         return replay.run(self.memory, self.model.get_input_embeddings(), states, self.device)
 
-    def reading(self, memory: Tensor) -> AbstractContextManager[None]:
-        """Returns a context in which each row of a forward pass reads its own row of `memory`."""
-        return self.memory.reading(self.model.get_input_embeddings(), self._read_after, memory)
+    def reading(self, memory: Tensor, prompts: Sequence[Any]) -> AbstractContextManager[None]:
+        """Returns a context in which each row of a forward pass reads its own row of `memory`.
+
+        `prompts` has the token ids of each row's prompt.
+        """
+        return self.memory.reading(self.model.get_input_embeddings(), self._blocks, memory, prompts)
 
     def hidden(self, inputs: PackedInputs, layout: Any) -> Tensor:
         assert isinstance(inputs, _MemoryInputs)
-        with self.reading(self.remember(inputs.replay, inputs.states)):
+        with self.reading(self.remember(inputs.replay, inputs.states), inputs.prompts):
             return super().hidden(inputs, layout)
 
 
@@ -96,7 +107,7 @@ class MemoryPolicy(CausalPolicy):
         files: ModelFiles,
         device: torch.device,
         *,
-        shape: Mapping[str, int],
+        shape: Mapping[str, Any],
         chat: Mapping[str, Any],
         seed: int = 0,
         **settings: Any,
@@ -113,7 +124,8 @@ class MemoryPolicy(CausalPolicy):
             actual_shape, _ = read_settings(saved)
         else:
             block_count = len(blocks(self.model.model)) or 1
-            actual_shape = Shape(reads=min(Shape().reads, block_count))._replace(**shape)
+            usual = KINDS[shape.get("kind", "gated")].default_shape
+            actual_shape = usual._replace(reads=min(usual.reads, block_count))._replace(**shape)
         for key, value in shape.items():
             if value != getattr(actual_shape, key):
                 raise BadInput(f"memory.{key}: {saved} has {getattr(actual_shape, key)}; leave it out")
@@ -154,7 +166,7 @@ class MemoryPolicy(CausalPolicy):
     def _replayed_batch(self, episodes: Sequence[Episode], members: list[int]) -> MicroBatch:
         """Builds one micro-batch, with a row for each distinct pair of a memory and a token sequence."""
         replay = Replay()
-        rows: dict[tuple[MemoryState, tuple[int, ...]], int] = {}
+        rows: dict[tuple[MemoryState, int, tuple[int, ...]], int] = {}
         # These three have one entry for each action token.
         row_of: list[int] = []
         column_of: list[int] = []
@@ -166,13 +178,14 @@ class MemoryPolicy(CausalPolicy):
                 if turn_number == 0 or "memory" in turn.payload:
                     state = replay.start(turn.payload.get("memory", BLANK))
                 state = replay.write(state, written(turn.payload))
-                for path, count in readings(turn.payload["context"], turn.decisions, self.model.rope_switch):
-                    row = rows.setdefault((state, tuple(path.tolist())), len(rows))
+                prompt = turn.payload["context"]
+                for path, count in readings(prompt, turn.decisions, self.model.rope_switch):
+                    row = rows.setdefault((state, len(prompt), tuple(path.tolist())), len(rows))
                     row_of += [row] * count
                     column_of += range(len(path) - count, len(path))
                 chosen += turn.decisions.tolist()
             episode_ends.append(len(chosen))
-        tokens = padded([row_tokens for _, row_tokens in rows])
+        tokens = padded([row_tokens for _, _, row_tokens in rows])
         slots = np.array(row_of) * tokens.shape[1] + np.array(column_of)
         inputs = _MemoryInputs(
             tokens=tokens,
@@ -181,7 +194,8 @@ class MemoryPolicy(CausalPolicy):
             chosen=np.array(chosen),
             value_slots=np.insert(slots, episode_ends, -1),
             replay=replay,
-            states=[state for state, _ in rows],
+            states=[state for state, _, _ in rows],
+            prompts=[row_tokens[:length] for _, length, row_tokens in rows],
         )
         return MicroBatch(members, tokens.size + replay.size, inputs)
 
@@ -193,5 +207,5 @@ class MemoryPolicy(CausalPolicy):
         if prove:
             loaded = copy.deepcopy(live)
             load_memory_weights(loaded, folder)
-            if not all(map(torch.equal, live.parameters(), loaded.parameters())):
+            if not all(map(torch.equal, live.state_dict().values(), loaded.state_dict().values())):
                 raise RunFailed("the export's memory differs from the live policy's")

@@ -1,13 +1,11 @@
 """Recomputes the memories that a batch reads, by replaying the writes that led to them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from sapwood.features.memory.slots import Slots
 
 
 class MemoryState(NamedTuple):
@@ -23,6 +21,15 @@ def padded(rows: Sequence[Sequence[int]]) -> np.ndarray:
     for padded_row, row in zip(tokens, rows, strict=True):
         padded_row[: len(row)] = row
     return tokens
+
+
+def embed(
+    embeddings: nn.Module, texts: Sequence[Sequence[int]], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Returns the padded texts' embeddings in float32, and a mask that is False for the padding."""
+    tokens = torch.as_tensor(padded(texts), device=device)
+    lengths = torch.tensor([len(text) for text in texts], device=device)
+    return embeddings(tokens).float(), torch.arange(tokens.shape[1], device=device) < lengths[:, None]
 
 
 class Replay:
@@ -60,7 +67,7 @@ class Replay:
         return state
 
     def run(
-        self, slots: Slots, embeddings: nn.Module, states: Sequence[MemoryState], device: torch.device
+        self, slots: Any, embeddings: nn.Module, states: Sequence[MemoryState], device: torch.device
     ) -> Tensor:
         """Computes the planned writes, and returns the memory at each of `states`.
 
@@ -78,10 +85,8 @@ class Replay:
         memories = [torch.as_tensor(starts, device=device).unflatten(1, (slots.shape.slots, -1))]
         with torch.autocast(device.type, enabled=False):
             if self._texts:
-                tokens = torch.as_tensor(padded(list(self._texts)), device=device)
-                lengths = torch.tensor([len(text) for text in self._texts], device=device)
-                is_token = torch.arange(tokens.shape[1], device=device) < lengths[:, None]
-                encoded, gates = slots.write.encode(embeddings(tokens).float(), is_token)
+                embedded, is_token = embed(embeddings, list(self._texts), device)
+                encoded, gates = slots.write.encode(embedded, is_token)
             for level in self._levels:
                 previous, texts = zip(*level, strict=True)
                 memory = select(memories[-1], previous)
