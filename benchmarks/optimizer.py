@@ -150,7 +150,7 @@ def main():
         problems = [pose(numbered("sinusoid", n), 10 * n + seed) for n in HELD_OUT for seed in range(10)]
         print_table(problems, len(HELD_OUT), sinusoid, controllers)
     if controllers and text:
-        print("\nLanguage tasks, with the same controllers, which never saw one:")
+        print("\nLanguage tasks on that text, which the controllers never saw:")
         print_table([pose(numbered("slm", n), n, text) for n in HELD_OUT[:50]], 50, language, controllers)
 
 

@@ -85,8 +85,8 @@ class BuiltInEnv(ABC):
         return None
 
     @staticmethod
-    def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
-        """Returns its own training tasks and held-out tasks, for a recipe that has no data.train."""
+    def tasks(prompt: list[Message], options: Mapping[str, Any]) -> tuple[list[Task], dict[str, list[Task]]]:
+        """Returns its own training tasks and held-out sets, for a recipe that has no data.train."""
         raise BadInput("data.train is missing: name a file of tasks")
 
     @classmethod

@@ -1,5 +1,6 @@
 """`sapwood eval`, which scores a checkpoint of a run that is already on disk, or a recipe's own model."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ def evaluate_saved(
         results = {name: (groups, score) for name, groups, score in sets}
     if out is not None:
         _write_folder(out, source, subject, results)
-        terminal.say(f"The episodes are in {out}. Read them with: sapwood view {out}")
+        terminal.say(f"The episodes are in {out}. Read them with: sapwood view {shlex.quote(str(out))}")
     scores = {name: score for name, (_, score) in results.items()}
     return {"step": subject.step, **scores.pop(MAIN_SET), "extra_eval": scores}
 
@@ -111,7 +112,7 @@ def subject_in_run(run: Path, overrides: Sequence[str], checkpoint: str, termina
     if SavedModel.at(recipe.model):
         raise BadInput(
             f"{run} and model={recipe.model} both name trained weights. To score the second on the tasks of "
-            f"the first: sapwood eval {recipe_file} model={recipe.model}"
+            f"the first: sapwood eval {shlex.join([str(recipe_file), f'model={recipe.model}'])}"
         )
     if step is not None:
         check_base_model(run, whole_recipe)

@@ -6,6 +6,7 @@ deleted. The other run is only read.
 
 import contextlib
 import os
+import shlex
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -61,7 +62,7 @@ def starting_model(recipe: Recipe, terminal: Terminal, stack: ExitStack, keep: b
     if out and out.resolve().is_relative_to(saved.run.resolve()):
         raise BadInput(
             f"out: {out} would write into {saved.run}, which `model` names. Set another `out`, or to go on "
-            f"with that run itself: sapwood train {saved.run / 'recipe.toml'} steps=MORE"
+            f"with that run itself: sapwood train {shlex.quote(str(saved.run / 'recipe.toml'))} steps=MORE"
         )
     manifest = read_manifest(saved.run)
     _check_fits(recipe, saved.run, manifest["model"])
@@ -94,7 +95,7 @@ def starting_model(recipe: Recipe, terminal: Terminal, stack: ExitStack, keep: b
     except BadInput as error:
         raise BadInput(
             f"model: step {step} of {saved.run} cannot be loaded: {error}\nMend that with overrides to "
-            f"`sapwood export {saved.run} DIR --checkpoint {step}`, and then set model=DIR"
+            f"`sapwood export {shlex.quote(str(saved.run))} DIR --checkpoint {step}`, and then set model=DIR"
         ) from None
     return str(target)
 

@@ -20,14 +20,13 @@ def read_tasks(recipe: Recipe) -> TaskSets:
 
     prompt = [*data.opening, {"role": "user", "content": ""}]
     if env_class := built_in_class(recipe.env):  # Its held-out tasks differ by more than a seed.
-        train, held_out = env_class.tasks(prompt)
+        train, held_out = env_class.tasks(prompt, recipe.env_options)
     else:  # The user's environment makes its own problems, from each task's seed.
         train = [Task(f"episode {number + 1}", prompt) for number in range(_TASKS_WITHOUT_DATA)]
-        held_out = [
-            Task(f"held-out episode {number + 1}", prompt) for number in range(_HELD_OUT_WITHOUT_DATA)
-        ]
-    held_out = held_out[: data.eval_limit] if data.eval_fraction else []
-    return TaskSets(train, {"held_out": held_out} if held_out else {}, [])
+        numbers = range(1, _HELD_OUT_WITHOUT_DATA + 1)
+        held_out = {"held_out": [Task(f"held-out episode {number}", prompt) for number in numbers]}
+    limited = {name: tasks[: data.eval_limit] for name, tasks in held_out.items() if data.eval_fraction}
+    return TaskSets(train, {name: tasks for name, tasks in limited.items() if tasks}, [])
 
 
 def have_same_tasks(one: Recipe, other: Recipe) -> bool:
@@ -39,7 +38,7 @@ def have_same_tasks(one: Recipe, other: Recipe) -> bool:
         is_comparable = not may_hold_rows or _names_files(value)
         if value is not other_value and not (is_comparable and value == other_value):
             return False
-    return one.env is other.env
+    return one.env is other.env and (one.data.train is not None or one.env_options == other.env_options)
 
 
 def _names_files(source: Any) -> bool:

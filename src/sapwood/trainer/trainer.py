@@ -1,6 +1,7 @@
 """Runs a recipe from start to end: checks the input, starts or resumes, trains each stage, and exports."""
 
 import contextlib
+import shlex
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -212,7 +213,8 @@ class Trainer:
         return (
             f"{opening}: {self._manifest['model']['name']} on {facts['device']} in {facts['precision']}, "
             f"{facts['trainable']:,} trainable weights{critic}, {len(data.tasks.train):,} tasks and "
-            f"{len(data.held_out_tasks):,} held out. Watch it with: sapwood view {self._folder.path}"
+            f"{len(data.held_out_tasks):,} held out. "
+            f"Watch it with: sapwood view {shlex.quote(str(self._folder.path))}"
         )
 
     def _train_stages(self) -> str | None:

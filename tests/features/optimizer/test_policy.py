@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from torch import nn
 
 import sapwood
 from sapwood import BadInput, LearnedOptimizer, Task
+from sapwood.config.reading import read_recipe
 from sapwood.features.optimizer.baselines import pose
 from sapwood.features.optimizer.controller import FILE
 from sapwood.features.optimizer.controls import Controls
 from sapwood.features.optimizer.env import OptimizerEnv
 from sapwood.features.optimizer.tasks import numbered
+from sapwood.trainer.task_sets import read_tasks
 from sapwood.utils.seeds import keyed_seed
 from support.runs import command, lines
 
@@ -29,11 +32,14 @@ def run(tmp_path_factory):
     return sapwood.train("optimizer", out=tmp_path_factory.mktemp("control") / "run", steps=3, **SMALL)
 
 
-def test_ppo_mends_a_controller_that_starts_with_too_low_a_rate(run, tmp_path):
-    weights = load_file(run.model_path / FILE)
+def test_ppo_mends_a_controller_that_starts_with_too_low_a_rate(tmp_path):
+    sinusoids = {"type": "sinusoid", "shaped": True}
+    start = sapwood.train("optimizer", out=tmp_path / "start", steps=3, env_options=sinusoids, **SMALL)
+    weights = load_file(start.model_path / FILE)
     weights["layers.2.bias"][0] = -5
     save_file(weights, tmp_path / FILE)
     changes = {"rollout": {"prompts": 16}, "data": {"eval_limit": 30}, "optimizer": {"lr": 0.01}}
+    changes["env_options"] = sinusoids
     mended = sapwood.train("optimizer", model=tmp_path, out=tmp_path / "run", steps=16, **changes)
     assert mended.summary["eval"]["change_interval"][0] > 5
 
@@ -80,6 +86,19 @@ def test_a_language_model_trains_on_the_same_environment(models, tmp_path):
     (line,) = lines(sapwood.train(model=models(), out=tmp_path / "run", **settings).path)
     # A random model calls no tool: its one reply, which is cut off, is a mistake, and it times out.
     assert (line["turns"], line["reward"], line["parts"]["steps_to_threshold"]) == (1, -102, 100)
+
+
+def test_the_recipe_trains_on_both_families_and_holds_out_each_apart():
+    def families(tasks):
+        return Counter(task.columns.get("type", "unnamed") for task in tasks)
+
+    both = read_tasks(read_recipe("optimizer"))
+    assert families(both.train) == {"unnamed": 250, "slm": 50}
+    assert [*map(families, both.held_out.values())] == [{"unnamed": 100}, {"slm": 10}]
+    assert max(task.columns["task_id"] for task in both.train) < 50
+    assert min(task.columns["task_id"] for tasks in both.held_out.values() for task in tasks) == 50
+    one = read_tasks(read_recipe("optimizer", ["env_options.type=slm"]))
+    assert (families(one.train), [*one.held_out]) == ({"unnamed": 50}, ["held_out"])
 
 
 def test_a_changed_text_stops_a_resume(tmp_path):

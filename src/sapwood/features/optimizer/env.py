@@ -6,7 +6,7 @@ The steps of concurrent episodes are computed together as one batch.
 import asyncio
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,6 +32,11 @@ from sapwood.utils.background import DedicatedThread
 T = TypeVar("T")
 
 _ACTION_FIELDS = tuple(schemas.Action.model_fields)
+_BOTH = "both"
+# With both families, there are more sinusoid tasks because they cost far less. With 15 times as many, what
+# the controller learned on them undid what it had learned on the language tasks.
+_SINUSOID_COPIES = 5
+_LANGUAGE_HELD_OUT = HELD_OUT[:10]
 _PROGRESS_WEIGHT = 0.2  # The plain reward pays this for each unit by which the loss falls.
 _LOG_PROGRESS_WEIGHT = 20.0  # The shaped reward pays this for each unit by which the log of the loss falls.
 
@@ -93,13 +98,14 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
     def __init__(self, type: str = "sinusoid", text: str | None = None, shaped: bool = False) -> None:
         """Takes the recipe's `env_options`.
 
-        `type` is the family of any task that names none. `text` is the file that language tasks train on.
-        `shaped` selects the reward that pays for progress in the log of the loss.
+        `type` is the family of any task that names none. With "both" that is "sinusoid", and the built-in
+        tasks include language tasks. `text` is the file that those train on. `shaped` selects the reward that
+        pays for progress in the log of the loss.
         """
         try:
-            self._family = check_family(type)
+            self._family = "sinusoid" if type == _BOTH else check_family(type)
         except ValueError as error:
-            raise BadInput(f"env_options.{error}") from None
+            raise BadInput(f'env_options.{error}, or "both"') from None
         if not isinstance(shaped, bool):
             raise BadInput(f"env_options.shaped: must be true or false (got {shaped!r:.40})")
         if text is not None:
@@ -111,13 +117,20 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         self._baselines: dict[str, Any] = {}  # It has their curves under one key, if the task asks for them.
 
     @staticmethod
-    def tasks(prompt: list[Message]) -> tuple[list[Task], list[Task]]:
-        """Returns the built-in training tasks and held-out tasks. The latter also run the baselines."""
-        training = [Task(f"task {number}", prompt, columns={"task_id": number}) for number in TRAINING]
-        held_out = [
-            Task(f"task {number}", prompt, columns={"task_id": number, "baselines": True})
-            for number in HELD_OUT
-        ]
+    def tasks(prompt: list[Message], options: Mapping[str, Any]) -> tuple[list[Task], dict[str, list[Task]]]:
+        """Returns the built-in training tasks and held-out sets. The latter also run the baselines."""
+
+        def numbered(numbers: Sequence[int], name: str = "task", **columns: Any) -> list[Task]:
+            return [
+                Task(f"{name} {number}", prompt, columns={"task_id": number} | columns) for number in numbers
+            ]
+
+        training = numbered(TRAINING)
+        held_out = {"held_out": numbered(HELD_OUT, baselines=True)}
+        if options.get("type") == _BOTH:
+            # Each draw of a task has its own seed, so its copies are new problems.
+            training = training * _SINUSOID_COPIES + numbered(TRAINING, "language task", type="slm")
+            held_out["language"] = numbered(_LANGUAGE_HELD_OUT, "language task", type="slm", baselines=True)
         return training, held_out
 
     def episode_factory(self, chat: bool) -> Callable[[], Any]:
