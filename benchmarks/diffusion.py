@@ -1,8 +1,8 @@
 """The recipe `diffusion` beside its controls: python benchmarks/diffusion.py
 
-The controls start where the RL stage did. The supervised one stops after as many seconds, and the one-pass
-estimate after as many steps. "False" is read by a parser of the generator's sentences, not by the reward.
-Finished runs in --out are reused.
+The controls start where the first RL stage did. The supervised one stops after as many seconds. The others
+fill three positions in each pass, with each likelihood. "False" is read by a parser of the generator's
+sentences, not by the reward. Finished runs in --out are reused.
 """
 
 import argparse
@@ -19,11 +19,19 @@ from sapwood.config.reading import read_recipe
 from sapwood.recipes import diffusion
 
 PARTS = ("coverage", "unsupported")
+MARKS_OF_WORDINGS = (("now", "today"), ("often", "well"))
+THREE_AT_ONCE = {"steps": 10}
 
 
 def is_false(reply, triples):
     true = {wording.format(s, o) for s, r, o in triples for wording in diffusion.RELATIONS[r][1]}
     return any(sentence.strip() not in true for sentence in re.findall(r"[^.]+\.?", reply.strip()))
+
+
+def mixing(replies):
+    """Returns how often "lives in" and "plays" take the rarer of their two wordings: from 0 to a half."""
+    counts = [[" ".join(replies).count(f" {word}") for word in pair] for pair in MARKS_OF_WORDINGS]
+    return sum(map(min, counts)) / max(sum(map(sum, counts)), 1)
 
 
 def show(name, run, stage, which=-1):
@@ -34,6 +42,7 @@ def show(name, run, stage, which=-1):
     steps = [line for line in lines(run, "metrics.jsonl") if line["stage"] == stage] * (which == -1)
     cells = [score["mean"], *(score["parts"][f"grounding/{part}"] for part in PARTS)]
     cells.append(fmean(is_false(reply, row["triples"]) for reply, row in zip(replies, rows, strict=True)))
+    cells.append(mixing(replies))
     cost = f"{len(steps)} steps, {sum(line['seconds'] for line in steps):.0f} s"
     print(f"| {name} |", " | ".join(f"{cell:.3f}" for cell in cells), f"| {cost} |", replies[:3], flush=True)
 
@@ -44,15 +53,17 @@ def measure(out, seed):
     print(f"seed {seed}: {time.perf_counter() - started:.0f} s")
     show("After the warm start", run, 1, 0)
     show("After RL", run, 1)
+    show("After RL in order of confidence", run, 2)
     start = lines(run, "stages.jsonl")[0]["step"]
     if not (out / "start").exists():
         command("export", run, out / "start", "--checkpoint", start)
-    seconds = sum(line["seconds"] for line in lines(run, "metrics.jsonl")[start:])
-    warm, rl = read_recipe("diffusion").stages
+    seconds = sum(line["seconds"] for line in lines(run, "metrics.jsonl") if line["stage"] == 1)
+    warm, rl, _ = read_recipe("diffusion").stages
     controls = {
         "supervised": warm
         | {"steps": 10_000, "optimizer": {"lr": 1e-3}, "callbacks": [StopAt("seconds", seconds)]},
-        "one_pass": rl | {"diffusion": {"likelihood": "one_pass", "scored_steps": None}},
+        "exact": rl | {"diffusion": THREE_AT_ONCE},
+        "one_pass": rl | {"diffusion": THREE_AT_ONCE | {"likelihood": "one_pass", "scored_steps": None}},
     }
     for name, stage in controls.items():
         own = {"out": out / name, "model": out / "start", "stages": [stage], "seed": seed + 100}

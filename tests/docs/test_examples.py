@@ -99,7 +99,7 @@ def user(tmp_path, monkeypatch, models):
     monkeypatch.setattr(
         pretrained,
         "snapshot_download",
-        lambda name, **_: masked.save_model(tmp_path / "masked") if "roberta" in name else causal,
+        lambda name, **_: masked.save_model(tmp_path / "masked") if "BERT" in name else causal,
     )
     monkeypatch.setattr(reading, "parse", lambda kind, table, place: parse(kind, shrunk(table), place))
     monkeypatch.setattr(tasks, "read_rows", lambda *source: islice(read_rows(*source), 40))

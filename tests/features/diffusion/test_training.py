@@ -195,6 +195,7 @@ def test_the_recipe_reports_coverage_and_unsupported_claims(tmp_path, capsys):
     rows.write_text("".join(json.dumps(row) + "\n" for row in diffusion.graphs(40, "test")))
     small = [f"data.train={rows}", f"out={tmp_path / 'run'}", "stages.warm.steps=1", "stages.rl.steps=1"]
     small += ["stages.rl.rollout.prompts=1", "stages.warm.rollout.prompts=4"]
+    small += ["stages.confident.steps=1", "stages.confident.rollout.prompts=1"]
     assert runs.command("train", "diffusion", *small) == 0
     assert runs.command("eval", tmp_path / "run") == 0
     printed = capsys.readouterr()
