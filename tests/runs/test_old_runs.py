@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import sapwood
@@ -39,6 +40,31 @@ def test_it_resumes_with_the_tasks_that_it_had_not_reached(run, recipe):
     moments = load_file(run / "checkpoints/step-000004/optimizer-0000.safetensors")
     counts = {int(count) for name, count in moments.items() if name.endswith("/step")}
     assert counts == {sum(line["optimizer_steps"] for line in lines(run))} == {4}
+
+
+@pytest.mark.parametrize("policy", ["memory", "diffusion", "control"])
+def test_a_run_of_another_policy_acts_as_it_did_and_resumes(run, tmp_path, policy):
+    run, name = run.with_name(policy), "episodes/eval-000002-held_out.jsonl"
+    assert command("verify", run) == command("eval", run, "--out", tmp_path / "again") == 0
+    (again,) = (tmp_path / "again/episodes").iterdir()
+    for old, new in zip(lines(run, name), lines(again.parent, again.name), strict=True):
+        assert new["reward"] == pytest.approx(old["reward"], abs=1e-3)
+        for old_turn, new_turn in zip(old.get("turns", ()), new.get("turns", ()), strict=True):
+            assert new_turn["logprobs"] == pytest.approx(old_turn["logprobs"], abs=1e-4)
+    assert command("train", run.with_suffix(".toml"), "steps=3") == command("verify", run) == 0
+    assert lines(run)[:2] == lines(FIXTURE / policy) and summary(run)["steps"] == 3
+
+
+def test_the_exports_of_the_other_policies_give_what_the_first_release_gave():
+    chat = sapwood.MemoryChat(FIXTURE / "memory/model")
+    chat.tell("a is 3")
+    assert chat.reply("a?") == "D'\ufffd\ufffd\x0f\ufffd"
+    assert sapwood.DiffusionModel(FIXTURE / "diffusion/model").generate("task 1") == "n n n n n n"
+    weights = torch.nn.Parameter(torch.ones(2))
+    optimizer = sapwood.LearnedOptimizer([weights], FIXTURE / "control/model")
+    weights.grad = torch.ones(2)
+    optimizer.step(loss=1.0)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.42666, abs=1e-5)
 
 
 def test_a_change_of_data_chat_is_noticed_though_format_1_did_not_record_it(run, capsys):
