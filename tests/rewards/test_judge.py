@@ -143,7 +143,16 @@ def test_request_options_change_the_identity_only_when_they_are_set():
     assert json.dumps(make(url).identity) == json.dumps(released)
     assert json.dumps(make(url, temperature=1).identity) == json.dumps(released | {"temperature": 1.0})
     options = [{}, {"temperature": "omit"}, {"extra_body": {"seed": 1}}, {"extra_body": {"seed": 2}}]
-    assert len({json.dumps(make(url, **one).identity) for one in options}) == 4
+    options.append({"reason": False})
+    assert len({json.dumps(make(url, **one).identity) for one in options}) == 5
+
+
+def test_without_a_reason_the_request_for_the_score_comes_last():
+    with JudgeServer() as server:
+        assert score(make(server.url, reason=False), ["elm"])[0].value == 0.7
+    system, user = (message["content"] for message in server.requests[0]["messages"])
+    assert "reason" not in system + user and "SCORE-" not in system
+    assert user.index('ATTEMPT: "elm"') < user.index("only the line")
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(1, [1.4, 0]), (-1, [-1.4, -2])])

@@ -9,6 +9,11 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def _instructions(messages):
+    """The score line is asked for in the system message, or in the last line of the user's."""
+    return messages[0]["content"] + messages[-1]["content"].rpartition("\n")[2]
+
+
 @dataclass
 class Reply:
     text: str | None = "Fine.\nSCORE-{tag}: 7"
@@ -35,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(reply.delay)
         with server.lock:
             server.active -= 1
-        tag = re.search(r"SCORE-(\w+)", request["messages"][0]["content"])
+        tag = re.search(r"SCORE-(\w+)", _instructions(request["messages"]))
         message = {"content": reply.text and reply.text.replace("{tag}", tag[1] if tag else "")}
         choices = [{"message": message, "finish_reason": reply.finish}]
         completion = json.dumps({"model": "grader-2026", "choices": choices, "usage": reply.usage})

@@ -33,6 +33,7 @@ class JudgeConfig(ClientConfig):
     rubric: str = Field(pattern=r"\S")
     max_score: int = Field(10, ge=1, le=1000)
     max_attempt_bytes: PositiveInt = 16_000
+    reason: bool = True  # If False, the judge is asked for its score alone.
 
 
 def _sha256(text: str) -> str:
@@ -73,6 +74,7 @@ class Judge(Reward):
             "rubric_sha256": _sha256(config.rubric),
             "max_score": config.max_score,
             "temperature": config.temperature,
+            **({} if config.reason else {"reason": False}),  # Released runs recorded no such key.
             **config.body_identity(),
             **config.weights_identity("judge"),
         }
@@ -132,7 +134,9 @@ class Judge(Reward):
         return f"TASK: {self._quote(task.prompt)}\n{reference}ATTEMPT: {quoted_work}"
 
     def _judge_messages(self, grading_input: str, tag: str) -> list[Message]:
-        return prompt.ask(self._config.rubric, self._config.max_score, grading_input, tag)
+        return prompt.ask(
+            self._config.rubric, self._config.max_score, grading_input, tag, self._config.reason
+        )
 
     async def _verdict_for_too_long(self, task: Task, blank: Any, cause: TooLong) -> Verdict:
         """Returns the verdict on work that overflowed the judge's context.
