@@ -241,6 +241,19 @@ def test_snippets_import_in_any_way_and_from_a_module_that_the_agent_adds():
     assert (trace["mended"], trace["first_failure"]) == (4, "")
 
 
+@pytest.mark.parametrize("module", ["solution", "wire", "candidate"])
+def test_a_project_may_name_a_module_as_the_grader_names_its_own(module):
+    row = {"Files": {f"{module}.py": "def one():\n    return 2\n"}}
+    row |= {"test_setup_code": f"from {module} import *", "tests": ["assert one() == 1"]}
+    trace = use(row, edit(f"{module}.py", "1", old="2"))[-1]
+    assert (trace["mended"], trace["first_failure"]) == (1, "")
+
+
+def test_a_row_with_no_prompt_is_refused():
+    with pytest.raises(BadInput, match="line 3: workspace: there is no prompt"):
+        WorkspaceEnv().check([Task("rows.jsonl line 3", " ", columns=SNIPPETS)])
+
+
 def test_pytest_counts_the_chosen_tests_and_those_of_a_file_that_could_not_be_imported():
     hidden = HIDDEN_FILE + "def test_hopeless():\n    assert 0\n"
     ids = [f"tests/test_prices.py::test_{n}" for n in range(3)]

@@ -80,7 +80,9 @@ class HiddenTests:
         assert sandbox and project.suite
         files = {**project.files, **changes}
         preparation = (
-            f"{INSIDE_SOURCE}\nwrite_files({files!a})\nsys.path[:0] = map(os.path.abspath, ('.', 'src'))"
+            f"{INSIDE_SOURCE}\nwrite_files({files!a})\nsys.path[:0] = map(os.path.abspath, ('.', 'src'))\n"
+            # The grader has modules of its own, such as `solution`, which would hide the project's.
+            f"for name in {project.suite.project!a}: sys.modules.pop(name, None)"
         )
         result = await sandbox._run_job(partial(grade, "", preparation, project.suite, self._runtime.seconds))
         passes = {f"test {number}": not failure for number, failure in enumerate(result.outcomes, 1)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from sapwood.data.columns import is_blank
+from sapwood.data.columns import first_of, is_blank
 from sapwood.data.nested import decode_nested
 from sapwood.episode import Task
 from sapwood.errors import BadInput
@@ -27,6 +27,8 @@ class Project:
 def read_project(task: Task, most_bytes: int, has_container: bool) -> Project:
     """Raises BadInput that names the row and what is wrong with it."""
     try:
+        if is_blank(task.messages[-1]["content"]):
+            raise BadInput("there is no prompt to say what to do; give a column `prompt`, or set data.prompt")
         return _build_project(task.columns, most_bytes, has_container)
     except BadInput as error:
         raise BadInput(f"{task.place}: workspace: {error}") from None
@@ -45,14 +47,20 @@ def _build_project(row: Mapping[str, Any], most_bytes: int, has_container: bool)
         raise BadInput("with env_options.runtime, give the hidden tests as `test_files`")
     if has_snippets:
         return Project(files, build_project_suite(row, _top_level_modules(files)), {}, ())
-    test_ids = [] if is_blank(row.get("test_ids")) else decode_nested(row["test_ids"])
+    test_ids = _decoded(row, "test_ids", [])
     if not isinstance(test_ids, list) or not all(isinstance(name, str) for name in test_ids):
         raise BadInput(f"`test_ids` must be a list of pytest's node ids (got {test_ids!r:.60})")
     return Project(files, None, test_files, tuple(test_ids))
 
 
+def _decoded(row: Mapping[str, Any], column: str, if_blank: Any) -> Any:
+    """Returns the column's list or table, under any spelling of its name."""
+    _, value = first_of(row, (column,))
+    return if_blank if is_blank(value) else decode_nested(value)
+
+
 def _read_files(row: Mapping[str, Any], column: str, most_bytes: int) -> Files:
-    table = {} if is_blank(row.get(column)) else decode_nested(row[column])
+    table = _decoded(row, column, {})
     if not isinstance(table, Mapping):
         raise BadInput(f"`{column}` must be a table from path to text (got {table!r:.60})")
     # Parquet gives each row the paths of all other rows too, with null for their text.
