@@ -27,6 +27,9 @@ class Override(NamedTuple):
     value: Any  # None removes the key, which brings back its default.
 
 
+_NO_CHANGE = object()  # As a section's value, this adds the section if it is missing, and sets no key.
+
+
 def read_recipe(
     source: str | os.PathLike[str] | None, overrides: Iterable[str] = (), **settings: Any
 ) -> Recipe:
@@ -55,7 +58,9 @@ def read_recipe(
 def _with_overrides(table: Table, changes: list[Override], place: str) -> Recipe:
     written_stages, written_entries = _stages(table), _stages(table, "mix")
     for key, value in changes:
-        if key[0] == "stages" and len(key) > 2:
+        if value is _NO_CHANGE:
+            table.setdefault(key[0], {})
+        elif key[0] == "stages" and len(key) > 2:
             _set_in_stage(table, _find_stage(table, key[1]), key[2:], value)
         elif key[0] == "mix" and len(key) > 2:
             _set_in_stage(table, _find_stage(table, key[1], "mix"), key[2:], value)
@@ -164,8 +169,9 @@ def _as_overrides(settings: Mapping[str, Any]) -> list[Override]:
     """A section that is given as a dict changes only the keys that it holds. Other values are replaced."""
     overrides = []
     for name, value in with_data_table(settings).items():
-        if isinstance(value, dict) and value and Recipe.section_class(name):
-            overrides += [Override([name, key], member) for key, member in value.items()]
+        if isinstance(value, dict) and Recipe.section_class(name):
+            members = [Override([name, key], member) for key, member in value.items()]
+            overrides += members or [Override([name], _NO_CHANGE)]
         else:
             overrides.append(Override([name], value))
     return overrides

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import re
 import sys
 import traceback
@@ -14,6 +15,7 @@ from sapwood.errors import BadInput
 from sapwood.settings import nearest
 
 _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
+_added_folders: set[str] = set()  # Those that `load_file` has put on `sys.path`.
 
 
 def split_reference(text: str) -> tuple[str, str] | None:
@@ -52,8 +54,7 @@ def load_file(path: Path) -> ModuleType:
     # The name includes a hash of the content, so that a file edited between two runs is read again.
     stem = re.sub(r"\W", "_", path.stem)
     name = f"sapwood_user_{stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # This lets the file import its neighbours.
+    _make_importable(str(path.parent))
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
@@ -65,3 +66,28 @@ def load_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _make_importable(folder: str) -> None:
+    """Lets a file import its neighbours, even if an earlier recipe's folder has modules of the same names.
+
+    Installed packages still come first.
+    """
+    if folder in sys.path and folder not in _added_folders:
+        return
+    others = [entry for entry in sys.path if entry in _added_folders and entry != folder]
+    _added_folders.add(folder)
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _added_folders), folder, *others]
+    for neighbour in pkgutil.iter_modules([folder]):
+        if _imported_from(neighbour.name) in others:
+            for name in [name for name in sys.modules if name.partition(".")[0] == neighbour.name]:
+                del sys.modules[name]
+
+
+def _imported_from(name: str) -> str | None:
+    """Returns the folder on `sys.path` in which an imported top-level module or package was found."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None or not spec.has_location:
+        return None
+    is_package = spec.submodule_search_locations is not None
+    return str(Path(spec.origin).parents[1 if is_package else 0])
