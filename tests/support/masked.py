@@ -135,10 +135,11 @@ def episode(prompt, reply, logprobs, seed=0, **payload):
     return Episode(Task("row", "", seed=seed), (turn,))
 
 
-def sample(policy, prompts, length, max_batch=128):
+def sample(policy, prompts, length, max_batch=128, stop_ids=frozenset()):
     engine = DiffusionEngine(ModelRunner(policy.model, policy.dtype, False), max_batch, policy.config)
     requests = [
-        Request(np.array(one, np.int32), length, policy.temperature, n) for n, one in enumerate(prompts)
+        Request(np.array(one, np.int32), length, policy.temperature, n, stop_ids)
+        for n, one in enumerate(prompts)
     ]
     engine.waiting.extend(drafts := [SequenceState(request, str) for request in requests])
     while engine.busy:

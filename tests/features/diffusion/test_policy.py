@@ -134,6 +134,19 @@ def test_confidence_order_commits_the_likeliest_position_first(folder):
     assert (turn.decisions.tolist(), turn.payload["order"].tolist()) == (state, steps)
 
 
+@pytest.mark.parametrize("order", ["random", "confidence"])
+@pytest.mark.parametrize(("temperature", "passes"), [(0.0, 2), (1.0, 6)])
+def test_only_greedy_decoding_skips_the_blocks_after_the_end(folder, order, temperature, passes):
+    policy = policy_for(folder, steps=6, block=3, order=order)
+    policy.temperature = temperature
+    whole = masked.sample(policy, PROMPTS[:1], 9)[0].turns[0].decisions.tolist()
+    calls = []
+    policy.model.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    (turn,) = masked.sample(policy, PROMPTS[:1], 9, stop_ids=frozenset(whole[1:2]))[0].turns
+    assert turn.decisions.tolist() == (whole if temperature else whole[:3] + whole[1:2] * 6)
+    assert len(calls) == passes
+
+
 def test_the_one_pass_estimate_has_one_mask_for_old_current_and_reference(folder):
     model, policy = masked.plain_model(folder), policy_for(folder, steps=3, likelihood="one_pass")
     prompts = [[*range(6, 40)]] * 4 + [[*range(n, n + 30)] for n in range(6, 12)]

@@ -51,6 +51,17 @@ class _MaskedCompletion:
         self.order[filled] = self.step
         self.versions[filled] = version
         self.step += 1
+        if not self.sequence.request.temperature:
+            self._pad_if_ended(version)
+
+    def _pad_if_ended(self, version: int) -> None:
+        """Ends a greedy completion once its finished blocks hold a stop token. It is never trained on."""
+        finished = self.tokens[: self.schedule.block_of(self.step).start]
+        stops = [token for token in finished.tolist() if token in self.sequence.request.stop_ids]
+        if stops:
+            self.tokens[len(finished) :] = stops[0]
+            self.versions[len(finished) :] = version
+            self.step = self.schedule.steps
 
     def finish(self) -> None:
         """Copies the finished completion into its sequence."""

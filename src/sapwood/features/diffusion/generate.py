@@ -67,7 +67,9 @@ class DiffusionModel:
         if seed is None and not temperature:
             seed = 0
         prompt_ids = np.array(chat.prompt_ids(task.messages, []), np.int32)
-        request = Request(prompt_ids, chat.max_turn_tokens, temperature, draw_seed(seed))
+        request = Request(
+            prompt_ids, chat.max_turn_tokens, temperature, draw_seed(seed), chat.format.stop_ids
+        )
         generation = complete(self._engine, request, template.decode)
         before_stop = takewhile(lambda token: token not in chat.format.stop_ids, generation.tokens.tolist())
         return template.decode(list(before_stop)).strip()
