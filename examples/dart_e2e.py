@@ -14,6 +14,15 @@ from pathlib import Path
 MOST_WORDS = 24  # so that a text fits a reply of 40 tokens
 SPLITS = ["test"] * 4 + ["validation"] + ["train"] * 19
 
+
+def prompt(triples: list[list[str]]) -> str:
+    """Names each subject once. Every denoising pass reads the whole prompt, so a short one saves time."""
+    facts: dict[str, list[str]] = {}
+    for subject, relation, value in triples:
+        facts.setdefault(subject, []).append(f"{relation}: {value}")
+    return " ; ".join(" | ".join([subject, *about]) for subject, about in facts.items())
+
+
 wanted, seen = sys.argv[2:], set()
 for graph in json.loads(Path(sys.argv[1]).read_bytes()):
     key = json.dumps(sorted(graph["tripleset"]))
@@ -22,4 +31,7 @@ for graph in json.loads(Path(sys.argv[1]).read_bytes()):
         is_usable = annotation["source"] == "e2e" and len(annotation["text"].split()) <= MOST_WORDS
         if is_usable and (not wanted or (split in wanted and (split == "train" or key not in seen))):
             seen.add(key)
-            print(json.dumps({"triples": graph["tripleset"], "reference": annotation["text"]}))
+            triples = graph["tripleset"]
+            print(
+                json.dumps({"prompt": prompt(triples), "triples": triples, "reference": annotation["text"]})
+            )
