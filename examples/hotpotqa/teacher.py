@@ -8,7 +8,7 @@ from pathlib import Path
 
 @cache
 def gold_titles() -> dict[str, list[str]]:
-    rows = map(json.loads, Path("hotpot_train.jsonl").read_bytes().splitlines())
+    rows = map(json.loads, Path(__file__).with_name("hotpot_train.jsonl").read_bytes().splitlines())
     return {row["question"].strip(): row["titles"] for row in rows}
 
 

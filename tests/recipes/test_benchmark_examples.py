@@ -126,7 +126,7 @@ def test_a_hotpotqa_demonstration_searches_only_for_names_that_it_has_read(hotpo
 
 
 def test_the_hotpotqa_teacher_names_only_what_the_agent_has_read(hotpot):
-    next_title = runpy.run_path(str(HOTPOTQA / "teacher.py"))["next_title"]
+    next_title = runpy.run_path(str(shutil.copy(HOTPOTQA / "teacher.py", hotpot)))["next_title"]
     question = "Where is the maker of that manor in Lund from?"
     manor = {"query": "manor", "result": "<result>Oak Hall (house): A manor that Berg designed.</result>"}
     poet = {"query": "poet", "result": "<result>Berg: A poet from Riga.</result>"}
