@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import sapwood
+from sapwood.config.reading import read_recipe
 from sapwood.features.optimizer.baselines import pose
 from sapwood.features.optimizer.controller import mean_outputs, read_controller
 from sapwood.features.optimizer.controls import Controls
@@ -135,22 +136,27 @@ def main():
     parser.add_argument("--text", help="for the language family; without it, that table is left out")
     parser.add_argument("--out", type=Path, default=Path("runs/optimizer-benchmark"))
     parser.add_argument("--seeds", type=int, default=3, help="0 only tunes the baselines")
+    parser.add_argument(
+        "--made-up", action="store_true", help="trains on the recipe's own text, not on --text"
+    )
     arguments = parser.parse_args()
     out, text = arguments.out, arguments.text
     out.mkdir(parents=True, exist_ok=True)
     sinusoid = kept(out / "tuned-sinusoid.json", tune_sinusoid)
     language = text and kept(out / f"tuned-{Path(text).stem}.json", lambda: tune_language(text))
-    controllers = {}
+    controllers, name, options = {}, "made-up", read_recipe("optimizer").env_options
+    if text and not arguments.made_up:
+        name, options = Path(text).stem, options | {"text": text}
     for seed in range(arguments.seeds):
         started, cpu = time.perf_counter(), time.process_time()
-        trained = sapwood.train("optimizer", seed=seed, out=out / f"seed-{seed}")
+        trained = sapwood.train("optimizer", seed=seed, out=out / f"{name}-{seed}", env_options=options)
         controllers[f"Controller, seed {seed}"] = trained.model_path
         print(f"seed {seed}: {time.perf_counter() - started:.0f} s, {time.process_time() - cpu:.0f} s of CPU")
     if controllers:
         problems = [pose(numbered("sinusoid", n), 10 * n + seed) for n in HELD_OUT for seed in range(10)]
         print_table(problems, len(HELD_OUT), sinusoid, controllers)
     if controllers and text:
-        print("\nLanguage tasks on that text, which the controllers never saw:")
+        print("\nLanguage tasks on the second half of that text, which the controllers never saw:")
         print_table([pose(numbered("slm", n), n, text) for n in HELD_OUT[:50]], 50, language, controllers)
 
 

@@ -204,7 +204,10 @@ def test_rewards_and_their_options():
 def test_environments_and_their_options():
     assert sorted(registry.names("env")) == ["optimizer", "recall", "search", "workspace"]
     assert " ".join(RecallOptions.model_fields) == "strategy turns teacher_forcing"
-    assert " ".join(inspect.signature(catalog.find_env("optimizer")).parameters) == "type text shaped"
+    assert (
+        " ".join(inspect.signature(catalog.find_env("optimizer")).parameters)
+        == "type text shaped irreducible"
+    )
     assert " ".join(WorkspaceOptions.model_fields) == "size_mb runtime"
     assert " ".join(SearchOptions.model_fields) == "corpus retriever top_k rounds passage_characters timeout"
 

@@ -137,6 +137,22 @@ def test_the_end_of_an_episode_reports_its_trajectory():
     assert sum(one["reward"] for one in seen) == pytest.approx(0.2 * (losses[0] - losses[-1]) - steps)
 
 
+@pytest.mark.parametrize(
+    ("spec", "options", "offset"),
+    [
+        (SMALL_LANGUAGE | {"threshold": 2.0}, {"irreducible": 0.9}, 1.8),
+        (SMALL_LANGUAGE | {"threshold": 2.0}, {}, 0),
+        ({"threshold": 0.1}, {"irreducible": 0.9}, 0),
+    ],
+)
+def test_the_shaped_reward_pays_for_the_reducible_part_of_a_language_loss(spec, options, offset):
+    seen = asyncio.run(play(task(task_spec=spec), [GOOD] * 3, shaped=True, **options))
+    progress = math.log((seen[0]["loss"] - offset) / (seen[3]["loss"] - offset))
+    assert sum(one["reward"] for one in seen) == pytest.approx(20 * progress - 3)
+    with pytest.raises(BadInput, match="irreducible: must be from 0 to below 1"):
+        OptimizerEnv(irreducible=1)
+
+
 @pytest.mark.parametrize("shaped", [False, True])
 @pytest.mark.parametrize("wild", [WILD, {"lr_scale": 1, "momentum_coef": 0.99}])
 def test_diverging_ends_the_episode_and_never_beats_timing_out(shaped, wild):

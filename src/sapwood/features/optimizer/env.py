@@ -95,12 +95,15 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
     Observation = schemas.Observation
     source_options = ("text",)
 
-    def __init__(self, type: str = "sinusoid", text: str | None = None, shaped: bool = False) -> None:
+    def __init__(
+        self, type: str = "sinusoid", text: str | None = None, shaped: bool = False, irreducible: float = 0.0
+    ) -> None:
         """Takes the recipe's `env_options`.
 
         `type` is the family of any task that names none. With "both" that is "sinusoid", and the built-in
         tasks include language tasks. `text` is the file that those train on. `shaped` selects the reward that
-        pays for progress in the log of the loss.
+        pays for progress in the log of the loss. On a language task, that reward first takes the share
+        `irreducible` of the threshold off the loss.
         """
         try:
             self._family = "sinusoid" if type == _BOTH else check_family(type)
@@ -108,10 +111,13 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
             raise BadInput(f'env_options.{error}, or "both"') from None
         if not isinstance(shaped, bool):
             raise BadInput(f"env_options.shaped: must be true or false (got {shaped!r:.40})")
+        if not isinstance(irreducible, int | float) or not 0 <= irreducible < 1:
+            raise BadInput(f"env_options.irreducible: must be from 0 to below 1 (got {irreducible!r:.40})")
         if text is not None:
             read_text(text)
         self._text = text
         self._shaped = shaped
+        self._irreducible = irreducible
         self._trajectory: Trajectory | None = None
         self._actions: list[tuple[float, ...]] = []
         self._baselines: dict[str, Any] = {}  # It has their curves under one key, if the task asks for them.
@@ -134,7 +140,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
         return training, held_out
 
     def episode_factory(self, chat: bool) -> Callable[[], Any]:
-        new_env = partial(OptimizerEnv, self._family, self._text, self._shaped)
+        new_env = partial(OptimizerEnv, self._family, self._text, self._shaped, self._irreducible)
         if chat:
             return lambda: OptimizerChat(new_env())
         return new_env
@@ -189,7 +195,7 @@ class OptimizerEnv(BuiltInEnv, ReportingEnv):
             await _join_batch(trajectory, settings)
         else:
             await _language_thread.call(partial(advance, [trajectory], [settings], descend))
-        reward = _shaped_reward(trajectory) if self._shaped else _plain_reward(trajectory)
+        reward = _shaped_reward(trajectory, self._irreducible) if self._shaped else _plain_reward(trajectory)
         metadata: dict[str, Any] = {}
         if trajectory.done:
             actions = [dict(zip(_ACTION_FIELDS, action, strict=True)) for action in self._actions]
@@ -248,13 +254,15 @@ def _plain_reward(trajectory: Trajectory) -> float:
     return _PROGRESS_WEIGHT * (before - after) - steps_charged
 
 
-def _shaped_reward(trajectory: Trajectory) -> float:
+def _shaped_reward(trajectory: Trajectory, irreducible: float) -> float:
     """Pays for the fall in the log of the loss, down to the threshold, and charges 1 for the step.
 
     An episode that diverges ends at the highest possible loss, and is also charged for the steps that it had
     left. It therefore earns less than one that runs out of steps.
     """
-    before, after = trajectory.losses[-2:]
-    floor = trajectory.problem.threshold
+    threshold = trajectory.problem.threshold
+    # A language model's loss levels off far above 0, so its own logarithm hardly moves in the later steps.
+    offset = irreducible * threshold if trajectory.problem.family == "slm" else 0.0
+    before, after = (max(loss, threshold) - offset for loss in trajectory.losses[-2:])
     forfeited = MAX_STEPS - trajectory.steps if trajectory.diverged else 0
-    return _LOG_PROGRESS_WEIGHT * math.log(max(before, floor) / max(after, floor)) - 1 - forfeited
+    return _LOG_PROGRESS_WEIGHT * math.log(before / after) - 1 - forfeited
