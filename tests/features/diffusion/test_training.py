@@ -220,7 +220,18 @@ def test_the_example_that_takes_the_e2e_part_of_dart(tmp_path):
     (tmp_path / "dart.json").write_text(json.dumps([{"tripleset": [["a", "b", "c"]], "annotations": texts}]))
     command = [sys.executable, ROOT / "examples/dart_e2e.py", tmp_path / "dart.json"]
     row = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout)
-    assert row == {"triples": [["a", "b", "c"]], "reference": "e2e"}
+    assert row == {"prompt": "a | b: c", "triples": [["a", "b", "c"]], "reference": "e2e"}
+
+
+def test_the_e2e_recipe_trains_and_exports_with_one_token_in_each_pass(tmp_path):
+    rows = [{"prompt": f"a | b: {c}", "triples": [["a", "b", c]], "reference": f"a b {c}"} for c in "cd"]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    own = [f"model={masked.save_model(tmp_path / 'model')}", f"data.train={tmp_path}/rows.jsonl"]
+    own += [f"stages.{n}.{key}" for n in range(3) for key in ("steps=1", "rollout.prompts=1")]
+    assert runs.command("train", ROOT / "examples/dart.toml", f"out={tmp_path}/run", *own) == 0
+    assert [line["stage"] for line in runs.lines(tmp_path / "run")] == [0, 1, 2]
+    assert runs.command("export", tmp_path / "run", tmp_path / "export", "diffusion.steps=40") == 0
+    assert json.loads((tmp_path / "export/diffusion.json").read_text())["diffusion"]["steps"] == 40
 
 
 def test_an_evaluation_in_the_same_batch_does_not_change_a_rollouts_estimate(settings_for):
