@@ -73,9 +73,10 @@ def _make_importable(folder: str) -> None:
 
     Installed packages still come first.
     """
-    if folder in sys.path and folder not in _added_folders:
+    added = [entry for entry in sys.path if entry in _added_folders]
+    if folder in sys.path and folder not in added[1:]:  # No other recipe's folder comes before it.
         return
-    others = [entry for entry in sys.path if entry in _added_folders and entry != folder]
+    others = [entry for entry in added if entry != folder]
     _added_folders.add(folder)
     sys.path[:] = [*(entry for entry in sys.path if entry not in _added_folders), folder, *others]
     for neighbour in pkgutil.iter_modules([folder]):
