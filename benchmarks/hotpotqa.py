@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from scores import change, episodes
-from search import StopAt, command, lines
+from search import StopAt, command, lines, seconds
 
 import sapwood
 from sapwood.config.reading import read_recipe
@@ -28,10 +28,6 @@ TEST = lines(Path(), "hotpot_test.jsonl")[:QUESTIONS]
 def write(name: str, rows: list[dict]) -> str:
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return name
-
-
-def seconds(run: Path, first_step: int = 0) -> float:
-    return sum(line["seconds"] for line in lines(run, "metrics.jsonl")[first_step:])
 
 
 def f1(name: str, target: Path | str, *arguments: object) -> list[float]:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from search import StopAt, command, lines
+from search import StopAt, command, lines, seconds
 
 import sapwood
 from sapwood.recipes import memory
@@ -47,19 +47,19 @@ def measure(out, seed):
     start = lines(run.path, "stages.jsonl")[-2]["step"]
     if not (out / "start").exists():
         command("export", run.path, out / "start", "--checkpoint", start)
-    seconds = sum(line["seconds"] for line in lines(run.path, "metrics.jsonl")[start:])
+    limit = seconds(run.path, start)
     stage = {
         "steps": 10_000,
         "data": {"train": f"{memory.__file__}:long", "eval": f"{memory.__file__}:held_out_long"},
         "algorithm": {"name": "sft"},
         "optimizer": {"lr": 1e-3},
-        "callbacks": [StopAt("seconds", seconds)],
+        "callbacks": [StopAt("seconds", limit)],
     }
     control = sapwood.train(
         "memory", out=out / "supervised", model=out / "start", algorithm=None, critic=None, stages=[stage]
     )
     print(
-        f"  supervised for {seconds:.0f} s, {control.summary['steps']} steps: {last(control.path, 0)}",
+        f"  supervised for {limit:.0f} s, {control.summary['steps']} steps: {last(control.path, 0)}",
         flush=True,
     )
 

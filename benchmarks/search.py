@@ -31,6 +31,10 @@ def lines(run, name):
     return [json.loads(line) for line in (run / name).read_text().splitlines()]
 
 
+def seconds(run: Path, first_step: int = 0) -> float:
+    return sum(line["seconds"] for line in lines(run, "metrics.jsonl")[first_step:])
+
+
 def command(*words):
     words = [sys.executable, "-m", "sapwood", *map(str, words)]
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, timeout=3600).stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 from scores import change, episodes
-from search import command, lines
+from search import command, lines, seconds
 
 import sapwood
 from sapwood.config.reading import read_recipe
@@ -46,8 +46,8 @@ def learn(optimizer: str) -> None:
     stages = [WARM | {"optimizer": {"lr": rate}}, RL | {"optimizer": {"lr": rate / 3}}]
     run = train(optimizer, optimizer, stages, seed=2)
     before, after = mended("repair", "untrained"), mended(run, optimizer)
-    seconds = sum(line["seconds"] for line in lines(run, "metrics.jsonl"))
-    print(f"{optimizer}: {fmean(before):.3f} to {fmean(after):.3f}, {change(before, after)}, {seconds:.0f} s")
+    print(f"{optimizer}: {fmean(before):.3f} to {fmean(after):.3f}, {change(before, after)}", end=", ")
+    print(f"{seconds(run):.0f} s")
     if optimizer == "muon":
         warm = mended(run, "warm", "--checkpoint", WARM["steps"])
         print(f"After the warm start: {fmean(warm):.3f}. RL's own change: {change(warm, after)}")
